@@ -1,0 +1,10 @@
+"""Certified ℓ∞-dist nets and pyramid adversarial training for timm and torchattacks.
+
+Importing the package registers its models and its attack. It compiles nothing.
+"""
+
+from .certification import Proof, certified_radius, certify
+from .models import with_normalization
+from .ops import linf_distance_bounds, lp_distance
+
+__all__ = ["Proof", "certified_radius", "certify", "linf_distance_bounds", "lp_distance", "with_normalization"]

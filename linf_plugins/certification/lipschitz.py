@@ -1,0 +1,66 @@
+"""The radius that one forward pass proves for a Lipschitz network, less what rounding could take."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..layers import ClassSubset, Distance, DistanceHead, MeanShift, Normalize
+from ..ops import lp_distance
+from .margins import worst_margin
+from .rounding import TINY, UNIT, round_down
+
+
+class Drift(NamedTuple):
+    """A layer's output, and a promise: move the image by r, and no computed output moves by more than slope · r + offset."""
+
+    value: Tensor
+    slope: float
+    offset: Tensor
+
+    def rounded(self, value: Tensor, gain: float = 1.0) -> "Drift":
+        """After an operation that is `gain`-Lipschitz in ℓ∞ and rounds once, here and at the moved image."""
+        size = value.flatten(1).abs().amax(1).double()
+        growth = 1 + 4 * UNIT
+        return Drift(value, self.slope * gain * growth, (self.offset * gain + 2 * UNIT * size + 2 * TINY) * growth)
+
+
+def _normalize(layer: Normalize, drift: Drift) -> Drift:
+    centred = drift.rounded(drift.value - layer.mean)
+    return centred.rounded(centred.value * layer.scale, float(layer.scale.abs().max()))
+
+
+def _rounds_once(layer: nn.Module, drift: Drift) -> Drift:
+    return drift.rounded(layer(drift.value))  # the largest of rounded differences is the largest difference, rounded
+
+
+def _distance_head(layer: DistanceHead, drift: Drift) -> Drift:
+    distance = drift.rounded(lp_distance(drift.value, layer.weight))
+    return distance.rounded(-(distance.value + layer.bias))
+
+
+def _exact(layer: nn.Module, drift: Drift) -> Drift:
+    return drift._replace(value=layer(drift.value))
+
+
+RULES: dict[type, Callable[[Any, Drift], Drift]] = {
+    ClassSubset: _exact,
+    Distance: _rounds_once,
+    DistanceHead: _distance_head,
+    MeanShift: _rounds_once,
+    Normalize: _normalize,
+    nn.Flatten: _exact,
+}
+
+
+def logits_and_radius(layers: Sequence[nn.Module], images: Tensor) -> tuple[Tensor, Tensor]:
+    """Half the margin, in pixel units, less the rounding bound. Every layer must have a rule."""
+    drift = Drift(images, 1.0, images.new_zeros(len(images), dtype=torch.float64))
+    for layer in layers:
+        drift = RULES[type(layer)](layer, drift)
+    logits = drift.value.double()
+    top, leader = logits.max(1)
+    radius = (worst_margin(top[:, None] - logits, leader) / 2 - drift.offset) / drift.slope
+    # The last step makes the lead strict, and covers an attack's own rounding of pixel + radius.
+    return drift.value, round_down(radius.nan_to_num(0.0).clamp_max(1.0 + 2 * UNIT) - 2 * UNIT).clamp_min(0)

@@ -1,0 +1,24 @@
+"""float32's rounding error, and rounding in a chosen direction."""
+
+import torch
+from torch import Tensor
+
+UNIT = 2.0**-24
+"""One float32 rounding changes a value by at most this share of it..."""
+TINY = 2.0**-125
+"""...plus this, which covers denormals even where they are flushed to zero."""
+
+
+def round_up(value: Tensor) -> Tensor:
+    """The least float32 that is not below `value`."""
+    nearest = value.float()
+    return nearest.where(nearest >= value, nearest.nextafter(nearest.new_tensor(torch.inf)))
+
+
+def round_down(value: Tensor) -> Tensor:
+    return -round_up(-value)
+
+
+def sum_error(terms: int) -> float:
+    """Twice the relative error of a float64 dot product in any order: once for the layer, once for its bound."""
+    return 4 * (terms + 4) * 2.0**-53

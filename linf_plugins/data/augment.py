@@ -1,0 +1,85 @@
+"""Training augmentation: timm's, one image at a time, and cheap crops and flips, one batch at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from timm.data import create_transform
+from timm.data.random_erasing import RandomErasing
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms import Compose
+
+
+def eval_transform(config: dict[str, Any]) -> Callable:
+    """From a PIL image to uint8 pixels, resized and cropped as the timm data config says."""
+    return create_transform(**config, normalize=False)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Fields are named after their flags. The crop mode `pad` takes a random window of the padded image, and `centre` evaluation's crop."""
+
+    train_crop_mode: str = "pad"
+    crop_pad: int = 0
+    pad_mode: str = "edge"
+    scale: Sequence[float] | None = None
+    ratio: Sequence[float] | None = None
+    hflip: float = 0.0
+    vflip: float = 0.0
+    color_jitter: float = 0.0
+    aa: str | None = None
+    train_interpolation: str = "random"
+    reprob: float = 0.0
+    remode: str = "pixel"
+    recount: int = 1
+
+    def resizing(self, config: dict[str, Any]) -> dict[str, Any] | None:
+        """The data config that sizes images before `on_image`, if they are sized the same way every time."""
+        if self.train_crop_mode != "pad":
+            return config if self.train_crop_mode == "centre" else None
+        channels, *sides = config["input_size"]
+        crop = min(config["crop_pct"], 1.0)
+        return {**config, "input_size": (channels, *(int(side / crop) for side in sides)), "crop_pct": 1.0}
+
+    def on_image(self, config: dict[str, Any]) -> Callable | None:
+        """The random steps that need a PIL image, ending in uint8 pixels, if there are any."""
+        pads = self.train_crop_mode in ("pad", "centre")
+        if pads and not self.aa and not self.color_jitter:
+            return None
+        try:
+            crop, colour, to_pixels = create_transform(
+                config["input_size"],
+                is_training=True,
+                train_crop_mode=None if pads else self.train_crop_mode,
+                scale=self.scale,
+                ratio=self.ratio,
+                hflip=0.0,
+                color_jitter=self.color_jitter or None,
+                auto_augment=self.aa,
+                interpolation=self.train_interpolation,
+                mean=config["mean"],
+                normalize=False,
+                separate=True,
+            )
+        except (AssertionError, ValueError) as error:
+            raise ValueError(f"timm does not understand --aa {self.aa}: {error}") from error
+        return Compose([colour, to_pixels] if pads else [crop, colour, to_pixels])
+
+    def on_batch(self, images: Tensor, config: dict[str, Any]) -> Tensor:
+        count, (_, height, width) = len(images), config["input_size"]
+        if self.crop_pad:
+            images = F.pad(images, [self.crop_pad] * 4, "replicate" if self.pad_mode == "edge" else "constant")
+        if images.shape[2:] != (height, width):
+            windows = images.unfold(2, height, 1).unfold(3, width, 1)
+            top, left = (torch.randint(choices, (count,)) for choices in windows.shape[2:4])
+            images = windows[torch.arange(count), :, top, left]
+        for chance, axis in ((self.hflip, 3), (self.vflip, 2)):
+            if chance:
+                images = images.flip(axis).where(torch.rand(count, 1, 1, 1, device=images.device) < chance, images)
+        if self.reprob:  # timm fills with noise in normalised units, which would leave the pixel range
+            mean, std = (images.new_tensor(config[key])[:, None, None] for key in ("mean", "std"))
+            erase = RandomErasing(self.reprob, mode=self.remode, max_count=self.recount, device=images.device)
+            images = (erase((images - mean) / std) * std + mean).clamp_(0, 1)
+        return images.contiguous()

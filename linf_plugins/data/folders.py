@@ -1,0 +1,102 @@
+"""Folders of images, one for each class, and Tiny-ImageNet's annotated folder."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise, zip_longest
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+from timm.utils import natural_key
+
+from .split import Split
+
+_EXTENSIONS = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
+_ANNOTATIONS = "val_annotations.txt"
+
+
+@dataclass(frozen=True)
+class FileImages:
+    files: list[tuple[str, int]]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        path, label = self.files[index]
+        try:
+            with Image.open(path) as stored:
+                image = ImageOps.exif_transpose(stored)
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            raise ValueError(f"{path} cannot be read as an image: {error}") from error
+        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)), label
+        return image if image.mode in ("L", "RGB") else image.convert("RGBA").convert("RGB"), label
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def subfolders(root: Path) -> list[Path]:
+    folders = (path for path in root.iterdir() if path.is_dir() and not _is_clutter(path.name))
+    return sorted(folders, key=lambda path: (natural_key(path.name), path.name))
+
+
+def _images_under(folder: Path) -> Iterator[str]:
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not _is_clutter(name)]
+        yield from (
+            f"{parent}{os.sep}{name}" for name in files if name.lower().endswith(_EXTENSIONS) and not _is_clutter(name)
+        )
+
+
+def _annotated(root: Path) -> dict[str, list[str]]:
+    classes: dict[str, list[str]] = {}
+    for number, line in enumerate((root / _ANNOTATIONS).read_text("utf-8-sig", "replace").splitlines(), 1):
+        if fields := line.split():
+            if len(fields) < 2 or not (root / "images" / fields[0]).is_file():
+                raise ValueError(
+                    f"{root / _ANNOTATIONS}, line {number}: expected a file of images/ and its class, but found {line[:80]!r}"
+                )
+            classes.setdefault(fields[1], []).append(str(root / "images" / fields[0]))
+    if unlisted := set(_images_under(root / "images")).difference(*classes.values()):
+        raise ValueError(f"{root / _ANNOTATIONS} is truncated: it has no line for {Path(min(unlisted)).name}")
+    return dict(sorted(classes.items(), key=lambda entry: natural_key(entry[0])))
+
+
+def _in_order(classes: list[list[str]]) -> list[tuple[str, int]]:
+    """The first N images should be a fair sample, and if possible the dataset's own first N.
+
+    Where one numbering runs through all folders, as in CIFAR-10 and ImageNet's validation set, that is the order.
+    Otherwise the classes take turns.
+    """
+    groups = [[(path, label) for path in sorted(paths, key=natural_key)] for label, paths in enumerate(classes)]
+    files = [file for file in chain.from_iterable(zip_longest(*groups)) if file]
+    stems = [path.rpartition(os.sep)[2].rpartition(".")[0] for path, _ in files]
+    if len({re.sub(r"\d+$", "", stem) for stem in stems}) > 1 or len(set(stems)) < len(stems):
+        return files
+    numbered = [file for _, file in sorted(zip(map(natural_key, stems), files, strict=True))]
+    return numbered if sum(a[1] != b[1] for a, b in pairwise(numbered)) >= len(classes) else files
+
+
+def is_labelled(root: Path) -> bool:
+    """Tiny-ImageNet's test folder, for one, is not."""
+    return (root / _ANNOTATIONS).is_file() or [folder.name for folder in subfolders(root)] not in ([], ["images"])
+
+
+def read(root: Path) -> Split:
+    """Classes are numbered in timm's order. Images deeper in a class's folder belong to that class."""
+    if (
+        (root / _ANNOTATIONS).is_file()
+        and any(path.is_file() for path in (root / "images").glob("*"))
+        and len(subfolders(root)) == 1
+    ):
+        classes = _annotated(root)
+    else:
+        classes = {folder.name: images for folder in subfolders(root) if (images := list(_images_under(folder)))}
+    if not classes:
+        raise ValueError(f"{root} holds neither IDX files nor class folders with images in them")
+    return Split(FileImages(_in_order(list(classes.values()))), len(classes), list(classes))

@@ -1,0 +1,152 @@
+"""Accuracy: clean, certified, and under attacks on the images that neither settles."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from ..certification import certify, is_certifiable
+from .adversaries import ATTACKS
+
+
+class BrokenCertificate(Exception):
+    """An attack changed a prediction that was proved to hold."""
+
+
+@dataclass(frozen=True)
+class Protocol:
+    eps: float | None = None
+    attacks: Sequence[str] = ()
+    audit: bool = False
+    """Attack the certified images too."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.attacks and self.eps is None:
+            raise ValueError("attacks need a radius: give --eps, such as 0.1 or 8/255")
+        if self.audit and not self.attacks:
+            raise ValueError("--audit needs at least one attack")
+
+
+@dataclass
+class Outcomes:
+    """For each measure, a byte for each image: whether it counts as correct. An image that is not attacked keeps its clean verdict."""
+
+    flags: dict[str, bytearray]
+    proof_seconds: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.flags["clean"])
+
+    def results(self, device: torch.device | str = "cpu") -> dict[str, Any]:
+        """Percentages, over all processes."""
+        totals = torch.tensor([len(self), *map(sum, self.flags.values())], device=device)
+        if distributed.is_initialized():
+            distributed.all_reduce(totals)
+        images, *counts = totals.tolist()
+        if not images:
+            raise ValueError("there are no images to evaluate")
+        return {
+            "images": images,
+            **{name: 100 * count / images for name, count in zip(self.flags, counts, strict=True)},
+        }
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """Attacks then neither compute weight gradients nor leave them behind."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
+
+
+@torch.no_grad()
+def _is_correct(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    logits = model(images)
+    if labels.min() < 0 or labels.max() >= logits.shape[1]:
+        raise ValueError(
+            f"the model has {logits.shape[1]} classes, but labels range over {labels.min()} to {labels.max()}"
+        )
+    return logits.argmax(1) == labels
+
+
+@dataclass
+class _Evaluation:
+    model: nn.Module
+    protocol: Protocol
+    outcomes: Outcomes
+    waiting: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+    """Undecided images, their labels and their numbers. Attacks are costly for each call, so they get full batches."""
+
+    def settle(self, images: Tensor, labels: Tensor) -> None:
+        flags, first = self.outcomes.flags, len(self.outcomes)
+        if "certified" in flags:
+            start = time.perf_counter()
+            proof = certify(self.model, images, labels, self.protocol.eps or 0.0)
+            correct, certified = (proof.prediction == labels).cpu(), proof.certified.cpu()
+            self.outcomes.proof_seconds += time.perf_counter() - start
+        else:
+            correct = _is_correct(self.model, images, labels).cpu()
+            certified = torch.zeros_like(correct)
+        for name in flags:
+            flags[name] += bytes((certified if name == "certified" else correct).tolist())
+        undecided = (correct if self.protocol.audit else correct & ~certified).nonzero()[:, 0]
+        if self.protocol.attacks and self.protocol.eps and len(undecided):
+            self.waiting.append((images[undecided], labels[undecided], first + undecided))
+
+    def attack_waiting(self) -> None:
+        images, labels, numbers = map(torch.cat, zip(*self.waiting, strict=True))
+        flags, eps = self.outcomes.flags, self.protocol.eps or 0.0
+        for name in self.protocol.attacks:
+            with torch.random.fork_rng([images.device] if images.is_cuda else []), _frozen(self.model):
+                torch.manual_seed(self.protocol.seed + int(numbers[0]))
+                proposed = ATTACKS[name](self.model, images, labels, eps).detach()
+            allowed = proposed.where(proposed.isfinite(), images).clamp(images - eps, images + eps).clamp_(0, 1)
+            for number in numbers[~_is_correct(self.model, allowed, labels).cpu()].tolist():
+                if "certified" in flags and flags["certified"][number]:
+                    raise BrokenCertificate(
+                        f"CERTIFICATE BROKEN: {name} changed the prediction of image {number}, which was proved at eps {eps}. Please report this."
+                    )
+                flags[name][number] = flags["worst_case"][number] = False
+        self.waiting.clear()
+
+
+def evaluate(
+    model: nn.Module,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    protocol: Protocol,
+    resume: Outcomes | None = None,
+    on_progress: Callable[[Outcomes, bool], None] = lambda outcomes, complete: None,
+) -> Outcomes:
+    """Evaluate a model in evaluation mode that takes [0, 1].
+
+    `on_progress` is called after each batch, and told whether every image so far has its final verdict. Such
+    outcomes can be passed back as `resume`, with the same batches, to go on from there.
+    """
+    proves = protocol.eps is not None and is_certifiable(model)
+    if protocol.audit and not proves:
+        raise ValueError("--audit checks certificates, and this model has none")
+    measures = ["clean", *protocol.attacks, *["worst_case"] * bool(protocol.attacks), *["certified"] * proves]
+    evaluation = _Evaluation(model, protocol, resume or Outcomes({name: bytearray() for name in measures}))
+    seen = 0
+    for images, labels in batches:
+        seen += len(images)
+        if seen <= len(evaluation.outcomes):
+            continue
+        evaluation.settle(images, labels)
+        if 2 * sum(len(numbers) for *_, numbers in evaluation.waiting) >= len(images):
+            evaluation.attack_waiting()
+        on_progress(evaluation.outcomes, not evaluation.waiting)
+    if evaluation.waiting:
+        evaluation.attack_waiting()
+        on_progress(evaluation.outcomes, True)
+    return evaluation.outcomes

@@ -1,0 +1,105 @@
+"""ℓ∞-dist nets (Zhang, Cai, Lu, He and Wang, ICML 2021), plain and with an MLP head."""
+
+import math
+from typing import Any
+
+from timm.models import generate_default_cfgs, register_model
+from torch import Tensor, nn
+
+from ..layers import Dense, Distance, DistanceHead, MeanShift
+from .chain import ChainNet, build, config
+
+
+class DistanceNet(ChainNet):
+    """`depth` distance layers, the last of which gives the logits. `model(x, p=8)` runs the ℓp relaxation."""
+
+    head_depth = 1
+
+    def __init__(
+        self,
+        *,
+        depth: int,
+        diagonal: float = -10.0,
+        bn_momentum: float = 0.1,
+        bn_eps: float = 0.0,  # timm's train.py passes both; nothing here divides by a variance
+        **kwargs: Any,
+    ) -> None:
+        if depth < 1:
+            raise ValueError(f"depth must be at least 1, but is {depth}")
+        self.diagonal, self.momentum = diagonal, bn_momentum
+        super().__init__(blocks=depth - self.head_depth, **kwargs)
+        self.reset_classifier(self.num_classes)
+
+    def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
+        return nn.Sequential(Distance(inputs, outputs, self.diagonal), MeanShift(outputs, self.momentum))
+
+    def new_head(self, classes: int) -> nn.Module:
+        return DistanceHead(self.num_features, classes)
+
+    def no_weight_decay(self) -> set[str]:
+        """ℓ2 decay harms distance weights. `linf train` gives them ℓp decay instead."""
+        return {f"{name}.weight" for name, layer in self.named_modules() if isinstance(layer, Distance)}
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False, **relaxation: Any) -> Tensor:
+        if isinstance(self.head, DistanceHead) and not pre_logits:
+            return self.head(x, relaxation.get("p", math.inf))
+        return super().forward_head(x, pre_logits)
+
+
+class HybridNet(DistanceNet):
+    """`depth` distance layers, and then a tanh MLP with one hidden layer of `head_width`."""
+
+    head_depth = 0
+
+    def __init__(self, *, head_width: int = 512, num_classes: int = 10, **kwargs: Any) -> None:
+        super().__init__(num_classes=0, **kwargs)
+        self.head_hidden_size = head_width
+        self.pre_logits = nn.Sequential(Dense(self.num_features, head_width), nn.Tanh())
+        self.reset_classifier(num_classes)
+
+    def new_head(self, classes: int) -> nn.Module:
+        return Dense(self.head_hidden_size, classes)
+
+
+default_cfgs = generate_default_cfgs(
+    {
+        "linf_dist_tiny.untrained": config((1, 28, 28)),
+        "linf_dist_small.untrained": config((3, 32, 32)),
+        "linf_dist_base.untrained": config((3, 32, 32)),
+        "linf_dist_hybrid_tiny.untrained": config((1, 28, 28)),
+        "linf_dist_hybrid_small.untrained": config((3, 32, 32)),
+        "linf_dist_hybrid_base.untrained": config((3, 32, 32)),
+    }
+)
+
+
+@register_model
+def linf_dist_tiny(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
+    return build(DistanceNet, "linf_dist_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})
+
+
+@register_model
+def linf_dist_small(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
+    return build(DistanceNet, "linf_dist_small", pretrained, **{"depth": 4, "width": 3072, **kwargs})
+
+
+@register_model
+def linf_dist_base(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
+    return build(DistanceNet, "linf_dist_base", pretrained, **{"depth": 6, "width": 5120, **kwargs})
+
+
+@register_model
+def linf_dist_hybrid_tiny(pretrained: bool = False, **kwargs: Any) -> HybridNet:
+    return build(
+        HybridNet, "linf_dist_hybrid_tiny", pretrained, **{"depth": 2, "width": 1024, "head_width": 256, **kwargs}
+    )
+
+
+@register_model
+def linf_dist_hybrid_small(pretrained: bool = False, **kwargs: Any) -> HybridNet:
+    return build(HybridNet, "linf_dist_hybrid_small", pretrained, **{"depth": 3, "width": 3072, **kwargs})
+
+
+@register_model
+def linf_dist_hybrid_base(pretrained: bool = False, **kwargs: Any) -> HybridNet:
+    return build(HybridNet, "linf_dist_hybrid_base", pretrained, **{"depth": 5, "width": 5120, **kwargs})

@@ -1,0 +1,30 @@
+"""Tile sizes for this processor, and the ways a kernel is compiled."""
+
+from typing import Any
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+Matrix = Any
+"""Annotates a C-contiguous 2-d NumPy array inside a kernel."""
+
+_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features())
+
+ROWS = 4
+"""Batch rows in a register tile."""
+PANEL = 64 if _AVX512 else 16
+"""Outputs in a register tile: ROWS × PANEL fills half the registers of AVX-512, AVX2 and NEON."""
+STRIP = 64 if _AVX512 else 32
+"""Entries that meet one candidate input at a time: four registers of maxima and four of their places."""
+LANES = 16 if _AVX512 else 8
+"""Inputs that each entry of a dense finite-p tile takes in one step."""
+LINE = 16
+"""Floats in a cache line. A chunk of inputs is a whole number of lines."""
+CHUNKS = 64
+"""The most chunks in a row: one bit each in an entry's support."""
+
+# `_nrt=False` keeps reference counting out of the inner loops; such functions cannot allocate.
+_INTERNAL = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline = numba.njit(forceinline=True, **_INTERNAL)
+routine = numba.njit(**_INTERNAL)
+kernel = numba.njit(cache=True, nogil=True, parallel=True, error_model="numpy")

@@ -1,0 +1,162 @@
+"""`lp_distance` and its interval version, as `torch.library` operators.
+
+A back end is a module with the five functions of `reference`. At infinity, `largest` gives the distances and
+their places, ±(i + 1) with the sign of x − w, and `scatter` turns those into gradients. At finite p, `forward`
+gives the distances and what its own `backward` needs: the largest |x − w|, the sum of (|x − w| / largest)^p,
+and an int64 for the back end's own use. All have the shape (batch, outputs).
+"""
+
+import math
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import reference
+
+_AS_INFINITY = 2.0**24
+"""From this p on, ℓp and ℓ∞ differ only by float32's rounding."""
+
+
+def _back_end(like: Tensor, outputs: int) -> ModuleType:
+    if like.dtype == torch.float32 and like.device.type == "cpu" and len(like) and outputs:
+        from . import cpu  # importing the package must not wait for Numba
+
+        return cpu
+    return reference
+
+
+def _entries(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
+
+
+@torch.library.custom_op("linf_plugins::linf_distance", mutates_args=())
+def _largest(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _back_end(x, len(weight)).largest(x, weight)
+
+
+@torch.library.custom_op("linf_plugins::linf_distance_backward", mutates_args=())
+def _scatter(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
+    return _back_end(grad, grad.shape[1]).scatter(grad, places, inputs, of_weight)
+
+
+@_scatter.register_fake
+def _(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
+    return grad.new_empty(grad.shape[0], inputs), grad.new_empty(grad.shape[1] if of_weight else 0, inputs)
+
+
+def _save_places(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(output[1])
+    ctx.inputs = inputs[0].shape[1]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_largest(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, Tensor | None]:
+    if grad is None:
+        return None, None
+    of_weight = ctx.needs_input_grad[1]
+    grad_x, grad_weight = _scatter(grad, ctx.saved_tensors[0], ctx.inputs, of_weight)
+    return grad_x, grad_weight if of_weight else None
+
+
+_largest.register_fake(lambda x, weight: (_entries(x, weight), _entries(x, weight, torch.int32)))
+_largest.register_autograd(_differentiate_largest, setup_context=_save_places)
+
+
+def _is_infinite(p: float, dtype: torch.dtype) -> bool:
+    if not p >= 1:
+        raise ValueError(f"p must be at least 1, or infinity, but is {p}")
+    return p >= (_AS_INFINITY if dtype == torch.float32 else math.inf)
+
+
+@torch.library.custom_op("linf_plugins::lp_distance", mutates_args=())
+def _forward(x: Tensor, weight: Tensor, p: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    back_end = _back_end(x, len(weight))
+    if _is_infinite(float(p), x.dtype):
+        distance, places = back_end.largest(x, weight)
+        return distance, distance.clone(), torch.ones_like(distance), places.long()
+    return back_end.forward(x, weight, float(p))
+
+
+@torch.library.custom_op("linf_plugins::lp_distance_backward", mutates_args=())
+def _backward(
+    grad: Tensor, x: Tensor, weight: Tensor, p: Tensor, peak: Tensor, total: Tensor, supports: Tensor
+) -> tuple[Tensor, Tensor]:
+    back_end = _back_end(x, len(weight))
+    if _is_infinite(float(p), x.dtype):
+        return back_end.scatter(grad, supports.int(), x.shape[1], True)
+    return back_end.backward(grad, x, weight, float(p), peak, total, supports)
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    return (None, None, None) if grad is None else (*_backward(grad, *ctx.saved_tensors), None)
+
+
+_forward.register_fake(
+    lambda x, weight, p: (*(_entries(x, weight) for _ in range(3)), _entries(x, weight, torch.int64))
+)
+_forward.register_autograd(_differentiate, setup_context=_save)
+_backward.register_fake(lambda grad, x, weight, *_: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
+
+
+@torch.library.custom_op("linf_plugins::linf_distance_bounds", mutates_args=())
+def _bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    if (lower > upper).any():
+        raise ValueError("lower must not exceed upper")
+    return _back_end(lower, len(weight)).bounds(lower, upper, weight)
+
+
+_bounds.register_fake(lambda lower, upper, weight: (_entries(lower, weight), _entries(lower, weight)))
+
+
+def _rows(x: Tensor, weight: Tensor) -> Tensor:
+    """Check a pair of operands, and flatten the first to a matrix of at least float32's precision."""
+    if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1] or weight.shape[1] == 0:
+        shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        raise ValueError(f"expected inputs (..., I) and weights (O, I) with I ≥ 1, but got {shapes}")
+    if not (x.is_floating_point() and weight.is_floating_point()):
+        raise TypeError(f"expected floating-point inputs and weights, but got {x.dtype} and {weight.dtype}")
+    if x.device != weight.device:
+        raise ValueError(f"the inputs are on {x.device}, but the weights are on {weight.device}")
+    return x.reshape(-1, x.shape[-1]).to(torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32))
+
+
+def _shaped(result: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return result.reshape(*x.shape[:-1], weight.shape[0]).to(torch.promote_types(x.dtype, weight.dtype))
+
+
+def lp_distance(x: Tensor, weight: Tensor, p: float | Tensor = math.inf) -> Tensor:
+    """The ℓp distance from every row of `x`, (..., I), to every row of `weight`, (O, I), as (..., O).
+
+    `p` is any number from 1 to infinity. Under `torch.compile`, pass a changing `p` as a 0-d CPU tensor.
+    At infinity the result is exact, and the gradient goes to one of several largest terms.
+    Autocast has no effect.
+    """
+    rows = _rows(x, weight)
+    if not isinstance(p, Tensor):
+        if _is_infinite(p, rows.dtype):
+            return _shaped(_largest(rows, weight.to(rows.dtype))[0], x, weight)
+        p = torch.tensor(p, dtype=torch.float64, device="cpu")
+    return _shaped(_forward(rows, weight.to(rows.dtype), p.detach())[0], x, weight)
+
+
+def linf_distance_bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and greatest `lp_distance(x, weight)` over `lower ≤ x ≤ upper`. It has no gradient.
+
+    The ends go through the same rounded subtraction as `x` would, and rounding is monotone, so these bound
+    the computed distance with no slack.
+    """
+    if lower.shape != upper.shape or lower.dtype != upper.dtype:
+        raise ValueError(
+            f"lower is {lower.dtype} {tuple(lower.shape)}, but upper is {upper.dtype} {tuple(upper.shape)}"
+        )
+    low, high = _rows(lower.detach(), weight), _rows(upper.detach(), weight)
+    nearest, farthest = _bounds(low, high, weight.detach().to(low.dtype))
+    return _shaped(nearest, lower, weight), _shaped(farthest, lower, weight)

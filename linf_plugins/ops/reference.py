@@ -1,0 +1,72 @@
+"""The distance operators in plain PyTorch, for any device and floating type."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_BLOCK = 1 << 21
+"""Differences held at once, unless a single row is longer."""
+
+
+def _blocks(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice]]:
+    inputs = x.shape[1]
+    outputs = max(1, min(len(weight), _BLOCK // inputs))
+    rows = max(1, _BLOCK // (outputs * inputs))
+    for b in range(0, len(x), rows):
+        for o in range(0, len(weight), outputs):
+            yield slice(b, b + rows), slice(o, o + outputs)
+
+
+def _shares(difference: Tensor, peak: Tensor) -> Tensor:
+    return difference.abs() / peak.where(peak > 0, 1).unsqueeze(-1)
+
+
+def largest(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    peak, places = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight), dtype=torch.int32)
+    for b, o in _blocks(x, weight):
+        difference = x[b, None] - weight[o]
+        peak[b, o], at = difference.abs().max(-1)
+        places[b, o] = (at + 1) * difference.gather(-1, at.unsqueeze(-1)).squeeze(-1).sign().long()
+    return peak, places
+
+
+def scatter(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
+    at, step = (places.abs() - 1).clamp_min_(0).long(), grad * places.sign()
+    grad_x = grad.new_zeros(len(grad), inputs).scatter_add_(1, at, step)
+    if not of_weight:
+        return grad_x, grad.new_empty(0, inputs)
+    return grad_x, grad.new_zeros(grad.shape[1], inputs).scatter_add_(1, at.T, -step.T)
+
+
+def forward(x: Tensor, weight: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    peak, total = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight))
+    for b, o in _blocks(x, weight):
+        difference = x[b, None] - weight[o]
+        peak[b, o] = difference.abs().amax(-1)
+        total[b, o] = _shares(difference, peak[b, o]).pow(p).sum(-1)
+    # fmax discards the NaN sum of an infinite distance.
+    return peak * total.pow(1 / p).fmax(total.new_ones(())), peak, total, torch.zeros_like(peak, dtype=torch.int64)
+
+
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, p: float, peak: Tensor, total: Tensor, supports: Tensor
+) -> tuple[Tensor, Tensor]:
+    grad_x, grad_weight = x.new_zeros(x.shape), weight.new_zeros(weight.shape)
+    gain = grad * total.clamp_min(1).pow(1 / p - 1)
+    for b, o in _blocks(x, weight):
+        difference = x[b, None] - weight[o]
+        slope = difference.sign() * _shares(difference, peak[b, o]).pow(p - 1) * gain[b, o, None]
+        grad_x[b] += slope.sum(1)
+        grad_weight[o] -= slope.sum(0)
+    return grad_x, grad_weight
+
+
+def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    nearest, farthest = lower.new_empty(len(lower), len(weight)), lower.new_empty(len(lower), len(weight))
+    for b, o in _blocks(lower, weight):
+        above, below = upper[b, None] - weight[o], weight[o] - lower[b, None]
+        nearest[b, o] = above.minimum(below).amin(-1).neg().clamp_min(0)
+        farthest[b, o] = above.maximum(below).amax(-1)
+    return nearest, farthest

@@ -1,0 +1,7 @@
+"""One loop, one task for each method, schedules, losses and presets."""
+
+from .job import resume, train
+from .presets import preset_names, resolve
+from .settings import Settings
+
+__all__ = ["Settings", "preset_names", "resolve", "resume", "train"]

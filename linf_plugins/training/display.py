@@ -1,0 +1,46 @@
+"""What a run shows while it trains."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+
+def progress_bar(console: Console) -> Progress:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+    )
+    return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
+
+
+class Display:
+    """A bar with the time left on a terminal, and everywhere a line for each epoch."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+
+    def say(self, message: str) -> None:
+        self.console.print(message)
+
+    @contextmanager
+    def progress(self, steps: int, done: int) -> Iterator[Callable[[int, dict[str, float]], None]]:
+        with progress_bar(self.console) as bar:
+            task = bar.add_task("starting", total=steps, completed=done)
+
+            def advance(epoch: int, logged: dict[str, float]) -> None:
+                values = "  ".join(f"{name} {value:.3g}" for name, value in logged.items())
+                bar.update(task, advance=1, description=f"epoch {epoch}  {values}")
+
+            yield advance
+
+    def epoch(self, row: dict[str, float], epochs: int) -> None:
+        left = row["seconds"] * (epochs - row["epoch"])
+        scores = "".join(f"  {name.removeprefix('eval_')} {row[name]:.2f}%" for name in row if name.startswith("eval_"))
+        self.say(
+            f"epoch {row['epoch']}/{epochs}  loss {row['train_loss']:.4f}{scores}  {row['seconds']:.1f} s, about {left:.0f} s left"
+        )

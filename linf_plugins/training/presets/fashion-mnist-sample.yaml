@@ -1,0 +1,6 @@
+# The main job: `linf train` with no preset and no model.
+model: linf_dist_tiny
+model-kwargs: {depth: 2, width: 256}
+epochs: 20
+batch-size: 256
+val-interval: 5

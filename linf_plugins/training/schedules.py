@@ -1,0 +1,63 @@
+"""What changes over a run, as pure functions of how far it has come."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from timm.scheduler import create_scheduler_v2
+from torch.optim import Optimizer
+
+from .settings import Optimisation
+
+
+@dataclass(frozen=True)
+class Tightening:
+    """Three phases: the first relaxation, an exponential approach to the last, and the exact network."""
+
+    relaxed_fraction: float
+    exact_fraction: float
+
+    def is_exact(self, progress: float) -> bool:
+        return progress >= 1 - self.exact_fraction
+
+    def between(self, start: float, end: float, progress: float) -> float:
+        if self.is_exact(progress):
+            return end
+        elapsed = progress - self.relaxed_fraction
+        return (
+            start
+            if elapsed <= 0
+            else start * (end / start) ** (elapsed / (1 - self.relaxed_fraction - self.exact_fraction))
+        )
+
+    def p(self, start: float, end: float, progress: float) -> float:
+        """Whole, since whole powers are much faster."""
+        return math.inf if self.is_exact(progress) else float(round(self.between(start, end, progress)))
+
+
+def warm_up(fraction: float, progress: float) -> float:
+    return min(1.0, progress / fraction) if fraction else 1.0
+
+
+def learning_rates(
+    optimizer: Optimizer, settings: Optimisation, epochs: int, steps_per_epoch: int
+) -> Callable[[int], None]:
+    """A function that sets the learning rates for a step: the warm-up, the hold, and then timm's scheduler."""
+    steps = epochs * steps_per_epoch
+    hold = int(settings.lr_hold * steps)
+    warmup = round(
+        settings.warmup_fraction * steps if settings.warmup_epochs is None else settings.warmup_epochs * steps_per_epoch
+    )
+    decay = settings.decay_epochs or (0.2 if settings.sched in ("wsd", "rsqrt") else 90)
+    scheduler, _ = create_scheduler_v2(
+        optimizer,
+        "constant" if settings.sched == "none" else settings.sched,
+        num_epochs=steps - hold,  # each of timm's epochs is one update
+        warmup_epochs=0 if settings.sched == "none" else warmup,
+        warmup_lr=settings.warmup_lr,
+        min_lr=settings.min_lr,
+        decay_epochs=decay if decay < 1 and settings.sched != "step" else decay * steps_per_epoch,
+        decay_milestones=[epoch * steps_per_epoch - hold for epoch in settings.decay_milestones or (90, 180, 270)],
+        decay_rate=settings.decay_rate,
+    )
+    return lambda step: scheduler.step(max(min(step, warmup), step - hold))

@@ -1,0 +1,192 @@
+"""Every setting of a run. A field is a flag of `linf train`, a key of a preset, and a line of `args.yaml`."""
+
+import difflib
+import math
+import os
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ..evaluation import ATTACKS
+from .values import Parser, boolean, keywords, number, one_of, radius, several, share, text, whole
+
+DEFAULT_WORKERS = min(4, (os.cpu_count() or 1) // 2)
+
+
+def flag(default: Any, parse: Parser, help: str, *aliases: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": help, "aliases": aliases})
+
+
+@dataclass(frozen=True)
+class Data:
+    data_dir: str | None = flag(None, text, "IDX files or class folders; by default the packaged Fashion-MNIST sample")
+    dataset: str | None = flag(None, text, "a timm dataset, such as torch/cifar10 or hfds/NAME")
+    dataset_download: bool = flag(False, boolean, "download the timm dataset")
+    train_split: str | None = flag(None, text, "the split to train on")
+    val_split: str | None = flag(None, text, "the split to evaluate on; by default validation, or else test")
+    holdout: float = flag(0.0, share, "evaluate on this share of the training images instead, for tuning")
+    train_num_samples: int | None = flag(None, whole(1), "the length of a streamed dataset")
+    workers: int = flag(DEFAULT_WORKERS, whole(0), "processes that decode images", "-j")
+
+
+@dataclass(frozen=True)
+class Model:
+    model: str = flag("linf_dist_tiny", text, "a timm name, or local-dir:RUN")
+    model_kwargs: dict[str, Any] | None = flag(None, keywords, "KEY=VALUE arguments of the model, such as depth=3")
+    pretrained: bool = flag(False, boolean, "start from the model's weights")
+    initial_checkpoint: str | None = flag(None, text, "start from the weights in this file")
+    num_classes: int | None = flag(None, whole(2), "by default the dataset's")
+    img_size: int | None = flag(None, whole(1), "by default the data's for a certifiable model, else the model's")
+    in_chans: int | None = flag(None, whole(1), "1 or 3")
+    input_size: list[int] | None = flag(None, several(whole(1), 3), "channels, height and width")
+    mean: list[float] | None = flag(
+        None, several(number(-math.inf)), "by default measured for a certifiable model, else the model's"
+    )
+    std: list[float] | None = flag(None, several(number()), "as for --mean")
+    crop_pct: float | None = flag(None, number(0.01, 2), "the centre crop at evaluation")
+    interpolation: str | None = flag(
+        None, one_of("nearest", "bilinear", "bicubic", "lanczos"), "resizing at evaluation"
+    )
+    gp: str | None = flag(None, text, "the global pooling")
+    drop: float = flag(0.0, share, "dropout before the classifier")
+    drop_path: float | None = flag(None, share, "stochastic depth")
+
+
+@dataclass(frozen=True)
+class Running:
+    output: str = flag("runs", text, "the run lands in OUTPUT/EXPERIMENT")
+    experiment: str | None = flag(None, text, "by default the time and the model")
+    epochs: int = flag(300, whole(1), "schedules are fractions of the run, and stretch with it")
+    batch_size: int = flag(128, whole(1), "for each process", "-b")
+    validation_batch_size: int | None = flag(None, whole(1), "by default --batch-size", "-vb")
+    grad_accum_steps: int = flag(1, whole(1), "batches in one update")
+    seed: int = flag(42, whole(0), "the run depends on nothing else that is random")
+    device: str | None = flag(None, text, "by default cuda where there is one")
+    amp: bool = flag(False, boolean, "mixed precision")
+    amp_dtype: str = flag("float16", one_of("float16", "bfloat16"), "the type of --amp")
+    torchcompile: str | None = flag(None, text, "compile the model, by default with inductor")
+    grad_checkpointing: bool = flag(False, boolean, "recompute activations to save memory")
+    channels_last: bool = flag(False, boolean, "the channels-last memory layout")
+    sync_bn: bool = flag(False, boolean, "BatchNorm over all GPUs' batches")
+    recovery_interval: int = flag(0, whole(0), "also write a checkpoint every so many updates")
+    val_interval: int = flag(1, whole(1), "epochs between evaluations")
+    eps: float | None = flag(None, radius, "the radius of evaluation")
+    attacks: list[str] | None = flag(None, several(one_of(*ATTACKS, "none")), "the attacks of the final evaluation")
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    opt: str = flag("adamw", text, "a timm optimiser")
+    lr: float = flag(1e-3, number(), "the peak learning rate")
+    opt_eps: float | None = flag(None, number(), "the optimiser's epsilon")
+    opt_betas: list[float] | None = flag(None, several(share), "the optimiser's betas")
+    opt_kwargs: dict[str, Any] | None = flag(None, keywords, "KEY=VALUE arguments of the optimiser")
+    momentum: float = flag(0.9, share, "for optimisers that have one")
+    weight_decay: float = flag(0.05, number(), "ℓp decay for distance weights, ℓ2 decay for the rest")
+    layer_decay: float | None = flag(None, share, "layer-wise decay of the learning rate")
+    clip_grad: float | None = flag(None, number(), "the gradient's limit")
+    clip_mode: str = flag("norm", one_of("norm", "value", "agc"), "how --clip-grad applies")
+    sched: str = flag(
+        "cosine",
+        one_of("cosine", "tanh", "poly", "step", "multistep", "wsd", "rsqrt", "constant", "none"),
+        "a timm scheduler, stepped on every update",
+    )
+    warmup_fraction: float = flag(0.05, share, "the share of the run that warms the learning rate up")
+    warmup_epochs: float | None = flag(None, number(), "the same in epochs; it wins over --warmup-fraction")
+    warmup_lr: float = flag(1e-6, number(), "where the warm-up starts")
+    lr_hold: float = flag(0.0, number(0, 0.99), "the share of the run at the peak, before the scheduler starts")
+    min_lr: float = flag(0.0, number(), "where the scheduler ends")
+    decay_epochs: float | None = flag(None, number(), "for the step and wsd schedulers")
+    decay_milestones: list[float] | None = flag(None, several(number()), "epochs, for the multistep scheduler")
+    decay_rate: float = flag(0.1, number(), "for the step schedulers; the power of poly", "--dr")
+    model_ema: bool = flag(False, boolean, "evaluate and save a moving average of the weights")
+    model_ema_decay: float = flag(0.9998, share, "the average's decay")
+    model_ema_warmup: bool = flag(False, boolean, "start the average with a small decay")
+
+
+@dataclass(frozen=True)
+class Augmenting:
+    no_aug: bool = flag(False, boolean, "no crops, flips, colour changes or erasing")
+    train_crop_mode: str = flag(
+        "rrc", one_of("pad", "rrc", "rkrc", "rkrr"), "pad is a random window of the padded image; the others are timm's"
+    )
+    crop_pad: int = flag(0, whole(0), "pixels of padding on each side")
+    pad_mode: str = flag("edge", one_of("edge", "zeros"), "what the padding holds")
+    scale: list[float] | None = flag(None, several(number(), 2), "the range of a random crop's area")
+    ratio: list[float] | None = flag(None, several(number(), 2), "the range of a random crop's aspect")
+    hflip: float = flag(0.5, share, "the chance of a horizontal flip")
+    vflip: float = flag(0.0, share, "the chance of a vertical flip")
+    color_jitter: float = flag(0.4, number(), "the strength of colour jitter; --aa turns it off")
+    aa: str | None = flag(None, text, "a RandAugment or AutoAugment policy, such as rand-m9-n2")
+    train_interpolation: str = flag("random", one_of("random", "bilinear", "bicubic"), "resizing in training")
+    reprob: float = flag(0.0, share, "the chance of random erasing")
+    remode: str = flag("pixel", one_of("pixel", "rand", "const"), "what erasing fills in")
+    recount: int = flag(1, whole(1), "the most erased blocks")
+    mixup: float = flag(0.0, number(), "mixup's alpha")
+    cutmix: float = flag(0.0, number(), "cutmix's alpha")
+    mixup_prob: float = flag(1.0, share, "the chance of mixup or cutmix")
+    mixup_switch_prob: float = flag(0.5, share, "the chance of cutmix, where both are on")
+    mixup_mode: str = flag("batch", one_of("batch", "pair", "elem"), "what shares one mixing ratio")
+    smoothing: float = flag(0.1, number(0, 0.999), "label smoothing")
+
+
+@dataclass(frozen=True)
+class CertifiedTraining:
+    loss: str | None = flag(
+        None,
+        one_of("scaled", "hinge", "cross-entropy", "interval"),
+        "by default scaled, or interval for a model with a dense head",
+    )
+    train_eps: float | None = flag(None, radius, "the radius of training; by default --eps times --train-eps-factor")
+    train_eps_factor: float = flag(1.0, number(), "see --train-eps")
+    eps_warmup: float = flag(0.0, share, "the share of the run over which the training radius grows from 0")
+    hinge_mix: float = flag(1.0, share, "the hinge's weight on the worst class; the rest goes to the mean over classes")
+    kappa: float = flag(0.5, share, "the interval loss's weight on the worst case; the rest goes to the clean loss")
+    ce_start: float = flag(
+        0.5, number(1e-12), "the scaled loss's weight on cross-entropy, as the relaxation starts to tighten"
+    )
+    ce_end: float = flag(0.01, number(1e-12), "and as it ends")
+    relaxation: str = flag("lp", one_of("lp", "none"), "what stands in for the maximum in training")
+    p_start: float = flag(8.0, number(1), "the first p")
+    p_end: float = flag(1000.0, number(1), "the last finite p")
+    relaxed_fraction: float = flag(0.06, share, "the share of the run that stays at the first relaxation")
+    exact_fraction: float = flag(0.1, share, "the share of the run, at its end, at p = ∞")
+
+
+GROUPS = (Data, Model, Running, Optimisation, Augmenting, CertifiedTraining)
+
+
+@dataclass(frozen=True)
+class Settings(Data, Model, Running, Optimisation, Augmenting, CertifiedTraining):
+    def __post_init__(self) -> None:
+        if self.relaxed_fraction + self.exact_fraction > 1:
+            raise ValueError("--relaxed-fraction and --exact-fraction add up to more than the whole run")
+        if (self.mixup or self.cutmix) and self.batch_size % 2:
+            raise ValueError(f"mixup and cutmix need an even --batch-size, not {self.batch_size}")
+
+
+FIELDS = {entry.name: entry for entry in fields(Settings)}
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), 1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def parse(values: dict[Any, Any], origin: str) -> dict[str, Any]:
+    """Check and convert the keys and values of a preset or an `args.yaml`. Keys may have dashes or underscores."""
+    parsed = {}
+    for key, value in values.items():
+        name = str(key).strip().lstrip("-").replace("-", "_")
+        if name not in FIELDS:
+            raise ValueError(f"{origin}: unknown key {key!r}{suggestion(name, FIELDS)}")
+        if name in parsed:
+            raise ValueError(f"{origin}: {name} is set twice")
+        try:
+            parsed[name] = (
+                None if value is None and FIELDS[name].default is None else FIELDS[name].metadata["parse"](value)
+            )
+        except ValueError as error:
+            raise ValueError(f"{origin}: {key} is {reprlib.repr(value)}; {error}") from error
+    return parsed

@@ -1,0 +1,70 @@
+"""One update of the weights. It never asks which method it is running."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from timm.utils import dispatch_clip_grad
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .task import Task
+
+
+@dataclass
+class Stepper:
+    task: Task
+    optimizer: Optimizer
+    amp_dtype: torch.dtype | None = None
+    accumulation: int = 1
+    clip_grad: float | None = None
+    clip_mode: str = "norm"
+
+    def __post_init__(self) -> None:
+        self.scaler = torch.amp.GradScaler(self.task.device.type, enabled=self.amp_dtype == torch.float16)
+
+    @property
+    def lr(self) -> float:
+        return max(group["lr"] for group in self.optimizer.param_groups)
+
+    def backward(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+        """Fill the gradients from `accumulation` batches, and return the mean loss."""
+        self.optimizer.zero_grad()
+        left, total = self.accumulation * self.task.branches, torch.zeros((), device=self.task.device)
+        for images, target in batches:
+            losses = self.task.losses(images, target)
+            for _ in range(self.task.branches):
+                left -= 1
+                with self.task.no_sync() if left else nullcontext():
+                    with torch.autocast(self.task.device.type, self.amp_dtype, enabled=self.amp_dtype is not None):
+                        loss = next(losses) / self.accumulation
+                    self.scaler.scale(loss).backward()
+                total += loss.detach()
+            next(losses, None)  # let the task finish
+        if left:
+            raise ValueError("the dataset ended before its stated length; check --train-num-samples")
+        return total
+
+    def update(self, step: int) -> None:
+        if self.clip_grad is not None:
+            self.scaler.unscale_(self.optimizer)
+            parameters = self.task.get_clip_parameters(exclude_head=self.clip_mode == "agc")
+            dispatch_clip_grad(list(parameters), self.clip_grad, self.clip_mode)
+        self.task.after_backward(self.lr)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.task.update_ema(step + 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        """In the layout of timm's checkpoints."""
+        weights = self.task.get_checkpoint_state() | self.task.get_checkpoint_state(ema=True)
+        return {**weights, "optimizer": self.optimizer.state_dict(), "amp_scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.task.load_checkpoint_state(state["state_dict"], state.get("task_state"))
+        if self.task.has_ema():
+            self.task.load_checkpoint_state(state["state_dict_ema"], ema=True)
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.scaler.load_state_dict(state["amp_scaler"])
