@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..ops import lp_distance
+from ..ops import lp_distance, lse_distance
 
 
 class Distance(nn.Module):
@@ -28,8 +28,9 @@ class Distance(nn.Module):
             rows = torch.arange(self.out_features)
             self.weight[rows, rows % self.in_features] = self.diagonal
 
-    def forward(self, x: Tensor, p: float | Tensor = math.inf) -> Tensor:
-        return lp_distance(x, self.weight, p)
+    def forward(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
+        """A temperature selects the log-sum-exp relaxation, whatever `p` is."""
+        return lp_distance(x, self.weight, p) if temperature is None else lse_distance(x, self.weight, temperature)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"
@@ -42,5 +43,6 @@ class DistanceHead(Distance):
         super().__init__(in_features, out_features, diagonal=0)
         self.bias = nn.Parameter(torch.zeros(out_features))
 
-    def forward(self, x: Tensor, p: float | Tensor = math.inf) -> Tensor:
+    def forward(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
+        """Always ℓp: the layer is tiny, and trains worse under log-sum-exp."""
         return -(lp_distance(x, self.weight, p) + self.bias)

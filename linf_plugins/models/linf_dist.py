@@ -1,6 +1,5 @@
 """ℓ∞-dist nets (Zhang, Cai, Lu, He and Wang, ICML 2021), plain and with an MLP head."""
 
-import math
 from typing import Any
 
 from timm.models import generate_default_cfgs, register_model
@@ -42,7 +41,7 @@ class DistanceNet(ChainNet):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False, **relaxation: Any) -> Tensor:
         if isinstance(self.head, DistanceHead) and not pre_logits:
-            return self.head(x, relaxation.get("p", math.inf))
+            return self.head(x, **relaxation)
         return super().forward_head(x, pre_logits)
 
 

@@ -1,5 +1,6 @@
 """`torch.library` operators: a plain PyTorch reference beside the tuned back ends."""
 
 from .distance import linf_distance_bounds, lp_distance
+from .smooth import lse_distance
 
-__all__ = ["linf_distance_bounds", "lp_distance"]
+__all__ = ["linf_distance_bounds", "lp_distance", "lse_distance"]

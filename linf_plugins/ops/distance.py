@@ -1,44 +1,31 @@
 """`lp_distance` and its interval version, as `torch.library` operators.
 
-A back end is a module with the five functions of `reference`. At infinity, `largest` gives the distances and
+A back end is a module with the functions of `reference`. At infinity, `largest` gives the distances and
 their places, ±(i + 1) with the sign of x − w, and `scatter` turns those into gradients. At finite p, `forward`
 gives the distances and what its own `backward` needs: the largest |x − w|, the sum of (|x − w| / largest)^p,
 and an int64 for the back end's own use. All have the shape (batch, outputs).
 """
 
 import math
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import reference
+from .operands import as_rows, back_end_for, entries, shaped
 
 _AS_INFINITY = 2.0**24
 """From this p on, ℓp and ℓ∞ differ only by float32's rounding."""
 
 
-def _back_end(like: Tensor, outputs: int) -> ModuleType:
-    if like.dtype == torch.float32 and like.device.type == "cpu" and len(like) and outputs:
-        from . import cpu  # importing the package must not wait for Numba
-
-        return cpu
-    return reference
-
-
-def _entries(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
-
-
 @torch.library.custom_op("linf_plugins::linf_distance", mutates_args=())
 def _largest(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return _back_end(x, len(weight)).largest(x, weight)
+    return back_end_for(x, len(weight)).largest(x, weight)
 
 
 @torch.library.custom_op("linf_plugins::linf_distance_backward", mutates_args=())
 def _scatter(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
-    return _back_end(grad, grad.shape[1]).scatter(grad, places, inputs, of_weight)
+    return back_end_for(grad, grad.shape[1]).scatter(grad, places, inputs, of_weight)
 
 
 @_scatter.register_fake
@@ -60,7 +47,7 @@ def _differentiate_largest(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tens
     return grad_x, grad_weight if of_weight else None
 
 
-_largest.register_fake(lambda x, weight: (_entries(x, weight), _entries(x, weight, torch.int32)))
+_largest.register_fake(lambda x, weight: (entries(x, weight), entries(x, weight, torch.int32)))
 _largest.register_autograd(_differentiate_largest, setup_context=_save_places)
 
 
@@ -72,7 +59,7 @@ def _is_infinite(p: float, dtype: torch.dtype) -> bool:
 
 @torch.library.custom_op("linf_plugins::lp_distance", mutates_args=())
 def _forward(x: Tensor, weight: Tensor, p: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    back_end = _back_end(x, len(weight))
+    back_end = back_end_for(x, len(weight))
     if _is_infinite(float(p), x.dtype):
         distance, places = back_end.largest(x, weight)
         return distance, distance.clone(), torch.ones_like(distance), places.long()
@@ -83,7 +70,7 @@ def _forward(x: Tensor, weight: Tensor, p: Tensor) -> tuple[Tensor, Tensor, Tens
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor, p: Tensor, peak: Tensor, total: Tensor, supports: Tensor
 ) -> tuple[Tensor, Tensor]:
-    back_end = _back_end(x, len(weight))
+    back_end = back_end_for(x, len(weight))
     if _is_infinite(float(p), x.dtype):
         return back_end.scatter(grad, supports.int(), x.shape[1], True)
     return back_end.backward(grad, x, weight, float(p), peak, total, supports)
@@ -99,9 +86,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | No
     return (None, None, None) if grad is None else (*_backward(grad, *ctx.saved_tensors), None)
 
 
-_forward.register_fake(
-    lambda x, weight, p: (*(_entries(x, weight) for _ in range(3)), _entries(x, weight, torch.int64))
-)
+_forward.register_fake(lambda x, weight, p: (*(entries(x, weight) for _ in range(3)), entries(x, weight, torch.int64)))
 _forward.register_autograd(_differentiate, setup_context=_save)
 _backward.register_fake(lambda grad, x, weight, *_: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
 
@@ -110,26 +95,10 @@ _backward.register_fake(lambda grad, x, weight, *_: (x.new_empty(x.shape), weigh
 def _bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     if (lower > upper).any():
         raise ValueError("lower must not exceed upper")
-    return _back_end(lower, len(weight)).bounds(lower, upper, weight)
+    return back_end_for(lower, len(weight)).bounds(lower, upper, weight)
 
 
-_bounds.register_fake(lambda lower, upper, weight: (_entries(lower, weight), _entries(lower, weight)))
-
-
-def _rows(x: Tensor, weight: Tensor) -> Tensor:
-    """Check a pair of operands, and flatten the first to a matrix of at least float32's precision."""
-    if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1] or weight.shape[1] == 0:
-        shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
-        raise ValueError(f"expected inputs (..., I) and weights (O, I) with I ≥ 1, but got {shapes}")
-    if not (x.is_floating_point() and weight.is_floating_point()):
-        raise TypeError(f"expected floating-point inputs and weights, but got {x.dtype} and {weight.dtype}")
-    if x.device != weight.device:
-        raise ValueError(f"the inputs are on {x.device}, but the weights are on {weight.device}")
-    return x.reshape(-1, x.shape[-1]).to(torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32))
-
-
-def _shaped(result: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return result.reshape(*x.shape[:-1], weight.shape[0]).to(torch.promote_types(x.dtype, weight.dtype))
+_bounds.register_fake(lambda lower, upper, weight: (entries(lower, weight), entries(lower, weight)))
 
 
 def lp_distance(x: Tensor, weight: Tensor, p: float | Tensor = math.inf) -> Tensor:
@@ -139,12 +108,12 @@ def lp_distance(x: Tensor, weight: Tensor, p: float | Tensor = math.inf) -> Tens
     At infinity the result is exact, and the gradient goes to one of several largest terms.
     Autocast has no effect.
     """
-    rows = _rows(x, weight)
+    rows = as_rows(x, weight)
     if not isinstance(p, Tensor):
         if _is_infinite(p, rows.dtype):
-            return _shaped(_largest(rows, weight.to(rows.dtype))[0], x, weight)
+            return shaped(_largest(rows, weight.to(rows.dtype))[0], x, weight)
         p = torch.tensor(p, dtype=torch.float64, device="cpu")
-    return _shaped(_forward(rows, weight.to(rows.dtype), p.detach())[0], x, weight)
+    return shaped(_forward(rows, weight.to(rows.dtype), p.detach())[0], x, weight)
 
 
 def linf_distance_bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -157,6 +126,6 @@ def linf_distance_bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[
         raise ValueError(
             f"lower is {lower.dtype} {tuple(lower.shape)}, but upper is {upper.dtype} {tuple(upper.shape)}"
         )
-    low, high = _rows(lower.detach(), weight), _rows(upper.detach(), weight)
+    low, high = as_rows(lower.detach(), weight), as_rows(upper.detach(), weight)
     nearest, farthest = _bounds(low, high, weight.detach().to(low.dtype))
-    return _shaped(nearest, lower, weight), _shaped(farthest, lower, weight)
+    return shaped(nearest, lower, weight), shaped(farthest, lower, weight)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 _BLOCK = 1 << 21
 """Differences held at once, unless a single row is longer."""
+CEILING, FLOOR = 36.0, -87.0
+"""Logarithms. Products of two factors under the ceiling can be summed in float32; factors under the floor become 0."""
 
 
 def _blocks(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice]]:
@@ -70,3 +72,39 @@ def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor
         nearest[b, o] = above.minimum(below).amin(-1).neg().clamp_min(0)
         farthest[b, o] = above.maximum(below).amax(-1)
     return nearest, farthest
+
+
+def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """[e^(tx − s), e^(−tx − s)], and each row's s, which puts its largest factor at e^CEILING."""
+    peak = x.abs().amax(1, keepdim=True)
+    exponent = (torch.cat([x, -x] if t > 0 else [-x, x], 1) - peak) * abs(t) + CEILING
+    return exponent.exp().masked_fill_(exponent < FLOOR, 0).to(dtype), abs(t) * peak[:, 0] - CEILING
+
+
+def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
+    """scale · (the left half of factors · products, less the right half)."""
+    left, right = (factors.to(scale.dtype) * products).chunk(2, 1)
+    return (left - right) * scale
+
+
+def _listed(x: Tensor, weight: Tensor, pairs: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    for part in pairs.split(max(1, _BLOCK // x.shape[1])):
+        b, o = part.unbind(1)
+        yield b, o, x[b] - weight[o]
+
+
+def smooth_entries(x: Tensor, weight: Tensor, t: float, pairs: Tensor, distance: Tensor) -> None:
+    """Set the listed entries of the log-sum-exp distance, from the differences themselves."""
+    for b, o, difference in _listed(x, weight, pairs):
+        distance[b, o] = (t * torch.cat([difference, -difference], 1)).logsumexp(1) / t
+
+
+def smooth_slopes(
+    grad: Tensor, x: Tensor, weight: Tensor, t: float, pairs: Tensor, grad_x: Tensor, grad_weight: Tensor
+) -> None:
+    """Add the gradients of the listed entries."""
+    for b, o, difference in _listed(x, weight, pairs):
+        rising, falling = (t * torch.cat([difference, -difference], 1)).softmax(1).chunk(2, 1)
+        slope = grad[b, o, None] * (rising - falling)
+        grad_x.index_add_(0, b, slope)
+        grad_weight.index_add_(0, o, slope, alpha=-1)

@@ -94,11 +94,18 @@ class CertifiedTask(Task):
         )
         self.radius = self.full_radius * warm_up(settings.eps_warmup, progress)
         self.ce_weight = self.tightening.between(settings.ce_start, settings.ce_end, progress)
-        return {"p": self.p}
+        self.relaxation = {} if self.p == math.inf else {"p": self.p}
+        if settings.relaxation == "lse" and (
+            temperature := self.tightening.temperature(
+                settings.temperature_start, settings.temperature_end, settings.lse_share, progress
+            )
+        ):
+            self.relaxation["temperature"] = temperature
+        return {"p": self.p, **self.relaxation}
 
     def losses(self, images: Tensor, target: Tensor) -> Iterator[Tensor]:
         # As tensors, changing values do not make torch.compile start again.
-        relaxation = {} if self.p == math.inf else {"p": torch.tensor(self.p)}
+        relaxation = {name: torch.tensor(value) for name, value in self.relaxation.items()}
         margins, least = self.trainable_module(images, target, torch.tensor(self.radius), **relaxation)
         wanted = 2 * self.radius
         if self.loss == "interval":

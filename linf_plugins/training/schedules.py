@@ -20,15 +20,19 @@ class Tightening:
     def is_exact(self, progress: float) -> bool:
         return progress >= 1 - self.exact_fraction
 
+    def elapsed(self, progress: float) -> float:
+        """The share of the middle phase that has passed."""
+        if self.is_exact(progress) or progress <= self.relaxed_fraction:
+            return float(self.is_exact(progress))
+        return (progress - self.relaxed_fraction) / (1 - self.relaxed_fraction - self.exact_fraction)
+
     def between(self, start: float, end: float, progress: float) -> float:
-        if self.is_exact(progress):
-            return end
-        elapsed = progress - self.relaxed_fraction
-        return (
-            start
-            if elapsed <= 0
-            else start * (end / start) ** (elapsed / (1 - self.relaxed_fraction - self.exact_fraction))
-        )
+        return start * (end / start) ** self.elapsed(progress)
+
+    def temperature(self, start: float, end: float, share: float, progress: float) -> float | None:
+        """It rises over the first `share` of the middle phase. After that there is none."""
+        elapsed = self.elapsed(progress) / share
+        return start * (end / start) ** elapsed if elapsed < 1 else None
 
     def p(self, start: float, end: float, progress: float) -> float:
         """Whole, since whole powers are much faster."""

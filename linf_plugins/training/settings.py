@@ -147,9 +147,12 @@ class CertifiedTraining:
         0.5, number(1e-12), "the scaled loss's weight on cross-entropy, as the relaxation starts to tighten"
     )
     ce_end: float = flag(0.01, number(1e-12), "and as it ends")
-    relaxation: str = flag("lp", one_of("lp", "none"), "what stands in for the maximum in training")
+    relaxation: str = flag("lp", one_of("lp", "lse", "none"), "what stands in for the maximum in training")
     p_start: float = flag(8.0, number(1), "the first p")
     p_end: float = flag(1000.0, number(1), "the last finite p")
+    temperature_start: float = flag(3.5, number(1e-3), "log-sum-exp's first temperature")
+    temperature_end: float = flag(24.0, number(1e-3), "and its last")
+    lse_share: float = flag(1.0, number(0.01, 1), "the share of the tightening under log-sum-exp; ℓp takes the rest")
     relaxed_fraction: float = flag(0.06, share, "the share of the run that stays at the first relaxation")
     exact_fraction: float = flag(0.1, share, "the share of the run, at its end, at p = ∞")
 

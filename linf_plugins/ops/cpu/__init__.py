@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import reference
-from . import finite, infinity, support
+from . import finite, infinity, smooth, support
 from .power import MAX_WHOLE, Power
 from .target import CHUNKS, LINE, PANEL, ROWS, STRIP, Matrix
 
@@ -70,14 +70,10 @@ def _finite(*tensors: Tensor) -> bool:
 
 def _extremes(high: Matrix, low: Matrix) -> infinity.Extremes:
     rows, inputs = high.shape
-    size = 1 + round(FACTOR * math.sqrt(inputs))
+    size = 1 + round(math.sqrt(inputs))  # two random lists of this length are likely to share an input
     extremes = _empty(2 * rows, size, torch.int32), _empty(2 * rows, size), _empty(2, rows)
     infinity.list_extremes(high, low, extremes)
     return extremes
-
-
-FACTOR = 1.2
-SCANS = []
 
 
 def _excess(high: Tensor, low: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,3 +147,43 @@ def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor
     if not _finite(lower, upper, weight):
         return reference.bounds(lower, upper, weight)
     return _excess(lower, upper, weight)[0], _excess(upper, lower, weight)[0]
+
+
+def _whole_lines(*matrices: Tensor) -> bool:
+    """Whether the log-sum-exp kernels apply. Padding would add terms to their sums."""
+    return matrices[0].shape[1] % LINE == 0 and _finite(*matrices)
+
+
+def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if not _whole_lines(x):
+        return reference.exponentials(x, t, dtype)
+    _threads()
+    factors, shifts = _empty(len(x), 2 * x.shape[1]), _empty(1, len(x))
+    smooth.exponentials(_padded(x, 1, 1), t, factors, shifts)
+    return torch.from_numpy(factors).to(dtype), torch.from_numpy(shifts[0])
+
+
+def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
+    if factors.shape[1] % (2 * LINE):
+        return reference.contract(factors, products, scale)
+    _threads()
+    result = _empty(len(factors), factors.shape[1] // 2)
+    smooth.contract(_padded(factors.float(), 1, 1), _padded(products.float(), 1, 1), float(scale), result)
+    return torch.from_numpy(result)
+
+
+def smooth_entries(x: Tensor, weight: Tensor, t: float, pairs: Tensor, distance: Tensor) -> None:
+    if _whole_lines(x, weight):
+        smooth.entries(_padded(x, 1, 1), _padded(weight, 1, 1), t, _padded(pairs, 1, 1), distance.numpy())
+    else:
+        reference.smooth_entries(x, weight, t, pairs, distance)
+
+
+def smooth_slopes(
+    grad: Tensor, x: Tensor, weight: Tensor, t: float, pairs: Tensor, grad_x: Tensor, grad_weight: Tensor
+) -> None:
+    if _whole_lines(x, weight):
+        grads, xs, ws, listed = (_padded(matrix, 1, 1) for matrix in (grad, x, weight, pairs))
+        smooth.slopes(grads, xs, ws, t, listed, grad_x.numpy(), grad_weight.numpy(), _threads())
+    else:
+        reference.smooth_slopes(grad, x, weight, t, pairs, grad_x, grad_weight)

@@ -132,8 +132,7 @@ def _sweep_weights(
 def _sweep_inputs(
     high: Matrix, low: Matrix, weight: Matrix, of_input: Extremes, of_weight: Extremes, o: int, panel: Matrix,
     rows: tuple[int, int], bests: Matrix, places: Matrix,
-) -> int:  # fmt: skip
-    scans = 0
+) -> None:  # fmt: skip
     for b in range(rows[0], rows[1]):
         for line in range(o, o + STRIP, LINE):
             prefetch(bests, b + _AHEAD, line)
@@ -147,8 +146,6 @@ def _sweep_inputs(
         while unfinished:
             _scan(high, low, weight, b, o + trailing_zeros(unfinished), bests, places)
             unfinished &= unfinished - 1
-            scans += 1
-    return scans
 
 
 @kernel
@@ -162,9 +159,9 @@ def list_extremes(high: Matrix, low: Matrix, extremes: Extremes) -> None:
 def search(
     high: Matrix, low: Matrix, weight: Matrix, of_input: Extremes, of_weight: Extremes, rows: int,
     bests: Matrix, places: Matrix, panels: Matrix,
-) -> int:  # fmt: skip
-    """Fill the first `rows` of `bests`, as bits, and of `places`. Each thread has two panels. Count the scans."""
-    threads, scans = len(panels), 0
+) -> None:  # fmt: skip
+    """Fill the first `rows` of `bests`, as bits, and of `places`. Each thread has two panels."""
+    threads = len(panels)
     for thread in prange(threads):
         block = np.empty((2 * LINE, STRIP), np.int32)
         lows, highs = panels[thread, 0], panels[thread, int(high.ctypes.data != low.ctypes.data)]
@@ -176,8 +173,7 @@ def search(
             _sweep_weights(of_weight, b, lows, highs, outputs, block, bests, places)
         for o in range(outputs[0], outputs[1], STRIP):
             pack(weight, o, lows)
-            scans += _sweep_inputs(high, low, weight, of_input, of_weight, o, lows, (0, rows), bests, places)
-    return scans
+            _sweep_inputs(high, low, weight, of_input, of_weight, o, lows, (0, rows), bests, places)
 
 
 @kernel

@@ -45,6 +45,16 @@ def _even_power(t: Lanes, exponent: int, cutoff: float) -> Lanes:
 
 
 @inline
+def exp2(exponent: Lanes) -> Lanes:
+    """For exponents whose power is a normal number."""
+    rounded = exponent + _ROUNDER
+    f = exponent - (rounded - _ROUNDER)
+    c = _EXP2
+    series = (((((f * c[5] + c[4]) * f + c[3]) * f + c[2]) * f + c[1]) * f + c[0]) * f + 1.0
+    return as_floats(as_bits(series) + (as_bits(rounded) << 23))
+
+
+@inline
 def _real_power(t: Lanes, exponent: float, cutoff: float) -> Lanes:
     """max(|t|, cutoff) to any exponent, as exp2(exponent · log2)."""
     bits = maximum(as_bits(t) & MAGNITUDE, np.float32(cutoff).view(np.int32))
@@ -52,12 +62,7 @@ def _real_power(t: Lanes, exponent: float, cutoff: float) -> Lanes:
     f = as_floats(bits - (octave << 23)) - 1.0
     a = _LOG2
     series = ((((((f * a[7] + a[6]) * f + a[5]) * f + a[4]) * f + a[3]) * f + a[2]) * f + a[1]) * f + a[0]
-    scaled = (series * f + to_floats(octave)) * exponent
-    rounded = scaled + _ROUNDER
-    f = scaled - (rounded - _ROUNDER)
-    c = _EXP2
-    series = (((((f * c[5] + c[4]) * f + c[3]) * f + c[2]) * f + c[1]) * f + c[0]) * f + 1.0
-    return as_floats(as_bits(series) + (as_bits(rounded) << 23))
+    return exp2((series * f + to_floats(octave)) * exponent)
 
 
 @inline

@@ -1,0 +1,91 @@
+"""The elementwise parts of the log-sum-exp relaxation, each in one pass."""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from ..reference import CEILING, FLOOR
+from .power import exp2
+from .target import LINE, Matrix, inline, kernel, routine
+from .vectors import MAGNITUDE, Lanes, as_bits, as_floats, item, lane_maximum, lane_sum, load, maximum, splat, store
+
+_LOG2E = math.log2(math.e)
+_NEGLIGIBLE = -30.0
+
+
+@inline
+def _exp(exponent: Lanes, floor: float) -> Lanes:
+    return as_floats(as_bits(exp2(maximum(exponent, floor) * _LOG2E)) & (exponent > floor))
+
+
+@kernel
+def exponentials(x: Matrix, t: float, factors: Matrix, shifts: Matrix) -> None:
+    inputs, sign = x.shape[1], math.copysign(1, t)
+    for row in prange(len(x)):
+        peaks = splat(0, LINE)
+        for i in range(0, inputs, LINE):
+            peaks = maximum(peaks, as_bits(load(x, row, i, LINE)) & MAGNITUDE)
+        peak = lane_maximum(as_floats(peaks))
+        store(shifts, 0, row, abs(t) * peak - CEILING)
+        for i in range(0, inputs, LINE):
+            line = load(x, row, i, LINE) * sign
+            store(factors, row, i, _exp((line - peak) * abs(t) + CEILING, FLOOR))
+            store(factors, row, inputs + i, _exp(CEILING - (line + peak) * abs(t), FLOOR))
+
+
+@kernel
+def contract(factors: Matrix, products: Matrix, scale: float, result: Matrix) -> None:
+    inputs = result.shape[1]
+    for row in prange(len(result)):
+        for i in range(0, inputs, LINE):
+            left = load(factors, row, i, LINE) * load(products, row, i, LINE)
+            store(
+                result,
+                row,
+                i,
+                (left - load(factors, row, inputs + i, LINE) * load(products, row, inputs + i, LINE)) * scale,
+            )
+
+
+@inline
+def _terms(x: Matrix, weight: Matrix, b: int, o: int, i: int, t: float, level: float) -> tuple[Lanes, Lanes]:
+    d = load(x, b, i, LINE) - load(weight, o, i, LINE)
+    return _exp((d - level) * t, _NEGLIGIBLE), _exp((d + level) * -t, _NEGLIGIBLE)
+
+
+@routine
+def _peak_and_sum(x: Matrix, weight: Matrix, b: int, o: int, t: float) -> tuple[float, float]:
+    peaks, sums = splat(0, LINE), splat(0.0, LINE)
+    for i in range(0, x.shape[1], LINE):
+        peaks = maximum(peaks, as_bits(load(x, b, i, LINE) - load(weight, o, i, LINE)) & MAGNITUDE)
+    peak = lane_maximum(as_floats(peaks))
+    for i in range(0, x.shape[1], LINE):
+        rising, falling = _terms(x, weight, b, o, i, t, peak)
+        sums = sums + rising + falling
+    return peak, lane_sum(sums)
+
+
+@kernel
+def entries(x: Matrix, weight: Matrix, t: float, pairs: Matrix, distance: Matrix) -> None:
+    for n in prange(len(pairs)):
+        b, o = item(pairs, n, 0), item(pairs, n, 1)
+        peak, total = _peak_and_sum(x, weight, b, o, t)
+        store(distance, b, o, peak + math.log(total) / t)
+
+
+@kernel
+def slopes(
+    grad: Matrix, x: Matrix, weight: Matrix, t: float, pairs: Matrix, grad_x: Matrix, grad_weight: Matrix, threads: int
+) -> None:
+    for turn in range(threads):  # in one turn, no two threads share a row or an output
+        for thread in prange(threads):
+            for n in range(len(pairs)):
+                b, o = item(pairs, n, 0), item(pairs, n, 1)
+                if b % threads == np.int64(thread) and (o + turn) % threads == np.int64(thread):
+                    peak, total = _peak_and_sum(x, weight, b, o, t)
+                    for i in range(0, x.shape[1], LINE):
+                        rising, falling = _terms(x, weight, b, o, i, t, peak)
+                        slope = (rising - falling) * (item(grad, b, o) / total)
+                        store(grad_x, b, i, load(grad_x, b, i, LINE) + slope)
+                        store(grad_weight, o, i, load(grad_weight, o, i, LINE) - slope)

@@ -1,0 +1,121 @@
+"""The log-sum-exp relaxation, which is a matrix multiplication.
+
+    y = log Σ (e^(t(x − w)) + e^(−t(x − w))) / t = log([e^(tx), e^(−tx)] · [e^(−tw), e^(tw)]ᵀ) / t
+
+Each row's factors are shifted to use both ends of float32's exponent. A sum too small to trust is lost:
+its entry is computed from the differences instead, forward and backward.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .operands import as_rows, back_end_for, entries, shaped
+from .reference import CEILING, FLOOR
+
+_LIFT = math.exp(8)
+"""Keeps gradient / sum, and its products with factors, away from both ends of float32's range."""
+
+
+@cache
+def _is_fast_at_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _least_sum(inputs: int) -> float:
+    """Factors that became 0 make up less than e^−12 of a sum this large."""
+    return 2 * inputs * math.exp(CEILING + FLOOR + 12)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):
+        return left.to(right.dtype) @ right
+
+
+@torch.library.custom_op("linf_plugins::lse_distance", mutates_args=())
+def _forward(
+    x: Tensor, weight: Tensor, temperature: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    t, back_end = float(temperature), back_end_for(x, len(weight))
+    if not 0 < t < math.inf:
+        raise ValueError(f"the temperature must be positive and finite, but is {t}")
+    (of_x, row_shifts), (of_weight, column_shifts) = (
+        back_end.exponentials(x, t, dtype),
+        back_end.exponentials(weight, -t, dtype),
+    )
+    sums = _product(of_x, of_weight.T).to(x.dtype)
+    distance = sums.log().add_(row_shifts[:, None]).add_(column_shifts).div_(t)
+    if sums.numel() and not sums.min() >= _least_sum(x.shape[1]):
+        lost = ~(sums >= _least_sum(x.shape[1]))
+        back_end.smooth_entries(x, weight, t, lost.nonzero(), distance)
+        sums.masked_fill_(lost, math.inf)  # takes them out of backward's products
+    return distance, of_x, of_weight, sums
+
+
+@_forward.register_fake
+def _(x: Tensor, weight: Tensor, temperature: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    of_x, of_weight = (x.new_empty(rows.shape[0], 2 * x.shape[1], dtype=dtype) for rows in (x, weight))
+    return entries(x, weight), of_x, of_weight, entries(x, weight)
+
+
+@torch.library.custom_op("linf_plugins::lse_distance_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    temperature: Tensor,
+    of_x: Tensor,
+    of_weight: Tensor,
+    sums: Tensor,
+    for_x: bool,
+) -> tuple[Tensor, Tensor]:
+    if not grad.numel():
+        return x.new_zeros(x.shape), weight.new_zeros(weight.shape)
+    back_end = back_end_for(x, len(weight))
+    scale = grad.abs().amax().clamp_min(1e-30) / _LIFT
+    shares = (grad / scale).div_(sums)
+    grad_x = back_end.contract(of_x, _product(shares, of_weight), scale) if for_x else x.new_zeros(x.shape)
+    grad_weight = back_end.contract(of_weight, _product(shares.T, of_x), -scale)
+    if sums.max() == math.inf:
+        back_end.smooth_slopes(grad, x, weight, float(temperature), sums.isinf().nonzero(), grad_x, grad_weight)
+    return grad_x, grad_weight
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs[:3], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return None, None, None, None
+    for_x = ctx.needs_input_grad[0]
+    grad_x, grad_weight = _backward(grad, *ctx.saved_tensors, for_x)
+    return grad_x if for_x else None, grad_weight, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+_backward.register_fake(lambda grad, x, weight, *_: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
+
+
+@torch.compiler.assume_constant_result
+def _takes_bfloat16(device: torch.device) -> bool:
+    return _is_fast_at_bfloat16(device)
+
+
+def lse_distance(x: Tensor, weight: Tensor, temperature: float | Tensor, bfloat16: bool | None = None) -> Tensor:
+    """A smooth ℓ∞ distance, above the exact one by at most log(2 · I) / temperature. Shapes are as for `lp_distance`.
+
+    float32 operands are multiplied in bfloat16 where the hardware is fast at it, unless `bfloat16` says otherwise.
+    """
+    rows = as_rows(x, weight)
+    if bfloat16 is None:
+        bfloat16 = rows.dtype == torch.float32 and _takes_bfloat16(rows.device)
+    t = torch.as_tensor(temperature, dtype=torch.float64, device="cpu").detach()
+    return shaped(_forward(rows, weight.to(rows.dtype), t, torch.bfloat16 if bfloat16 else rows.dtype)[0], x, weight)
