@@ -91,6 +91,13 @@ def create_model(name: str, **kwargs: Any) -> Any:
         raise ValueError(f"cannot create {name}: {error}") from error
 
 
+def has_fixed_size(name: str, **kwargs: Any) -> bool:
+    """Only such models take `img_size`."""
+    if ":" not in name and (config := timm.get_pretrained_cfg(name.partition(".")[0])):
+        return config.fixed_input_size
+    return create_model(name, **kwargs).pretrained_cfg["fixed_input_size"]
+
+
 @dataclass(frozen=True)
 class Run:
     """`args.yaml` is written first and `results.json` last, so they mark a run as started and as finished."""

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..models import ChainNet, DistanceNet, HybridNet, Normalized
+from ..models import ChainNet, DistanceNet, GroupSortNet, HybridNet, Normalized, ReluNet
 
 _CONTAINERS: dict[type, Callable[[Any], Iterable[nn.Module]]] = {
     DistanceNet: ChainNet.chain,
+    GroupSortNet: ChainNet.chain,
+    ReluNet: ChainNet.chain,
     HybridNet: ChainNet.chain,
     Normalized: lambda model: (model.normalize, model.module),
     nn.Sequential: iter,

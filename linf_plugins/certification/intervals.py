@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..layers import ClassSubset, Dense, Distance, DistanceHead, MeanShift, Normalize
+from ..layers import ClassSubset, Dense, Distance, DistanceHead, GroupSort, MeanShift, Normalize, UnitDense
 from ..ops import linf_distance_bounds
 from .chain import layers_of
 from .rounding import round_down, round_up, sum_error
@@ -76,9 +76,12 @@ RULES: dict[type, Callable[[Any, Interval], Interval]] = {
     Dense: _dense,
     Distance: _distance,
     DistanceHead: _distance_head,
+    GroupSort: _increasing,
     MeanShift: _increasing,
     Normalize: _normalize,
+    UnitDense: _dense,
     nn.Flatten: _increasing,
+    nn.ReLU: _increasing,
     nn.Tanh: _tanh,
 }
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..layers import ClassSubset, Distance, DistanceHead, MeanShift, Normalize
+from ..layers import ClassSubset, Distance, DistanceHead, GroupSort, MeanShift, Normalize, UnitDense
 from ..ops import lp_distance
 from .margins import worst_margin
-from .rounding import TINY, UNIT, round_down
+from .rounding import TINY, UNIT, round_down, sum_error
 
 
 class Drift(NamedTuple):
@@ -40,6 +40,13 @@ def _distance_head(layer: DistanceHead, drift: Drift) -> Drift:
     return distance.rounded(-(distance.value + layer.bias))
 
 
+def _unit_dense(layer: UnitDense, drift: Drift) -> Drift:
+    # The float64 sums err by a share of the inputs' size, and the rows' norms exceed 1 by at most as much.
+    error = sum_error(layer.in_features)
+    size = drift.value.abs().amax(1).double() + layer.bias.abs().max()
+    return drift._replace(offset=drift.offset + error * size).rounded(layer(drift.value), 1 + 2 * error)
+
+
 def _exact(layer: nn.Module, drift: Drift) -> Drift:
     return drift._replace(value=layer(drift.value))
 
@@ -48,8 +55,10 @@ RULES: dict[type, Callable[[Any, Drift], Drift]] = {
     ClassSubset: _exact,
     Distance: _rounds_once,
     DistanceHead: _distance_head,
+    GroupSort: _exact,
     MeanShift: _rounds_once,
     Normalize: _normalize,
+    UnitDense: _unit_dense,
     nn.Flatten: _exact,
 }
 

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ..training.settings import FIELDS, suggestion
@@ -31,6 +32,14 @@ class _Parsed(argparse.Action):
             setattr(namespace, self.dest, self.parse(value))
         except ValueError as error:
             parser.error(f"{option} {' '.join(value) if isinstance(value, list) else value}: {error}")
+
+
+def output_file(value: str) -> Path:
+    """Checked before the work starts, so that a typo loses no results."""
+    path = Path(value).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError("that is a folder" if path.is_dir() else f"the folder {path.parent} does not exist")
+    return path
 
 
 def add_flag(parser: argparse._ActionsContainer, *names: str, parse: Callable[[Any], Any], **kwargs: Any) -> None:

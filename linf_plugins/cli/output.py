@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-MEASURES = {"clean": "clean", "pgd": "PGD-20", "certified": "certified"}
+from ..evaluation import measures_in
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
@@ -26,5 +26,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str
 
 def print_results(name: str, results: dict[str, Any]) -> None:
     radius = "" if results["eps"] is None else f", eps {results['eps']:.4g}"
-    rows = [(label, f"{results[key]:.2f}%") for key, label in MEASURES.items() if key in results]
-    print_table(("measure", "accuracy"), rows, f"{name}: {results['images']:,} images{radius}")
+    rows = [(label, f"{results[key]:.2f}%") for key, label in measures_in(results).items()]
+    print_table(("measure", "result"), rows, f"{name}: {results['images']:,} images{radius}")
+    if skipped := results.get("autoattack_skipped"):
+        print(f"AutoAttack skipped {', '.join(skipped)}, which needs four classes or more.")
+    if "audited" in results:
+        print(f"Audit: {results['audited']:,} certified images were attacked, and none broke.")

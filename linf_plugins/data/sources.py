@@ -35,9 +35,7 @@ class Source:
         train = self._open(
             _spellings(train_split, _TRAIN), is_training=True, batch_size=batch_size, seed=seed, num_samples=samples
         )
-        if holdout := self.holdout or (
-            _DEFAULT_HOLDOUT if not val_split and self._is_unsplit(_VALIDATION + _TEST) else 0
-        ):
+        if holdout := self.holdout or (_DEFAULT_HOLDOUT if not val_split and self.lacks_test_images() else 0):
             return _divide(train, holdout)
         held_out = self._open(_spellings(val_split, _VALIDATION + _TEST), whole=False)
         return train, held_out.labelled_as(
@@ -64,8 +62,8 @@ class Source:
             root = inner[0]
         return root
 
-    def _is_unsplit(self, names: Sequence[str]) -> bool:
-        return self._is_local and not idx.find(self._root) and not _find(self._root, names)
+    def lacks_test_images(self) -> bool:
+        return self._is_local and not idx.find(self._root) and not _find(self._root, _VALIDATION + _TEST)
 
     def _open(self, names: Sequence[str], whole: bool = True, **stream: object) -> Split:
         if not self._is_local:

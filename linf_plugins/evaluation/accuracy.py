@@ -1,16 +1,16 @@
 """Accuracy: clean, certified, and under attacks on the images that neither settles."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
+from ..attacks.state import frozen
 from ..certification import certify, is_certifiable
-from .adversaries import ATTACKS
+from .adversaries import ATTACKS, has_relaxation
 
 
 class BrokenCertificate(Exception):
@@ -30,6 +30,12 @@ class Protocol:
             raise ValueError("attacks need a radius: give --eps, such as 0.1 or 8/255")
         if self.audit and not self.attacks:
             raise ValueError("--audit needs at least one attack")
+
+    def check(self, model: nn.Module) -> None:
+        if self.audit and not is_certifiable(model):
+            raise ValueError("--audit checks certificates, and this model has none")
+        if "relaxed" in self.attacks and not has_relaxation(model):
+            raise ValueError("the relaxed attack is for ℓ∞-dist nets, and this model is not one")
 
 
 @dataclass
@@ -54,19 +60,6 @@ class Outcomes:
             "images": images,
             **{name: 100 * count / images for name, count in zip(self.flags, counts, strict=True)},
         }
-
-
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    """Attacks then neither compute weight gradients nor leave them behind."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for parameter in trained:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
 
 
 @torch.no_grad()
@@ -107,7 +100,7 @@ class _Evaluation:
         images, labels, numbers = map(torch.cat, zip(*self.waiting, strict=True))
         flags, eps = self.outcomes.flags, self.protocol.eps or 0.0
         for name in self.protocol.attacks:
-            with torch.random.fork_rng([images.device] if images.is_cuda else []), _frozen(self.model):
+            with torch.random.fork_rng([images.device] if images.is_cuda else []), frozen(self.model):
                 torch.manual_seed(self.protocol.seed + int(numbers[0]))
                 proposed = ATTACKS[name](self.model, images, labels, eps).detach()
             allowed = proposed.where(proposed.isfinite(), images).clamp(images - eps, images + eps).clamp_(0, 1)
@@ -133,8 +126,7 @@ def evaluate(
     outcomes can be passed back as `resume`, with the same batches, to go on from there.
     """
     proves = protocol.eps is not None and is_certifiable(model)
-    if protocol.audit and not proves:
-        raise ValueError("--audit checks certificates, and this model has none")
+    protocol.check(model)
     measures = ["clean", *protocol.attacks, *["worst_case"] * bool(protocol.attacks), *["certified"] * proves]
     evaluation = _Evaluation(model, protocol, resume or Outcomes({name: bytearray() for name in measures}))
     seen = 0

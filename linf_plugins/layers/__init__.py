@@ -2,6 +2,8 @@
 
 from .dense import Dense
 from .distance import Distance, DistanceHead
+from .dual_statistics import DualStatistics
+from .lipschitz import GroupSort, UnitDense
 from .mean_shift import MeanShift, recompute_means
 from .pixels import ClassSubset, Normalize, check_pixels
 
@@ -10,8 +12,11 @@ __all__ = [
     "Dense",
     "Distance",
     "DistanceHead",
+    "DualStatistics",
+    "GroupSort",
     "MeanShift",
     "Normalize",
+    "UnitDense",
     "check_pixels",
     "recompute_means",
 ]

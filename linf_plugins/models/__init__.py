@@ -1,7 +1,18 @@
 """Architectures. Importing this package registers them with timm."""
 
+from .baselines import GroupSortNet, ReluNet
 from .chain import ChainNet
-from .linf_dist import DistanceNet, HybridNet
+from .discrete_vit import VQEncoder
+from .linf_dist import TAG_RADII, DistanceNet, HybridNet
 from .normalized import Normalized, with_normalization
 
-__all__ = ["ChainNet", "DistanceNet", "HybridNet", "Normalized", "with_normalization"]
+__all__ = [
+    "ChainNet",
+    "DistanceNet",
+    "GroupSortNet",
+    "HybridNet",
+    "Normalized",
+    "ReluNet",
+    "VQEncoder",
+    "with_normalization",
+]

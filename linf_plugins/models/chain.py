@@ -19,10 +19,13 @@ class ChainNet(nn.Module):
     always the network that `certify` proves.
     """
 
+    head_depth = 1
+    """How much of `depth` the head counts for."""
+
     def __init__(
         self,
         *,
-        blocks: int,
+        depth: int,
         width: int,
         img_size: int | Sequence[int] = 32,
         in_chans: int = 3,
@@ -39,6 +42,9 @@ class ChainNet(nn.Module):
         self.img_size, self.in_chans, self.num_classes = tuple(to_2tuple(img_size)), in_chans, num_classes
         if min(width, in_chans, *self.img_size) < 1 or num_classes < 0:
             raise ValueError(f"sizes must be positive: {width=}, {in_chans=}, {img_size=}, {num_classes=}")
+        if depth < 1:
+            raise ValueError(f"depth must be at least 1, but is {depth}")
+        blocks = depth - self.head_depth
         sizes = [in_chans * self.img_size[0] * self.img_size[1]] + [width] * blocks
         self.num_features = self.head_hidden_size = sizes[-1]
         self.grad_checkpointing = False
@@ -50,6 +56,7 @@ class ChainNet(nn.Module):
         self.blocks = nn.ModuleList(self.new_block(sizes[n], sizes[n + 1]) for n in range(blocks))
         self.pre_logits: nn.Module = nn.Identity()
         self.head: nn.Module = nn.Identity()
+        self.reset_classifier(num_classes)
 
     def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
         """A layer that takes the keyword arguments of `forward`, and the layers that follow it."""

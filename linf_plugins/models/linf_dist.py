@@ -12,22 +12,16 @@ from .chain import ChainNet, build, config
 class DistanceNet(ChainNet):
     """`depth` distance layers, the last of which gives the logits. `model(x, p=8)` runs the ℓp relaxation."""
 
-    head_depth = 1
-
     def __init__(
         self,
         *,
-        depth: int,
         diagonal: float = -10.0,
         bn_momentum: float = 0.1,
         bn_eps: float = 0.0,  # timm's train.py passes both; nothing here divides by a variance
         **kwargs: Any,
     ) -> None:
-        if depth < 1:
-            raise ValueError(f"depth must be at least 1, but is {depth}")
         self.diagonal, self.momentum = diagonal, bn_momentum
-        super().__init__(blocks=depth - self.head_depth, **kwargs)
-        self.reset_classifier(self.num_classes)
+        super().__init__(**kwargs)
 
     def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
         return nn.Sequential(Distance(inputs, outputs, self.diagonal), MeanShift(outputs, self.momentum))
@@ -59,6 +53,9 @@ class HybridNet(DistanceNet):
     def new_head(self, classes: int) -> nn.Module:
         return Dense(self.head_hidden_size, classes)
 
+
+TAG_RADII = {"e01_fmnist": 0.1}
+"""The radius that each tag's weights were trained to certify."""
 
 default_cfgs = generate_default_cfgs(
     {

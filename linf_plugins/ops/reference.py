@@ -1,6 +1,5 @@
 """The distance operators in plain PyTorch, for any device and floating type."""
 
-import math
 from collections.abc import Iterator
 
 import torch

@@ -9,12 +9,14 @@ from timm.data import Mixup, resolve_input_data_config
 from timm.layers import convert_sync_batchnorm
 from timm.optim import create_optimizer_v2
 
+from ..attacks import Pyramid
 from ..data import Augmentation, Shard, Split, TrainLoader, describe_images
 from ..models import ChainNet, with_normalization
-from ..runs import create_model
+from ..runs import create_model, has_fixed_size
+from .adversarial import AdversarialTask, UniversalTask
 from .certified import CertifiedTask
 from .presets import family_defaults
-from .settings import Settings
+from .settings import AdversarialTraining, Settings
 from .stepper import Stepper
 from .task import Task
 
@@ -73,16 +75,10 @@ def build_model(settings: Settings, load_weights: bool) -> Any:
         **({"mean": settings.mean, "std": settings.std} if certified else {}),
     }
     sides = size[1:] if size else settings.img_size
-    if sides and (certified or _has_fixed_size(settings)):
+    if sides and (certified or has_fixed_size(settings.model, **settings.model_kwargs or {})):
         kwargs["img_size"] = sides
     torch.manual_seed(settings.seed)
     return create_model(settings.model, **kwargs | (settings.model_kwargs or {}))
-
-
-def _has_fixed_size(settings: Settings) -> bool:
-    """Only such models take `img_size`."""
-    with torch.device("meta"):
-        return create_model(settings.model, **settings.model_kwargs or {}).pretrained_cfg["fixed_input_size"]
 
 
 def data_config(model: Any, settings: Settings) -> dict[str, Any]:
@@ -129,16 +125,37 @@ def build_mixup(settings: Settings) -> Mixup | None:
     )
 
 
+def build_pyramid(settings: AdversarialTraining) -> Pyramid:
+    if settings.adversary == "pixel":
+        return Pyramid([1], [1], settings.pixel_eps, settings.attack_alpha, settings.attack_steps)
+    eps = settings.pyramid_eps[0] if len(settings.pyramid_eps) == 1 else settings.pyramid_eps
+    return Pyramid(
+        settings.pyramid_scales, settings.pyramid_multipliers, eps, settings.attack_alpha, settings.attack_steps
+    )
+
+
 def build_task(model: Any, settings: Settings, config: dict[str, Any]) -> Task:
     mixes = bool(settings.mixup or settings.cutmix)
     if isinstance(model, ChainNet):
+        if settings.adversary != "none":
+            raise ValueError(f"--adversary is for ordinary timm models; {settings.model} is trained for certificates")
         if mixes or settings.smoothing:
             raise ValueError(
                 "certified training needs one true class for each image: no --mixup, --cutmix or --smoothing"
             )
         return CertifiedTask(model, settings, settings.eps or 0.0, settings.weight_decay)
     module = with_normalization(model, config["mean"], config["std"])
-    return Task(module, criterion_kwargs={"smoothing": settings.smoothing, "soft_targets": mixes})
+    criterion = {"smoothing": settings.smoothing, "soft_targets": mixes}
+    if settings.adversary == "none":
+        return Task(module, criterion_kwargs=criterion)
+    branch: dict[str, Any] = {
+        "weight": settings.adversarial_weight,
+        "matched": settings.matched_dropout,
+        "criterion_kwargs": criterion,
+    }
+    if settings.adversary == "universal-pyramid":
+        return UniversalTask(module, build_pyramid(settings), config["input_size"], **branch)
+    return AdversarialTask(module, build_pyramid(settings), **branch)
 
 
 def build_stepper(

@@ -9,11 +9,12 @@ from timm.optim import param_groups_weight_decay
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..certification.margins import folded_margins
-from ..layers import Dense, Distance, MeanShift
-from ..models import ChainNet
+from ..certification import Interval
+from ..layers import Distance, MeanShift
+from ..models import ChainNet, DistanceNet, HybridNet, ReluNet
 from ..ops import lp_distance
 from . import losses
+from .bounds import least_margins
 from .schedules import Tightening, warm_up
 from .settings import CertifiedTraining
 from .task import Task
@@ -32,16 +33,8 @@ def lp_decay_(weight: Tensor, p: float, rate: float) -> None:
     weight.sub_(gradient, alpha=rate)
 
 
-def _least_head_margins(model: Any, features: Tensor, radius: Tensor, target: Tensor) -> Tensor:
-    """Intervals through a hybrid's MLP, from features that move by at most `radius`."""
-    weight, bias = model.pre_logits[0].affine(features.dtype)
-    centre, spread = F.linear(features, weight, bias), radius * weight.abs().sum(1)
-    lower, upper = (centre - spread).tanh(), (centre + spread).tanh()
-    return folded_margins(*model.head.affine(features.dtype), (upper + lower) / 2, (upper - lower) / 2, target)
-
-
 class _Margins(nn.Module):
-    """The part of a step that is compiled and distributed: margins, and with a dense head their least values too."""
+    """The part of a step that is compiled and distributed: margins, and for interval losses their least values too."""
 
     def __init__(self, module: ChainNet, learns_scale: bool) -> None:
         super().__init__()
@@ -49,27 +42,38 @@ class _Margins(nn.Module):
         self.scale = nn.Parameter(module.normalize.scale.new_ones(()), requires_grad=learns_scale)
 
     def forward(
-        self, images: Tensor, target: Tensor, radius: Tensor, **relaxation: Any
+        self, images: Tensor, target: Tensor, eps: Tensor, crown_share: Tensor | None, **relaxation: Any
     ) -> tuple[Tensor, Tensor | None]:
-        features = self.module.forward_features(images, **relaxation)
-        margins = losses.margins_of(self.module.forward_head(features, **relaxation).float(), target)
-        dense = isinstance(self.module.head, Dense)
-        return margins, _least_head_margins(self.module, features, radius, target) if dense else None
+        model = self.module
+        features = model.forward_features(images, **relaxation)
+        margins = losses.margins_of(model.forward_head(features, **relaxation).float(), target)
+        if isinstance(model, HybridNet):  # the features are Lipschitz, so intervals start from them
+            radius = eps * model.normalize.scale.max()
+            box, layers = Interval(features - radius, features + radius), [*model.pre_logits.children(), model.head]
+        elif isinstance(model, ReluNet):
+            box = Interval(*(model.normalize((images + step).clamp(0, 1)).flatten(1) for step in (-eps, eps)))
+            layers = [*(layer for block in model.blocks for layer in block.children()), model.head]
+        else:
+            return margins, None
+        return margins, least_margins(layers, box, target, crown_share)
+
+
+_LOSSES = {HybridNet: ("interval",), ReluNet: ("interval", "crown-ibp")}
+_LIPSCHITZ_LOSSES = ("scaled", "hinge", "cross-entropy")
 
 
 class CertifiedTask(Task):
     def __init__(self, model: ChainNet, settings: CertifiedTraining, eps: float, weight_decay: float) -> None:
-        dense = isinstance(model.head, Dense)
-        self.loss = settings.loss or ("interval" if dense else "scaled")
-        if dense != (self.loss == "interval"):
-            raise ValueError(
-                f"--loss {self.loss} does not suit this model: models with a dense head, and only they, take --loss interval"
-            )
+        suitable = _LOSSES.get(type(model), _LIPSCHITZ_LOSSES)
+        self.loss = settings.loss or suitable[0]
+        if self.loss not in suitable:
+            raise ValueError(f"--loss {self.loss} does not suit this model, which takes {' or '.join(suitable)}")
         super().__init__(margins := _Margins(model, learns_scale=self.loss == "scaled"))
         self.settings, self.weight_decay, self.scale = settings, weight_decay, margins.scale
+        self.relaxes = isinstance(model, DistanceNet) and settings.relaxation != "none"
         self.tightening = Tightening(settings.relaxed_fraction, settings.exact_fraction)
-        train_eps = eps * settings.train_eps_factor if settings.train_eps is None else settings.train_eps
-        self.full_radius = train_eps * float(model.normalize.scale.max())
+        self.train_eps = eps * settings.train_eps_factor if settings.train_eps is None else settings.train_eps
+        self.lipschitz = float(model.normalize.scale.max())
         self.before_step(0.0)
 
     def prepare_distributed(self, device_ids: list | None = None, **ddp_kwargs: Any) -> "CertifiedTask":
@@ -88,27 +92,26 @@ class CertifiedTask(Task):
         )
 
     def before_step(self, progress: float) -> dict[str, float]:
-        settings = self.settings
-        self.p = (
-            math.inf if settings.relaxation == "none" else self.tightening.p(settings.p_start, settings.p_end, progress)
-        )
-        self.radius = self.full_radius * warm_up(settings.eps_warmup, progress)
-        self.ce_weight = self.tightening.between(settings.ce_start, settings.ce_end, progress)
+        settings, tightening = self.settings, self.tightening
+        self.p = tightening.p(settings.p_start, settings.p_end, progress) if self.relaxes else math.inf
         self.relaxation = {} if self.p == math.inf else {"p": self.p}
-        if settings.relaxation == "lse" and (
-            temperature := self.tightening.temperature(
-                settings.temperature_start, settings.temperature_end, settings.lse_share, progress
-            )
-        ):
+        temperature = tightening.temperature(
+            settings.temperature_start, settings.temperature_end, settings.lse_share, progress
+        )
+        if self.relaxation and settings.relaxation == "lse" and temperature:
             self.relaxation["temperature"] = temperature
-        return {"p": self.p, **self.relaxation}
+        self.warmth = warm_up(settings.eps_warmup, progress)
+        self.ce_weight = tightening.between(settings.ce_start, settings.ce_end, progress)
+        return {"p": self.p, **self.relaxation} if self.relaxes else {}
 
     def losses(self, images: Tensor, target: Tensor) -> Iterator[Tensor]:
         # As tensors, changing values do not make torch.compile start again.
         relaxation = {name: torch.tensor(value) for name, value in self.relaxation.items()}
-        margins, least = self.trainable_module(images, target, torch.tensor(self.radius), **relaxation)
-        wanted = 2 * self.radius
-        if self.loss == "interval":
+        crown_share = torch.tensor(1 - self.warmth) if self.loss == "crown-ibp" and self.warmth < 1 else None
+        eps = self.warmth * self.train_eps
+        margins, least = self.trainable_module(images, target, torch.tensor(eps), crown_share, **relaxation)
+        wanted = 2 * eps * self.lipschitz
+        if least is not None:
             yield losses.interval(margins, least, target, self.settings.kappa)
         elif self.loss == "scaled":
             yield losses.scaled(margins, target, wanted, self.scale, self.ce_weight)
@@ -122,9 +125,5 @@ class CertifiedTask(Task):
             if self.weight_decay and isinstance(layer, Distance):
                 lp_decay_(layer.weight, self.p, lr * self.weight_decay)
 
-    def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Any]:
-        return {} if ema else {"scale": self.scale.detach()}
-
-    def load_task_state(self, state: dict[str, Any] | None, **_: Any) -> None:  # type: ignore[override]
-        if state:
-            self.scale.data.copy_(state["scale"])
+    def _own_tensors(self) -> dict[str, Tensor]:
+        return {"scale": self.scale}

@@ -75,6 +75,7 @@ class Trainer:
         )
         self.device, self.shard, self.names = device, shard, train.names
         model = assembly.build_model(settings, load_weights=checkpoint is None)
+        self.protocol.check(model)
         self.config = assembly.data_config(model, settings)
         self.stepper = assembly.build_stepper(model, settings, self.config, device, shard)
         self.loader = assembly.build_loader(settings, train, self.config, device, shard)

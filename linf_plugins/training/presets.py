@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import timm
 import yaml
 
 from ..runs import architecture_of
@@ -11,7 +12,12 @@ from .settings import FIELDS, Settings, parse, suggestion
 MAX_BYTES = 64 << 10
 MAIN_JOB = "fashion-mnist-sample"
 _HERE = Path(__file__).parent
-_FAMILIES = {"linf_dist": ("certified", "distance"), "linf_dist_hybrid": ("certified", "distance", "hybrid")}
+_FAMILIES = {
+    "linf_dist": ("certified", "distance"),
+    "linf_dist_hybrid": ("certified", "distance", "hybrid"),
+    "relu_mlp": ("certified", "relu"),
+    "groupsort_mlp": ("certified", "groupsort"),
+}
 """The files of defaults for each family of models, by the start of its names. Later ones win."""
 
 Values = dict[str, Any]
@@ -65,11 +71,16 @@ def _read(path: Path) -> list[tuple[str | None, Values]]:
     return [*layers, *((name, parse(values, str(path))) for name, values in {None: content, **sections}.items())]
 
 
+def _module_of(model: str) -> str | None:
+    architecture = architecture_of(model)
+    return timm.model_entrypoint(architecture).__module__ if timm.is_model(architecture) else None
+
+
 def _merge(layers: list[tuple[str | None, Values]], relaxation: str | None) -> Values:
     merged: Values = {}
     for values in (dict(values) for only_for, values in layers if only_for in (None, relaxation)):
-        if values.get("model", merged.get("model")) != merged.get("model", values.get("model")):
-            merged.pop("model_kwargs", None)  # they were another model's
+        if "model" in merged and "model" in values and _module_of(merged["model"]) != _module_of(values["model"]):
+            merged.pop("model_kwargs", None)  # they were another architecture's
         if values.get("model_kwargs"):
             values["model_kwargs"] = {**(merged.get("model_kwargs") or {}), **values["model_kwargs"]}
         merged |= values

@@ -4,7 +4,7 @@ import difflib
 import math
 import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -135,8 +135,8 @@ class Augmenting:
 class CertifiedTraining:
     loss: str | None = flag(
         None,
-        one_of("scaled", "hinge", "cross-entropy", "interval"),
-        "by default scaled, or interval for a model with a dense head",
+        one_of("scaled", "hinge", "cross-entropy", "interval", "crown-ibp"),
+        "by default scaled, or interval for hybrid and ReLU nets",
     )
     train_eps: float | None = flag(None, radius, "the radius of training; by default --eps times --train-eps-factor")
     train_eps_factor: float = flag(1.0, number(), "see --train-eps")
@@ -157,11 +157,30 @@ class CertifiedTraining:
     exact_fraction: float = flag(0.1, share, "the share of the run, at its end, at p = ∞")
 
 
-GROUPS = (Data, Model, Running, Optimisation, Augmenting, CertifiedTraining)
+@dataclass(frozen=True)
+class AdversarialTraining:
+    adversary: str = flag(
+        "none", one_of("none", "pixel", "pyramid", "universal-pyramid"), "what perturbs the images of the second branch"
+    )
+    adversarial_weight: float = flag(1.0, number(), "λ in clean + λ · adversarial")
+    matched_dropout: bool = flag(True, boolean, "the same masks in every pass; otherwise only the clean pass has any")
+    pyramid_scales: Sequence[int] = flag((32, 16, 1), several(whole(1)), "each level's block size")
+    pyramid_multipliers: Sequence[float] = flag(
+        (20.0, 10.0, 1.0), several(number()), "how much each level is amplified"
+    )
+    pyramid_eps: Sequence[float] = flag(
+        (6 / 255,), several(radius), "the limit of each level: one for all, or one for each"
+    )
+    pixel_eps: float = flag(4 / 255, radius, "the limit of the pixel adversary")
+    attack_alpha: float = flag(1 / 255, radius, "the adversary's step size")
+    attack_steps: int = flag(5, whole(0), "the adversary's number of steps")
+
+
+GROUPS = (Data, Model, Running, Optimisation, Augmenting, CertifiedTraining, AdversarialTraining)
 
 
 @dataclass(frozen=True)
-class Settings(Data, Model, Running, Optimisation, Augmenting, CertifiedTraining):
+class Settings(Data, Model, Running, Optimisation, Augmenting, CertifiedTraining, AdversarialTraining):
     def __post_init__(self) -> None:
         if self.relaxed_fraction + self.exact_fraction > 1:
             raise ValueError("--relaxed-fraction and --exact-fraction add up to more than the whole run")

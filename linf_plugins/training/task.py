@@ -39,6 +39,19 @@ class Task(ClassificationTask):
     def after_epoch(self) -> None:
         """Called on every process before a checkpoint at the end of an epoch."""
 
+    def _own_tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold for the task, besides the model."""
+        return {}
+
+    def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Any]:
+        return {} if ema else {name: tensor.detach() for name, tensor in self._own_tensors().items()}
+
+    def load_task_state(
+        self, state: Any, strict: bool = True, module: nn.Module | None = None, ema: bool = False
+    ) -> None:
+        for name, tensor in self.get_task_state(ema=ema).items():
+            tensor.copy_(state[name])
+
     def setup_ema(
         self, decay: float = 0.9999, use_warmup: bool = False, device: Any = None, **kwargs: Any
     ) -> nn.Module:

@@ -12,7 +12,6 @@ from . import finite, infinity, smooth, support
 from .power import MAX_WHOLE, Power
 from .target import CHUNKS, LINE, PANEL, ROWS, STRIP, Matrix
 
-
 _THIN = 24
 """With fewer rows or outputs than this, scanning every term is faster than listing extremes."""
 _SPARSE_FROM = 24
@@ -87,12 +86,7 @@ def _excess(high: Tensor, low: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         infinity.scan(highs, lows, ws, bests, places)
     else:
         panels = _empty(threads, 2 * ws.shape[1] * STRIP).reshape(threads, 2, -1, STRIP)
-        SCANS.append(
-            infinity.search(
-                highs, lows, ws, _extremes(highs, lows), _extremes(ws, ws), len(high), bests, places, panels
-            )
-            / bests.size
-        )
+        infinity.search(highs, lows, ws, _extremes(highs, lows), _extremes(ws, ws), len(high), bests, places, panels)
     return _cropped(bests.view("float32"), *shape), _cropped(places, *shape)
 
 

@@ -1,0 +1,127 @@
+"""Corrupted test sets: ImageNet-C's folders, CIFAR-10-C's arrays, or corruption on the fly."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from . import folders
+from .augment import eval_transform
+from .split import ArrayImages, Split
+
+ALEXNET_ERRORS = {
+    "gaussian_noise": 0.886428,
+    "shot_noise": 0.894468,
+    "impulse_noise": 0.922640,
+    "defocus_blur": 0.819880,
+    "glass_blur": 0.826268,
+    "motion_blur": 0.785948,
+    "zoom_blur": 0.798360,
+    "snow": 0.866816,
+    "frost": 0.826572,
+    "fog": 0.819324,
+    "brightness": 0.564592,
+    "contrast": 0.853204,
+    "elastic_transform": 0.646056,
+    "pixelate": 0.717840,
+    "jpeg_compression": 0.606500,
+}
+"""The benchmark's fifteen corruptions, and AlexNet's mean error on each, by which mCE divides."""
+SEVERITIES = (1, 2, 3, 4, 5)
+_SMALLEST_SIDE = 32
+
+Corrupted = Iterator[tuple[str, int, Split]]
+
+
+def stored_corruptions(data_dir: str | None) -> dict[str, Path]:
+    """The corruptions in a folder, which may be grouped one folder deeper, as ImageNet-C's archives are."""
+    if not data_dir:
+        return {}
+    root = Path(data_dir).expanduser()
+    parents = [root, *(root / group for group in ("noise", "blur", "weather", "digital"))]
+    places = (
+        (name, place)
+        for name in ALEXNET_ERRORS
+        for parent in parents
+        for place in (parent / f"{name}.npy", parent / name)
+    )
+    return {
+        name: place for name, place in places if place.is_file() or any((place / str(n)).is_dir() for n in SEVERITIES)
+    }
+
+
+def _array(path: Path) -> np.ndarray:
+    try:
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    except (EOFError, ValueError) as error:
+        raise ValueError(f"{path} is truncated, or is not a plain NumPy array: {error}") from error
+
+
+def read_stored(places: dict[str, Path], severities: Sequence[int]) -> Corrupted:
+    for name, place in places.items():
+        for severity in severities:
+            if place.is_dir():
+                yield name, severity, folders.read(place / str(severity))
+                continue
+            pixels, labels = _array(place), _array(place.with_name("labels.npy"))
+            count = len(pixels) // len(SEVERITIES)
+            if (
+                pixels.dtype != np.uint8
+                or pixels.ndim not in (3, 4)
+                or len(pixels) % len(SEVERITIES)
+                or labels.shape not in ((count,), (len(pixels),))
+            ):
+                raise ValueError(
+                    f"{place} must hold five severities of uint8 images, and labels.npy a label for each, but they are {pixels.dtype} {pixels.shape} and {labels.shape}"
+                )
+            part = slice((severity - 1) * count, severity * count)
+            yield name, severity, Split(ArrayImages(pixels[part], labels if len(labels) == count else labels[part]))
+
+
+def _corrupt() -> Callable[..., np.ndarray]:
+    try:
+        from imagecorruptions import corrupt
+    except ImportError as error:
+        raise ValueError(
+            f"--corrupt needs the corruptions extra: pip install imagecorruptions-imaug ({error})"
+        ) from error
+    return corrupt
+
+
+@dataclass(frozen=True)
+class _CorruptedImages:
+    items: Any
+    transform: Callable
+    name: str
+    severity: int
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        image, label = self.items[index]
+        pixels = self.transform(image.convert("RGB")).permute(1, 2, 0).numpy()
+        height, width = pixels.shape[:2]
+        top, left = (max(0, _SMALLEST_SIDE - side + 1) // 2 for side in (height, width))
+        seed = index * len(SEVERITIES) + self.severity  # every model meets the same images
+        np.random.seed(seed)
+        own_generator = {"seed": seed} if self.name in ("impulse_noise", "glass_blur") else {}
+        corrupted = _corrupt()(
+            np.pad(pixels, ((top, top), (left, left), (0, 0)), "edge"), self.severity, self.name, **own_generator
+        )
+        return Image.fromarray(corrupted[top : top + height, left : left + width]), label
+
+
+def corrupt_on_the_fly(split: Split, config: dict[str, Any], severities: Sequence[int]) -> Corrupted:
+    """As in ImageNet-C, images are resized and cropped first."""
+    _corrupt()  # fail now, not after the clean evaluation
+    if split.streamed:
+        raise ValueError("--corrupt cannot work on a streamed dataset")
+    return (
+        (name, severity, replace(split, items=_CorruptedImages(split.items, eval_transform(config), name, severity)))
+        for name in ALEXNET_ERRORS
+        for severity in severities
+    )

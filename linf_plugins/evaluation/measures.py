@@ -1,0 +1,37 @@
+"""What the percentages in a results file are called, and how sure they are."""
+
+import math
+from typing import Any
+
+from .adversaries import ATTACKS
+
+_LABELS = {
+    "clean": "clean",
+    "pgd": "PGD-20",
+    "relaxed": "relaxed PGD",
+    "autoattack": "AutoAttack",
+    "worst_case": "worst case",
+    "certified": "certified",
+    "corrupted": "corrupted",
+    "mce": "mCE",
+}
+_Z = 1.959964
+
+
+def measures_in(results: dict[str, Any]) -> dict[str, str]:
+    """The keys worth showing, in order, and their labels."""
+    labels = {key: label for key, label in _LABELS.items() if key in results}
+    if len(labels.keys() & ATTACKS) < 2:
+        labels.pop("worst_case", None)
+    if results.get("corruption_source") == "stored":
+        del labels["clean"]
+    elif "corrupted" in labels:
+        labels |= {key: f"{labels[key]} (on the fly)" for key in labels.keys() & {"corrupted", "mce"}}
+    return labels
+
+
+def confidence_interval(percentage: float, images: int) -> tuple[float, float]:
+    """Wilson's 95% interval, for the sampling of test images alone."""
+    share, prior = percentage / 100, _Z**2 / images
+    centre, spread = share + prior / 2, math.sqrt(prior * share * (1 - share) + prior**2 / 4)
+    return max(0.0, 100 * (centre - spread) / (1 + prior)), min(100.0, 100 * (centre + spread) / (1 + prior))

@@ -1,0 +1,145 @@
+"""A whole evaluation of one model on one dataset, with progress, and results ready for `results.json`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from timm.data import infer_imagenet_subset
+from torch import nn
+
+from ..data import Source, Split, corruptions, eval_batches
+from .accuracy import Outcomes, Protocol, evaluate
+from .adversaries import skipped_by_autoattack
+from .journal import Journal
+from .shift import corruption_results
+from .subject import Subject
+
+
+def progress_bar(console: Console) -> Progress:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+    )
+    return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Fields are named after the flags of `linf eval`."""
+
+    protocol: Protocol
+    data_dir: str | None = None
+    dataset: str | None = None
+    dataset_download: bool = False
+    split: str | None = None
+    limit: int | None = None
+    batch_size: int | None = None
+    workers: int = 0
+    corrupt: bool = False
+    severities: tuple[int, ...] = corruptions.SEVERITIES
+
+    def images_for(self, subject: Subject) -> tuple[nn.Module, Split]:
+        """With no data named, a run meets the images that it was evaluated on. It never meets its training images unasked."""
+        args = subject.run.args() if subject.run else {}
+        named = bool(self.data_dir or self.dataset)
+        source = Source(self.data_dir, self.dataset, self.dataset_download)
+        if args and (
+            not named
+            or (
+                self.dataset == args["dataset"]
+                and str(Path(self.data_dir or "").expanduser().resolve()) == args["data_dir"]
+            )
+        ):
+            own = Source(args["data_dir"], args["dataset"], self.dataset_download, args["holdout"])
+            if self.split or (named and not own.lacks_test_images()):
+                return subject.facing(own.for_evaluation(self.split), mask=False)
+            held_out = own.for_training(args["train_split"], args["val_split"], args["batch_size"], args["seed"])[1]
+            return subject.facing(held_out, mask=False)
+        if not named and tuple(subject.config["input_size"]) != (1, 28, 28):
+            raise ValueError(
+                f"give --data-dir or --dataset: {subject.name} is not a model for the packaged Fashion-MNIST sample"
+            )
+        return subject.facing(source.for_evaluation(self.split))
+
+    def batches(self, subject: Subject, split: Split) -> Any:
+        _, height, width = subject.config["input_size"]
+        size = self.batch_size or (256 if height * width <= 64 * 64 else 16)
+        return eval_batches(split, subject.config, size, limit=self.limit, device=subject.device, workers=self.workers)
+
+    def measure(self, subject: Subject, model: nn.Module, split: Split, label: str = "") -> Outcomes:
+        console, protocol = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), self.protocol
+        slow = "autoattack" in protocol.attacks or protocol.audit
+        journal = Journal(model, self.batches(subject, split), protocol) if protocol.attacks else None
+        earlier = journal.read() if journal else None
+        if earlier:
+            console.print(f"Going on from image {len(earlier):,}")
+        total = min(len(split) or self.limit or 0, self.limit or len(split))
+        with progress_bar(console) as bar:
+            task = bar.add_task(f"{subject.name} {label}", total=total or None, completed=len(earlier or ()))
+
+            def on_progress(outcomes: Outcomes, complete: bool) -> None:
+                if complete:
+                    bar.update(task, completed=len(outcomes))
+                    if journal:
+                        journal.write(outcomes)
+                    if slow and not console.is_terminal:
+                        console.print(f"{subject.name}: {len(outcomes):,} of {total:,} images done")
+
+            outcomes = evaluate(model, self.batches(subject, split), protocol, earlier, on_progress)
+        if journal:
+            journal.discard()
+        return outcomes
+
+    def _corrupted(
+        self, subject: Subject, parts: corruptions.Corrupted, source: str, model: nn.Module | None = None
+    ) -> dict[str, Any]:
+        # Corrupted images are cropped already, and are not attacked.
+        subject, plain = (
+            replace(subject, config={**subject.config, "crop_pct": 1.0}),
+            replace(self, protocol=Protocol()),
+        )
+
+        def measure(label: str, split: Split) -> dict[str, Any]:
+            return plain.measure(subject, *((model, split) if model else subject.facing(split)), label).results()
+
+        return corruption_results(parts, measure, source, infer_imagenet_subset(subject.bare) == "imagenet-1k")
+
+    def run(self, subject: Subject) -> tuple[dict[str, Any], Outcomes | None]:
+        """The results, and each image's verdicts unless the data is a corrupted copy."""
+        protocol = self.protocol
+        settings = {**vars(self), **vars(protocol), "device": str(subject.device)}
+        head = {"model": subject.name, "eps": protocol.eps}
+        tail = {"settings": {key: value for key, value in settings.items() if key != "protocol"}}
+        if places := corruptions.stored_corruptions(self.data_dir):
+            if protocol.attacks or self.corrupt:
+                raise ValueError(f"{self.data_dir} holds corrupted images, which take neither --attacks nor --corrupt")
+            shifted = self._corrupted(subject, corruptions.read_stored(places, self.severities), "stored")
+            return {
+                **head,
+                "images": shifted["corrupted_images"],
+                "clean": shifted["corrupted"],
+                **shifted,
+                **tail,
+            }, None
+        model, split = self.images_for(subject)
+        parts = corruptions.corrupt_on_the_fly(split, subject.config, self.severities) if self.corrupt else None
+        outcomes = self.measure(subject, model, split)
+        results = {**head, **outcomes.results()}
+        with torch.no_grad():
+            classes = model(torch.zeros(1, *subject.config["input_size"], device=subject.device)).shape[1]
+        results["classes"] = classes
+        if "certified" in results:
+            results["proof_seconds_per_image"] = outcomes.proof_seconds / len(outcomes)
+        if "autoattack" in protocol.attacks:
+            results["autoattack_skipped"] = skipped_by_autoattack(classes)
+        if protocol.audit:
+            results["audited"] = sum(outcomes.flags["certified"])
+        if parts:
+            results |= self._corrupted(subject, parts, "on the fly", model)
+        return results | tail, outcomes

@@ -1,0 +1,35 @@
+"""A second set of running statistics, kept outside the model so that it stays a plain timm model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+_NAMES = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class DualStatistics:
+    """A copy of every running statistic in a model. timm's SplitBatchNorm cannot serve: it splits each batch by position."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.owners = {
+            f"{prefix}.{name}": (module, name)
+            for prefix, module in model.named_modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if name in _NAMES
+        }
+        self.tensors: dict[str, Tensor] = {
+            key: getattr(module, name).clone() for key, (module, name) in self.owners.items()
+        }
+
+    @contextmanager
+    def in_use(self, keep_updates: bool = True) -> Iterator[None]:
+        """Inside, the model reads and updates the copy in place of its own statistics."""
+        own = {key: getattr(module, name) for key, (module, name) in self.owners.items()}
+        try:
+            for key, (module, name) in self.owners.items():
+                setattr(module, name, self.tensors[key] if keep_updates else self.tensors[key].clone())
+            yield
+        finally:
+            for key, (module, name) in self.owners.items():
+                setattr(module, name, own[key])

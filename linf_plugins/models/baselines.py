@@ -1,0 +1,42 @@
+"""What ℓ∞-dist nets are compared with: a ReLU network for IBP and CROWN-IBP, and a GroupSort network."""
+
+from typing import Any
+
+from timm.models import generate_default_cfgs, register_model
+from torch import nn
+
+from ..layers import Dense, GroupSort, UnitDense
+from .chain import ChainNet, build, config
+
+
+class ReluNet(ChainNet):
+    def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
+        return nn.Sequential(Dense(inputs, outputs), nn.ReLU())
+
+    def new_head(self, classes: int) -> nn.Module:
+        return Dense(self.num_features, classes)
+
+
+class GroupSortNet(ChainNet):
+    def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
+        if outputs % 2:
+            raise ValueError(f"GroupSort sorts pairs, so the width must be even, not {outputs}")
+        return nn.Sequential(UnitDense(inputs, outputs), GroupSort())
+
+    def new_head(self, classes: int) -> nn.Module:
+        return UnitDense(self.num_features, classes)
+
+
+default_cfgs = generate_default_cfgs(
+    {"relu_mlp_tiny.untrained": config((1, 28, 28)), "groupsort_mlp_tiny.untrained": config((1, 28, 28))}
+)
+
+
+@register_model
+def relu_mlp_tiny(pretrained: bool = False, **kwargs: Any) -> ReluNet:
+    return build(ReluNet, "relu_mlp_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})
+
+
+@register_model
+def groupsort_mlp_tiny(pretrained: bool = False, **kwargs: Any) -> GroupSortNet:
+    return build(GroupSortNet, "groupsort_mlp_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})

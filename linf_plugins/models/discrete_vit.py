@@ -1,0 +1,113 @@
+"""Discrete ViT: a ViT whose patch embeddings are joined by the codes of a frozen VQ autoencoder."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+from timm.layers import PatchEmbed
+from timm.models import build_model_with_cfg, generate_default_cfgs, load_state_dict, register_model
+from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
+from torch import Tensor, nn
+
+
+class VQEncoder(nn.Module):
+    """From normalised images to the nearest of `codes` unit vectors, one for each patch."""
+
+    def __init__(self, in_chans: int = 3, patch_size: int = 16, codes: int = 1024, code_dim: int = 256) -> None:
+        super().__init__()
+        if patch_size < 2 or patch_size & (patch_size - 1):
+            raise ValueError(f"the VQ encoder needs a patch size that is a power of 2, not {patch_size}")
+        widths = [in_chans] + [min(32 << n, 256) for n in range(patch_size.bit_length() - 1)]
+        halvings = (
+            layer for n in range(len(widths) - 1) for layer in (nn.Conv2d(widths[n], widths[n + 1], 4, 2, 1), nn.GELU())
+        )
+        self.layers = nn.Sequential(*halvings, nn.Conv2d(widths[-1], code_dim, 1))
+        self.codebook = nn.Parameter(torch.randn(codes, code_dim))
+
+    def latents(self, x: Tensor) -> Tensor:
+        """(batch, rows, columns, code_dim)."""
+        return nn.functional.normalize(self.layers(x).permute(0, 2, 3, 1), dim=-1)
+
+    def vectors(self) -> Tensor:
+        return nn.functional.normalize(self.codebook, dim=-1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.latents(x) @ self.vectors().T).argmax(-1)
+
+
+class DiscretePatchEmbed(PatchEmbed):
+    """`code_dim` of each token's features are a learned embedding of its code, and the rest project its pixels."""
+
+    def __init__(self, *, embed_dim: int, in_chans: int, codes: int, code_dim: int, **kwargs: Any) -> None:
+        if not 0 < code_dim < embed_dim:
+            raise ValueError(f"code_dim must be positive and below embed_dim {embed_dim}, but is {code_dim}")
+        super().__init__(embed_dim=embed_dim - code_dim, in_chans=in_chans, **kwargs)
+        self.encoder = VQEncoder(in_chans, self.patch_size[0], codes, code_dim).requires_grad_(False)
+        self.embedding = nn.Embedding(codes, code_dim)
+        self.to(self.proj.weight)
+
+    @torch.no_grad()
+    def load_encoder(self, path: str) -> None:
+        try:
+            self.encoder.load_state_dict(load_state_dict(path))
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"the VQ encoder {path} does not exist") from error
+        self.embedding.weight.copy_(self.encoder.vectors())
+
+    def forward(self, x: Tensor) -> Tensor:
+        pixels = super().forward(x)
+        with torch.no_grad():  # codes have no gradient, so attacks reach the image through the pixels alone
+            codes = self.encoder(x)
+        return torch.cat([pixels, self.embedding(codes).reshape(*pixels.shape[:-1], -1).to(pixels.dtype)], -1)
+
+
+def _create(
+    variant: str, pretrained: bool, codes: int = 1024, code_dim: int = 256, vq_encoder: str | None = None, **kwargs: Any
+) -> Any:
+    model = build_model_with_cfg(
+        VisionTransformer,
+        variant,
+        pretrained,
+        pretrained_filter_fn=checkpoint_filter_fn,
+        feature_cfg={"feature_cls": "getter", "out_indices": 3},
+        embed_layer=partial(DiscretePatchEmbed, codes=codes, code_dim=code_dim),
+        **kwargs,
+    )
+    embed = next(module for module in model.modules() if isinstance(module, DiscretePatchEmbed))
+    if pretrained:  # saved weights include the encoder
+        return model
+    if vq_encoder:
+        embed.load_encoder(vq_encoder)
+    else:
+        warnings.warn(
+            f"{variant} has a random VQ encoder until weights are loaded; pass vq_encoder=FILE to train it",
+            stacklevel=1,
+        )
+    return model
+
+
+_CONFIG = {
+    "input_size": (3, 224, 224),
+    "fixed_input_size": True,
+    "num_classes": 1000,
+    "mean": (0.5, 0.5, 0.5),
+    "std": (0.5, 0.5, 0.5),
+    "crop_pct": 0.9,
+    "classifier": "head",
+}
+default_cfgs = generate_default_cfgs(
+    {f"discrete_vit_{size}_patch16_224.untrained": _CONFIG for size in ("tiny", "base")}
+)
+
+
+@register_model
+def discrete_vit_tiny_patch16_224(pretrained: bool = False, **kwargs: Any) -> VisionTransformer:
+    return _create(
+        "discrete_vit_tiny_patch16_224", pretrained, **{"embed_dim": 192, "num_heads": 3, "code_dim": 64, **kwargs}
+    )
+
+
+@register_model
+def discrete_vit_base_patch16_224(pretrained: bool = False, **kwargs: Any) -> VisionTransformer:
+    return _create("discrete_vit_base_patch16_224", pretrained, **kwargs)

@@ -1,0 +1,8 @@
+# Zhang et al., ICML 2021: the net with an MLP head on Fashion-MNIST.
+base: fashion-mnist
+model: linf_dist_hybrid_base
+model-kwargs: {depth: 4, head_width: 512}
+loss: interval
+kappa: 0.5
+train-eps: 0.11
+eps-warmup: 50/400

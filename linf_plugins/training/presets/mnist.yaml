@@ -1,0 +1,22 @@
+# Zhang et al., ICML 2021: the plain net on MNIST. Their other presets start from this one.
+model: linf_dist_base
+model-kwargs: {depth: 5, diagonal: -10}
+input-size: [1, 28, 28]
+mean: [0.1307]
+std: [0.3081]
+eps: 0.3
+crop-pad: 1
+pad-mode: edge
+loss: hinge
+train-eps: 0.45
+hinge-mix: 0.75
+relaxation: lp
+p-start: 8
+p-end: 1000
+epochs: 400
+relaxed-fraction: 50/400
+exact-fraction: 50/400
+lr-hold: 50/400
+batch-size: 512
+lr: 0.02
+weight-decay: 0.005
