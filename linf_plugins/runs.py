@@ -39,8 +39,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, "utf-8", newline="")
 
 
+def as_json(content: dict[str, Any]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n")
+    write_text(path, as_json(content))
 
 
 def _versioned(path: Path, content: Any) -> dict[str, Any]:
@@ -122,6 +126,13 @@ class Run:
 
     def write_args(self, args: dict[str, Any]) -> None:
         write_text(self.folder / "args.yaml", yaml.safe_dump(args, allow_unicode=True, default_flow_style=None))
+
+    def write_command(self, command: str) -> None:
+        write_text(self.folder / "command.txt", command + "\n")
+
+    def command(self) -> str:
+        path = self.folder / "command.txt"
+        return path.read_text("utf-8").strip() if path.exists() else "linf train --config args.yaml"
 
     def args(self) -> dict[str, Any]:
         with _reading(self.folder / "args.yaml") as content:

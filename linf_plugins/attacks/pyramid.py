@@ -10,7 +10,10 @@ from torch.nn import functional as F
 
 
 def random_targets(labels: Tensor, classes: int) -> Tensor:
-    """For each image, a class that is not its own. Soft labels rule out every class that was mixed in, if others remain."""
+    """For each image, a class that is not its own.
+
+    Soft labels rule out every class that was mixed in, if others remain.
+    """
     if labels.ndim == 1:
         return (labels + torch.randint(1, classes, labels.shape, device=labels.device)) % classes
     allowed = labels <= labels.amin(1, keepdim=True)
@@ -18,7 +21,10 @@ def random_targets(labels: Tensor, classes: int) -> Tensor:
 
 
 class Pyramid:
-    """Levels are coarse tensors δ, with one value for each channel and block. Blocks at the right and bottom edges may be cut short."""
+    """Levels are coarse tensors δ, with one value for each channel and block.
+
+    Blocks at the right and bottom edges may be cut short.
+    """
 
     def __init__(
         self,

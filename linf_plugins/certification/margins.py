@@ -37,7 +37,10 @@ def _rounding_of_logits(last: Dense, box: Interval, leader: Tensor) -> Tensor:
 
 
 def margin_bounds(layers: Sequence[nn.Module], box: Interval, leader: Tensor) -> Tensor:
-    """(batch, classes). Where an entry is positive, the leader's computed logit is above that class's, all over the box."""
+    """(batch, classes).
+
+    Where an entry is positive, the leader's computed logit is above that class's, all over the box.
+    """
     *body, last = layers
     if isinstance(last, ClassSubset):
         return last(margin_bounds(body, box, last.classes[leader]))

@@ -62,7 +62,8 @@ def certify(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Pro
     labels = torch.as_tensor(labels, device=logits.device)
     if labels.shape != radius.shape or labels.is_floating_point():
         raise ValueError(
-            f"expected one class index for each of {len(images)} images, but labels are {labels.dtype} {tuple(labels.shape)}"
+            f"expected one class index for each of {len(images)} images, "
+            f"but labels are {labels.dtype} {tuple(labels.shape)}"
         )
     if ((labels < 0) | (labels >= logits.shape[1])).any():
         raise ValueError(

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from ..evaluation import BrokenCertificate
-from . import eval, train
+from . import bench, compare, eval, plot, train
 from .flags import Parser
 
 __all__ = ["main"]
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     parser = Parser(prog="linf", description="Certified ℓ∞-dist nets and pyramid adversarial training.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, eval):
+    for command in (train, eval, compare, plot, bench):
         name = command.__name__.rpartition(".")[2]
         summary = str(command.__doc__).splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=command.__doc__)

@@ -85,7 +85,8 @@ def run(args: argparse.Namespace) -> None:
     eps = subject.eps if args.eps is None else args.eps
     attackable = eps is not None and not stored_corruptions(args.data_dir)
     attacks = args.attacks or ["pgd", *["relaxed"] * has_relaxation(subject.model)] * attackable
-    results, outcomes = evaluation_from(args, eps, attacks, args.audit).run(subject)
+    suite = evaluation_from(args, eps, attacks, args.audit)
+    results, outcomes = suite.run(subject)
     print_results(subject.name, results)
     if args.json:
         write_json(args.json, results)
@@ -93,3 +94,4 @@ def run(args: argparse.Namespace) -> None:
         if outcomes is None:
             raise ValueError("--per-image does not apply to a corrupted copy of a dataset")
         _write_verdicts(args.per_image, outcomes)
+    suite.discard_journals()

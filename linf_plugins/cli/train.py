@@ -6,14 +6,18 @@ Flags override the preset, and the preset overrides the defaults of the model's 
 
 import argparse
 import re
+import shlex
 from dataclasses import fields
 from pathlib import Path
 
-from .. import training
-from ..runs import Run
+from .. import report, training
+from ..evaluation import Protocol, Suite, load_subject
+from ..runs import Run, write_text
+from ..training.job import choose_device
 from ..training.settings import FIELDS, GROUPS
 from .flags import add_settings
 from .output import print_results
+from .plot import sample_of
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +54,13 @@ def run(args: argparse.Namespace) -> None:
     flags = {name: value for name, value in vars(args).items() if name in FIELDS}
     settings = training.resolve(args.preset, flags)
     finished = (
-        training.train(settings)
+        training.train(settings, shlex.join(args.command_line))
         if args.resume is None
         else training.resume(_run_to_resume(args.resume, settings), flags)
     )
     if finished:
         print_results(str(finished.folder), finished.results())
+        if not (page := finished.folder / "report.html").exists():
+            subject = load_subject(str(finished.folder), choose_device(settings.device))
+            write_text(page, report.run_page(finished, sample_of(subject, Suite(Protocol()))))
+        print(f"Report: {page}")

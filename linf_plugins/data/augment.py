@@ -19,7 +19,10 @@ def eval_transform(config: dict[str, Any]) -> Callable:
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Fields are named after their flags. The crop mode `pad` takes a random window of the padded image, and `centre` evaluation's crop."""
+    """Fields are named after their flags.
+
+    The crop mode `pad` takes a random window of the padded image, and `centre` evaluation's crop.
+    """
 
     train_crop_mode: str = "pad"
     crop_pad: int = 0

@@ -75,7 +75,8 @@ def read_stored(places: dict[str, Path], severities: Sequence[int]) -> Corrupted
                 or labels.shape not in ((count,), (len(pixels),))
             ):
                 raise ValueError(
-                    f"{place} must hold five severities of uint8 images, and labels.npy a label for each, but they are {pixels.dtype} {pixels.shape} and {labels.shape}"
+                    f"{place} must hold five severities of uint8 images, and labels.npy a label for each, "
+                    f"but they are {pixels.dtype} {pixels.shape} and {labels.shape}"
                 )
             part = slice((severity - 1) * count, severity * count)
             yield name, severity, Split(ArrayImages(pixels[part], labels if len(labels) == count else labels[part]))

@@ -59,7 +59,8 @@ def _annotated(root: Path) -> dict[str, list[str]]:
         if fields := line.split():
             if len(fields) < 2 or not (root / "images" / fields[0]).is_file():
                 raise ValueError(
-                    f"{root / _ANNOTATIONS}, line {number}: expected a file of images/ and its class, but found {line[:80]!r}"
+                    f"{root / _ANNOTATIONS}, line {number}: expected a file of images/ and its class, "
+                    f"but found {line[:80]!r}"
                 )
             classes.setdefault(fields[1], []).append(str(root / "images" / fields[0]))
     if unlisted := set(_images_under(root / "images")).difference(*classes.values()):

@@ -1,4 +1,7 @@
-"""Batches in [0, 1]. A training batch depends only on the seed and its place in the run, so a run can resume anywhere."""
+"""Batches in [0, 1].
+
+A training batch depends only on the seed and its place in the run, so a run can resume anywhere.
+"""
 
 import random
 from collections.abc import Callable, Iterable, Iterator

@@ -2,6 +2,7 @@
 
 from .accuracy import BrokenCertificate, Outcomes, Protocol, evaluate
 from .adversaries import ATTACKS, has_relaxation
+from .cost import costs
 from .measures import confidence_interval, measures_in
 from .subject import Subject, load_subject
 from .suite import Suite, progress_bar
@@ -14,6 +15,7 @@ __all__ = [
     "Subject",
     "Suite",
     "confidence_interval",
+    "costs",
     "evaluate",
     "has_relaxation",
     "load_subject",

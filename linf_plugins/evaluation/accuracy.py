@@ -40,7 +40,10 @@ class Protocol:
 
 @dataclass
 class Outcomes:
-    """For each measure, a byte for each image: whether it counts as correct. An image that is not attacked keeps its clean verdict."""
+    """For each measure, a byte for each image: whether it counts as correct.
+
+    An image that is not attacked keeps its clean verdict.
+    """
 
     flags: dict[str, bytearray]
     proof_seconds: float = 0.0
@@ -107,7 +110,8 @@ class _Evaluation:
             for number in numbers[~_is_correct(self.model, allowed, labels).cpu()].tolist():
                 if "certified" in flags and flags["certified"][number]:
                     raise BrokenCertificate(
-                        f"CERTIFICATE BROKEN: {name} changed the prediction of image {number}, which was proved at eps {eps}. Please report this."
+                        f"CERTIFICATE BROKEN: {name} changed the prediction of image {number}, "
+                        f"which was proved at eps {eps}. Please report this."
                     )
                 flags[name][number] = flags["worst_case"][number] = False
         self.waiting.clear()

@@ -31,6 +31,14 @@ class Subject:
         return unwrap_model(self.model)
 
     @property
+    def label(self) -> str:
+        return self.run.folder.resolve().name if self.run else self.name
+
+    @property
+    def takes_small_images(self) -> bool:
+        return self.config["input_size"][1] * self.config["input_size"][2] <= 64 * 64
+
+    @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
@@ -53,14 +61,18 @@ class Subject:
         )
 
     def facing(self, split: Split, mask: bool = True) -> tuple[nn.Module, Split]:
-        """The model and the split, with classes numbered alike. Where folders hold only some classes, only their logits count."""
+        """The model and the split, with classes numbered alike.
+
+        Where folders hold only some classes, only their logits count.
+        """
         if not split.names:
             return self.model, split
         names = self.class_names(split.names)
         if names is None:
             if len(split.names) != self.bare.num_classes:
                 raise ValueError(
-                    f"{self.name} has {self.bare.num_classes} unnamed classes, so the {len(split.names)} class folders cannot be matched to them"
+                    f"{self.name} has {self.bare.num_classes} unnamed classes, "
+                    f"so the {len(split.names)} class folders cannot be matched to them"
                 )
             return self.model, split
         split = split.labelled_as(names, self.name) if list(split.names) != list(names) else split

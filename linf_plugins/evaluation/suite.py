@@ -1,6 +1,6 @@
 """A whole evaluation of one model on one dataset, with progress, and results ready for `results.json`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +43,13 @@ class Suite:
     workers: int = 0
     corrupt: bool = False
     severities: tuple[int, ...] = corruptions.SEVERITIES
+    _journals: list[Journal] = field(default_factory=list, init=False)
 
     def images_for(self, subject: Subject) -> tuple[nn.Module, Split]:
-        """With no data named, a run meets the images that it was evaluated on. It never meets its training images unasked."""
+        """With no data named, a run meets the images that it was evaluated on.
+
+        It never meets its training images unasked.
+        """
         args = subject.run.args() if subject.run else {}
         named = bool(self.data_dir or self.dataset)
         source = Source(self.data_dir, self.dataset, self.dataset_download)
@@ -68,14 +72,14 @@ class Suite:
         return subject.facing(source.for_evaluation(self.split))
 
     def batches(self, subject: Subject, split: Split) -> Any:
-        _, height, width = subject.config["input_size"]
-        size = self.batch_size or (256 if height * width <= 64 * 64 else 16)
+        size = self.batch_size or (256 if subject.takes_small_images else 16)
         return eval_batches(split, subject.config, size, limit=self.limit, device=subject.device, workers=self.workers)
 
     def measure(self, subject: Subject, model: nn.Module, split: Split, label: str = "") -> Outcomes:
         console, protocol = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), self.protocol
         slow = "autoattack" in protocol.attacks or protocol.audit
         journal = Journal(model, self.batches(subject, split), protocol) if protocol.attacks else None
+        self._journals.extend(filter(None, [journal]))
         earlier = journal.read() if journal else None
         if earlier:
             console.print(f"Going on from image {len(earlier):,}")
@@ -91,10 +95,12 @@ class Suite:
                     if slow and not console.is_terminal:
                         console.print(f"{subject.name}: {len(outcomes):,} of {total:,} images done")
 
-            outcomes = evaluate(model, self.batches(subject, split), protocol, earlier, on_progress)
-        if journal:
+            return evaluate(model, self.batches(subject, split), protocol, earlier, on_progress)
+
+    def discard_journals(self) -> None:
+        """Call this once the results are safe. Until then, running again costs no attacks."""
+        for journal in self._journals:
             journal.discard()
-        return outcomes
 
     def _corrupted(
         self, subject: Subject, parts: corruptions.Corrupted, source: str, model: nn.Module | None = None
@@ -115,7 +121,7 @@ class Suite:
         protocol = self.protocol
         settings = {**vars(self), **vars(protocol), "device": str(subject.device)}
         head = {"model": subject.name, "eps": protocol.eps}
-        tail = {"settings": {key: value for key, value in settings.items() if key != "protocol"}}
+        tail = {"settings": {key: value for key, value in settings.items() if key not in ("protocol", "_journals")}}
         if places := corruptions.stored_corruptions(self.data_dir):
             if protocol.attacks or self.corrupt:
                 raise ValueError(f"{self.data_dir} holds corrupted images, which take neither --attacks nor --corrupt")

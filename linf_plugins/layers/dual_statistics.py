@@ -9,7 +9,10 @@ _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class DualStatistics:
-    """A copy of every running statistic in a model. timm's SplitBatchNorm cannot serve: it splits each batch by position."""
+    """A copy of every running statistic in a model.
+
+    timm's SplitBatchNorm cannot serve: it splits each batch by position.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.owners = {

@@ -143,7 +143,10 @@ class ChainNet(nn.Module):
 
 
 def config(input_size: tuple[int, int, int], **entries: Any) -> dict[str, Any]:
-    """A `pretrained_cfg` that leaves images in [0, 1] and uncropped. Without `first_conv`, other channels are an error."""
+    """A `pretrained_cfg` that leaves images in [0, 1] and uncropped.
+
+    Without `first_conv`, other channels are an error.
+    """
     return {
         "input_size": input_size,
         "fixed_input_size": True,

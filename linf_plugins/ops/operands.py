@@ -1,5 +1,7 @@
 """What the operators share: checking and shaping their operands, and choosing a back end for them."""
 
+import warnings
+from functools import cache
 from types import ModuleType
 
 import torch
@@ -8,12 +10,27 @@ from torch import Tensor
 from . import reference
 
 
+@cache
+def _gpu_back_end() -> ModuleType:
+    try:
+        from . import cuda
+    except ImportError as error:
+        warnings.warn(
+            f"Triton is missing, so distances on the GPU run in plain PyTorch, far slower ({error})", stacklevel=1
+        )
+        return reference
+    return cuda
+
+
 def back_end_for(like: Tensor, outputs: int) -> ModuleType:
-    if like.dtype == torch.float32 and like.device.type == "cpu" and len(like) and outputs:
-        from . import cpu  # importing the package must not wait for Numba
+    """They are imported at first use, so that importing the package waits for neither Numba nor Triton."""
+    if like.dtype != torch.float32 or not len(like) or not outputs:
+        return reference
+    if like.device.type == "cpu":
+        from . import cpu
 
         return cpu
-    return reference
+    return _gpu_back_end() if like.is_cuda else reference
 
 
 def entries(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:

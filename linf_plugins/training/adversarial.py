@@ -18,7 +18,8 @@ from .task import Task
 class MatchedRandomness:
     """Rewinds the generator, so that whole passes over one batch draw the same masks.
 
-    It is not wound forward again: after the last pass it stands where one pass leaves it, and the next batch gets new masks.
+    It is not wound forward again: after the last pass it stands where one pass leaves it, and the next batch gets new
+    masks.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -33,7 +34,10 @@ class MatchedRandomness:
 
 
 class AdversarialTask(Task):
-    """Each image is attacked toward a random class. With `matched` off, only the clean pass has dropout and stochastic depth."""
+    """Each image is attacked toward a random class.
+
+    With `matched` off, only the clean pass has dropout and stochastic depth.
+    """
 
     branches = 2
 

@@ -39,7 +39,8 @@ def fit_to_data(settings: Settings, train: Split, shard: Shard) -> Settings:
         raise ValueError("the dataset does not say how many classes it has; give --num-classes")
     if classes < max(2, train.num_classes or 0):
         raise ValueError(
-            f"the data has {train.num_classes} class(es), and the model {classes}: it needs one for each, and two at least"
+            f"the data has {train.num_classes} class(es), and the model {classes}: it needs one for each, "
+            "and two at least"
         )
     if train.streamed and not len(train):
         raise ValueError("the streamed dataset does not say how long it is; give --train-num-samples")
@@ -173,6 +174,8 @@ def build_stepper(
         "layer_decay": settings.layer_decay,
     }
     kwargs = {key: value for key, value in given.items() if value is not None} | (settings.opt_kwargs or {})
+    if isinstance(model, ChainNet) and settings.opt.lower() in ("adam", "adamw"):
+        kwargs.setdefault("fused", True)  # at p = ∞ the unfused optimiser takes longer than the layers
     try:
         optimizer = create_optimizer_v2(
             task.optimised(), settings.opt, settings.lr, settings.weight_decay, settings.momentum, **kwargs

@@ -25,7 +25,10 @@ _SCALE_LR = 0.2
 
 @torch.no_grad()
 def lp_decay_(weight: Tensor, p: float, rate: float) -> None:
-    """w −= rate · (|w| / ‖w‖p)^(p − 2) · w for each neuron. That is a step down ½‖w‖p², which the kernels differentiate."""
+    """w −= rate · (|w| / ‖w‖p)^(p − 2) · w for each neuron.
+
+    That is a step down ½‖w‖p², which the kernels differentiate.
+    """
     with torch.enable_grad():
         rows = weight.detach().requires_grad_()
         norms = lp_distance(rows.new_zeros(1, rows.shape[1]), rows, p)

@@ -32,5 +32,6 @@ class Display:
         left = row["seconds"] * (epochs - row["epoch"])
         scores = "".join(f"  {name.removeprefix('eval_')} {row[name]:.2f}%" for name in row if name.startswith("eval_"))
         self.say(
-            f"epoch {row['epoch']}/{epochs}  loss {row['train_loss']:.4f}{scores}  {row['seconds']:.1f} s, about {left:.0f} s left"
+            f"epoch {row['epoch']}/{epochs}  loss {row['train_loss']:.4f}{scores}  {row['seconds']:.1f} s, "
+            f"about {left:.0f} s left"
         )

@@ -76,7 +76,8 @@ def _finish(trainer: Trainer, run: Run) -> None:
     parameters = sum(parameter.numel() for parameter in trainer.stepper.task.model.parameters())
     shape = " × ".join(map(str, trainer.config["input_size"]))
     display.say(
-        f"Training {settings.model} ({parameters:,} parameters) on {len(trainer.loader.split):,} images of {shape}, in {run.folder}"
+        f"Training {settings.model} ({parameters:,} parameters) on {len(trainer.loader.split):,} images of "
+        f"{shape}, in {run.folder}"
     )
     if trainer.held_out.chosen is not None:
         display.say(f"Evaluating on {len(trainer.held_out):,} images held out from the training images")
@@ -94,7 +95,7 @@ def _finish(trainer: Trainer, run: Run) -> None:
         run.write_results({**results, "settings": asdict(settings)})
 
 
-def train(settings: Settings) -> Run | None:
+def train(settings: Settings, command: str) -> Run | None:
     """Start a run. The first process gets it back, and the others None."""
     with _processes(settings.device) as (device, shard):
         run = _name_run(settings, shard)
@@ -106,6 +107,7 @@ def train(settings: Settings) -> Run | None:
         if shard.rank == 0:
             run.folder.mkdir(parents=True, exist_ok=True)
             run.write_args(asdict(trainer.settings))
+            run.write_command(command)
         _finish(trainer, run)
     return None if shard.rank else run
 

@@ -41,7 +41,10 @@ class _Record:
 
 @contextmanager
 def _deferred_interrupts() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM only sets the event, so that the step can end and be saved. The second acts as usual."""
+    """The first Ctrl-C or SIGTERM only sets the event, so that the step can end and be saved.
+
+    The second acts as usual.
+    """
     stop = threading.Event()
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.getsignal(number) for number in numbers}
@@ -89,7 +92,8 @@ class Trainer:
         if checkpoint:
             if checkpoint["steps"] != self.steps:
                 raise ValueError(
-                    f"the run had {checkpoint['steps']} steps, and would now have {self.steps}: the data or the number of processes has changed"
+                    f"the run had {checkpoint['steps']} steps, and would now have {self.steps}: "
+                    "the data or the number of processes has changed"
                 )
             self.stepper.load_state_dict(checkpoint)
             self.record = _Record(**checkpoint["record"])

@@ -93,7 +93,10 @@ def family_defaults(model: str) -> tuple[str, ...]:
 
 
 def resolve(preset: str | None, flags: Values) -> Settings:
-    """Flags win over the preset, and that over the defaults of the model's family. With no preset or model, it is the main job."""
+    """Flags win over the preset, and that over the defaults of the model's family.
+
+    With no preset or model, it is the main job.
+    """
     preset = preset or (None if "model" in flags else MAIN_JOB)
     layers = [*(_read(_locate(preset)) if preset else []), (None, flags)]
     model = _merge(layers, None).get("model", Settings.model)

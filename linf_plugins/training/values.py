@@ -1,4 +1,7 @@
-"""Parsers of flag values. Each takes the text of a flag or a scalar from YAML, and raises ValueError with what it expected."""
+"""Parsers of flag values.
+
+Each takes the text of a flag or a scalar from YAML, and raises ValueError with what it expected.
+"""
 
 import ast
 import math

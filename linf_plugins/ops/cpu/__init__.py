@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import reference
+from ..normalised import MAX_WHOLE, distance_from, gain_from, scale_from
 from . import finite, infinity, smooth, support
-from .power import MAX_WHOLE, Power
+from .power import Power
 from .target import CHUNKS, LINE, PANEL, ROWS, STRIP, Matrix
 
 _THIN = 24
@@ -57,10 +58,6 @@ def _cutoff(p: float, inputs: int) -> float:
 
 def _power(p: float, inputs: int) -> Power:
     return int(p) if p.is_integer() and p <= MAX_WHOLE else p, _cutoff(p, inputs)
-
-
-def _scale(peak: Tensor) -> Tensor:
-    return peak.clamp_min(torch.finfo(torch.float32).tiny).reciprocal_()
 
 
 def _finite(*tensors: Tensor) -> bool:
@@ -115,12 +112,10 @@ def forward(x: Tensor, weight: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor
         support.find_support(xs, ws, peaks, chunks, chunk, cutoff, _empty(threads, support.scratch_size(xs.shape[1])))
     sums = _zeros(len(xs), len(ws))
     finite.sum_powers(
-        xs, ws, _scale(torch.from_numpy(peaks)).numpy(), chunks, chunk, _power(p, x.shape[1]), sums, threads
+        xs, ws, scale_from(torch.from_numpy(peaks)).numpy(), chunks, chunk, _power(p, x.shape[1]), sums, threads
     )
     peak, total = _cropped(peaks, *shape), _cropped(sums, *shape)
-    # The largest term is 1 but for rounding, unless it overflowed or is denormal.
-    distance = total.log().div_(p).exp_().fmax(total.new_ones(())).mul_(peak)
-    return distance, peak, total, _cropped(chunks, *shape)
+    return distance_from(peak, total, p), peak, total, _cropped(chunks, *shape)
 
 
 def backward(
@@ -130,8 +125,8 @@ def backward(
         return reference.backward(grad, x, weight, p, peak, total, supports)
     chunk, power = _chunk(x.shape[1]), _power(p, x.shape[1])
     xs, ws = _padded(x, ROWS, chunk), _padded(weight, LINE, chunk)
-    gain = total.clamp_min(1e-30).log_().mul_(1 / p - 1).exp_().mul_(grad)
-    scales, gains, chunks = (_padded(matrix, ROWS, LINE) for matrix in (_scale(peak), gain, supports))
+    gain = gain_from(grad, total, p)
+    scales, gains, chunks = (_padded(matrix, ROWS, LINE) for matrix in (scale_from(peak), gain, supports))
     grad_x, grad_weight = _zeros(*xs.shape), _zeros(*ws.shape)
     finite.sum_slopes(xs, ws, scales, gains, chunks, chunk, power, grad_x, grad_weight, _threads())
     return _cropped(grad_x, *x.shape), _cropped(grad_weight, *weight.shape)

@@ -15,9 +15,6 @@ from .vectors import MAGNITUDE, SIGN, Lanes, as_bits, as_floats, maximum, to_flo
 Power = tuple[int | float, float]
 """p and the cutoff. Kernels are compiled apart for an int p, which is taken by squaring, and a float p."""
 
-MAX_WHOLE = 4096
-"""Above this, repeated squaring loses more precision than the polynomials do."""
-
 
 def _fit(function: np.ufunc, degree: int, low: float, high: float) -> tuple[np.float32, ...]:
     fit = np.polynomial.Chebyshev.interpolate(function, degree, domain=[low, high])

@@ -1,0 +1,95 @@
+"""What the figures share."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+from ..attacks import PyramidAttack
+from ..evaluation import Subject
+
+FORMATS = ("png", "svg", "pdf")
+_PAPER_SIDE = 128
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A model, and the images to show it."""
+
+    subject: Subject
+    model: nn.Module
+    """The subject's model, with its logits numbered like the labels."""
+    batches: Callable[[], Iterable[tuple[Tensor, Tensor]]]
+
+    @property
+    def label(self) -> str:
+        return self.subject.label
+
+    def first(self, count: int) -> tuple[Tensor, Tensor]:
+        images, labels = next(iter(self.batches()))
+        return images[:count], labels[:count]
+
+    def pyramid(self) -> PyramidAttack:
+        """The adversary that the run trained with. Otherwise the paper's, with blocks shrunk to suit small images."""
+        args, side = self.subject.run.args() if self.subject.run else {}, min(self.subject.config["input_size"][1:])
+        if "pyramid" in args.get("adversary", ""):
+            scales, eps = args["pyramid_scales"], args["pyramid_eps"]
+            return PyramidAttack(
+                self.model,
+                scales,
+                args["pyramid_multipliers"],
+                eps[0] if len(eps) == 1 else eps,
+                args["attack_alpha"],
+                args["attack_steps"],
+            )
+        return (
+            PyramidAttack(self.model)
+            if side >= _PAPER_SIDE
+            else PyramidAttack(self.model, (max(1, side // 2), max(1, side // 4), 1))
+        )
+
+
+def literal(name: str) -> str:
+    """matplotlib would read what stands between two dollar signs as mathematics."""
+    return name.replace("$", r"\$")
+
+
+def grid(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
+    """A figure and a 2-d array of axes, each of about this size in inches."""
+    figure = Figure((columns * width, rows * height), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def finish_plot(axes: Axes, across: str, up: str, labels: Sequence[str] = ()) -> None:
+    """`labels` name the first lines that were drawn."""
+    axes.set(xlabel=across, ylabel=up)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    if labels:
+        axes.legend(axes.lines[: len(labels)], map(literal, labels), frameon=False, fontsize="small")
+
+
+def show(axes: Axes, image: Tensor, title: str = "", **style: Any) -> Any:
+    """A (C, H, W) image in [0, 1], or with a `cmap` an (H, W) map."""
+    pixels = image.detach().float().cpu()
+    if pixels.ndim == 3:
+        pixels = pixels.expand(3, -1, -1).permute(1, 2, 0).clamp(0, 1)
+    axes.set(xticks=[], yticks=[])
+    axes.set_title(literal(title), fontsize="medium")
+    return axes.imshow(pixels.numpy(), interpolation="nearest", **style)
+
+
+def seeded() -> Any:
+    return torch.Generator().manual_seed(0)
+
+
+def render(figure: Figure, format: str) -> bytes:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # names in scripts that the font lacks
+        figure.savefig(content := io.BytesIO(), format=format, dpi=130)
+    return content.getvalue()

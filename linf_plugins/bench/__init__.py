@@ -1,0 +1,14 @@
+"""Speed and memory, beside the peers and as ratios."""
+
+from .kernels import check_kernels, time_kernels
+from .steps import time_distance_steps, time_proofs, time_pyramid_steps
+from .timing import describe_machine
+
+__all__ = [
+    "check_kernels",
+    "describe_machine",
+    "time_distance_steps",
+    "time_kernels",
+    "time_proofs",
+    "time_pyramid_steps",
+]

@@ -1,0 +1,99 @@
+"""One layer, beside torch.cdist, a dense layer, and on a GPU torch.compile of the broadcast formula."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..ops import linf_distance_bounds, lp_distance, lse_distance
+from .timing import Row, Work, fastest, peak_bytes
+
+Layer = Callable[[Tensor, Tensor], Tensor]
+_TEMPERATURE = 8.0
+_CDIST_PAIRS = {"cpu": (1 << 29, 1 << 26), "cuda": (1 << 31, 1 << 29)}
+"""At ∞ and at finite p, cdist gets no more rows than make this many pairs. Its time is scaled up to the whole batch."""
+
+
+def _broadcast(x: Tensor, weight: Tensor, p: float) -> Tensor:
+    size = (x[:, None] - weight).abs()
+    if p == math.inf:
+        return size.amax(-1)
+    peak = size.amax(-1).detach()
+    return peak * (size / peak[..., None]).pow(p).sum(-1).pow(1 / p)
+
+
+def _work(layer: Layer, batch: int, width: int, device: torch.device, backward: bool) -> Work:
+    generator = torch.Generator().manual_seed(0)
+    weight, x, grad = (torch.randn(rows, width, generator=generator).to(device) for rows in (width, batch, batch))
+    if not backward:
+        return lambda: layer(x, weight)
+    operands = x.requires_grad_(), weight.requires_grad_()
+    return lambda: torch.autograd.grad(layer(*operands), operands, grad)
+
+
+def check_kernels(device: torch.device) -> None:
+    """Raise unless the kernels agree with the float64 reference, on a shape that fits no tile."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight, grad = (torch.randn(shape, generator=generator) for shape in ((67, 208), (131, 208), (67, 131)))
+
+    def run(layer: Layer, place: torch.device | torch.dtype) -> list[Tensor]:
+        operands = [tensor.to(place, copy=True).requires_grad_() for tensor in (x, weight)]
+        result = layer(*operands)
+        return [
+            value.detach().cpu().double() for value in (result, *torch.autograd.grad(result, operands, grad.to(result)))
+        ]
+
+    layers: dict[str, tuple[Layer, float]] = {
+        f"p = {p}": (partial(lp_distance, p=p), 2e-4) for p in (math.inf, 1, 8, 38, 38.5, 1000)
+    }
+    layers |= {f"log-sum-exp at t = {t}": (partial(lse_distance, temperature=t), 2e-2) for t in (_TEMPERATURE, 100)}
+    for name, (layer, tolerance) in layers.items():
+        for ours, exact in zip(run(layer, device), run(layer, torch.float64), strict=True):
+            if not (error := float((ours - exact).abs().max() / exact.abs().max())) <= tolerance:
+                raise FloatingPointError(f"the kernel for {name} is off by {error:.1e} on {device}")
+    lower, upper = x - 0.25, x + 0.25
+    ours = [
+        *linf_distance_bounds(lower.to(device), upper.to(device), weight.to(device)),
+        lp_distance(x.to(device), weight.to(device)),
+    ]
+    exact = [
+        *linf_distance_bounds(lower.double(), upper.double(), weight.double()),
+        lp_distance(x.double(), weight.double()),
+    ]
+    if not all(torch.equal(a.cpu(), b.float()) for a, b in zip(ours, exact, strict=True)):
+        raise FloatingPointError(f"the ℓ∞ kernels are not bit-exact on {device}")
+
+
+def time_kernels(device: torch.device, batch: int, width: int, rounds: int) -> list[Row]:
+    cases = [("forward, p = ∞", math.inf, False)]
+    cases += [(f"with backward, p = {p:g}".replace("inf", "∞"), p, True) for p in (math.inf, 8, 38, 1000)]
+    cases += [("with backward, log-sum-exp", math.nan, True)]
+    rows: list[Row] = []
+    for name, p, backward in cases:
+        layer = partial(lse_distance, temperature=_TEMPERATURE) if math.isnan(p) else partial(lp_distance, p=p)
+        work = partial(_work, width=width, device=device, backward=backward)
+        works = {"ours": work(layer, batch), "dense": work(torch.nn.functional.linear, batch)}
+        sample = min(batch, max(8, _CDIST_PAIRS[device.type][p < math.inf] // width**2))
+        if p == math.inf or p < 100:  # cdist overflows from there on
+            works["cdist"] = work(partial(torch.cdist, p=p), sample)
+        if device.type == "cuda" and not math.isnan(p):
+            torch.compiler.reset()
+            works["compiled"] = work(torch.compile(partial(_broadcast, p=p), dynamic=False), sample)
+        seconds = fastest(works, device, rounds)
+        peers = {
+            f"× faster than {peer}": seconds[peer] * batch / sample / seconds["ours"] if peer in seconds else None
+            for peer in ("cdist", "compiled")
+        }
+        added, _ = peak_bytes(partial(work, layer, batch), partial(_work, layer, 32, 32, device, backward), device)
+        rows.append(
+            {
+                "case": name,
+                "ms": 1e3 * seconds["ours"],
+                **peers,
+                "in dense layers": seconds["ours"] / seconds["dense"],
+                "peak MB": added / 1e6,
+            }
+        )
+    return rows

@@ -1,0 +1,100 @@
+"""The float32 GPU back end: lays operands out and launches the Triton kernels. It has never run on a GPU."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ..normalised import MAX_WHOLE, distance_from, gain_from, scale_from
+from ..reference import CEILING, FLOOR, scatter, smooth_entries, smooth_slopes
+from . import kernels
+
+__all__ = [
+    "backward",
+    "bounds",
+    "contract",
+    "exponentials",
+    "forward",
+    "largest",
+    "scatter",
+    "smooth_entries",
+    "smooth_slopes",
+]
+
+ELEMENTWISE_TILE = {"ROWS": 8, "COLUMNS": 256}
+
+
+def _launch(kernel: Any, result: Tensor, *args: Any, **kwargs: Any) -> None:
+    """One program for each tile of `result`."""
+    rows, columns = result.shape
+    with torch.cuda.device_of(result):
+        kernel[lambda meta: (triton.cdiv(rows, meta["ROWS"]) * triton.cdiv(columns, meta["COLUMNS"]),)](
+            *args, rows=rows, columns=columns, **kwargs
+        )
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    return matrix.T.contiguous()
+
+
+def _exponent(exponent: float) -> tuple[float, int, int, bool]:
+    whole = int(exponent) if exponent.is_integer() and exponent <= MAX_WHOLE else 0
+    return exponent, whole, max(0, whole.bit_length() - 1), whole > 0
+
+
+def _largest(x_t: Tensor, weight_t: Tensor) -> tuple[Tensor, Tensor]:
+    peaks = x_t.new_empty(x_t.shape[1], weight_t.shape[1])
+    places = torch.empty_like(peaks, dtype=torch.int32)
+    _launch(kernels.largest, peaks, x_t, weight_t, peaks, places, depth=len(x_t))
+    return peaks, places
+
+
+def largest(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _largest(_transposed(x), _transposed(weight))
+
+
+def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    nearest, farthest = (lower.new_empty(len(lower), len(weight)) for _ in range(2))
+    _launch(kernels.bounds, nearest, *map(_transposed, (lower, upper, weight)), nearest, farthest, depth=lower.shape[1])
+    return nearest, farthest
+
+
+def forward(x: Tensor, weight: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x_t, weight_t = _transposed(x), _transposed(weight)
+    peak, places = _largest(x_t, weight_t)
+    total = torch.empty_like(peak)
+    _launch(kernels.sum_powers, total, x_t, weight_t, scale_from(peak), total, *_exponent(p), depth=len(x_t))
+    return distance_from(peak, total, p), peak, total, places.long()
+
+
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, p: float, peak: Tensor, total: Tensor, supports: Tensor
+) -> tuple[Tensor, Tensor]:
+    x, weight, scale, gain = x.contiguous(), weight.contiguous(), scale_from(peak), gain_from(grad, total, p)
+    grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
+    _launch(
+        kernels.sum_slopes,
+        grad_x,
+        x,
+        weight,
+        _transposed(scale),
+        _transposed(gain),
+        grad_x,
+        *_exponent(p - 1),
+        depth=len(weight),
+    )
+    _launch(kernels.sum_slopes, grad_weight, weight, x, scale, gain, grad_weight, *_exponent(p - 1), depth=len(x))
+    return grad_x, grad_weight
+
+
+def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    peaks, factors = torch.linalg.vector_norm(x, torch.inf, dim=1), x.new_empty(len(x), 2 * x.shape[1], dtype=dtype)
+    _launch(kernels.exponentials, x, x.contiguous(), peaks, factors, t, CEILING, FLOOR, **ELEMENTWISE_TILE)
+    return factors, abs(t) * peaks - CEILING
+
+
+def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
+    result = scale.new_empty(len(factors), factors.shape[1] // 2)
+    _launch(kernels.contract, result, factors, products.contiguous(), scale, result, **ELEMENTWISE_TILE)
+    return result
