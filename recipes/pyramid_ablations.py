@@ -40,21 +40,24 @@ STUDIES = {
     },
 }
 
-parser = argparse.ArgumentParser(
-    description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-)
-parser.add_argument("study", choices=STUDIES)
-parser.add_argument("--output", type=Path, default=Path("runs/pyramid-ablations"))
-parser.add_argument("--limit", default="10000", help="test images in the comparison")
-parser.add_argument("--severities", nargs="+", default=list("12345"), help="of the corruptions")
-args, training_flags = parser.parse_known_args()
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("--output", type=Path, default=Path("runs/pyramid-ablations"))
+    parser.add_argument("--limit", default="10000", help="test images in the comparison")
+    parser.add_argument("--severities", nargs="+", default=list("12345"), help="of the corruptions")
+    args, training_flags = parser.parse_known_args()
 
-for name, variant in STUDIES[args.study].items():
-    resume = ["--resume"] if (args.output / name / "args.yaml").exists() else []
-    place = ["--output", str(args.output), "--experiment", name]
-    if status := main(["train", "--preset", "pyramid-vit-cifar10", *place, *training_flags, *variant.split(), *resume]):
-        sys.exit(status)
+    for name, variant in STUDIES[args.study].items():
+        resume = ["--resume"] if (args.output / name / "args.yaml").exists() else []
+        place = ["--output", str(args.output), "--experiment", name]
+        if status := main(
+            ["train", "--preset", "pyramid-vit-cifar10", *place, *training_flags, *variant.split(), *resume]
+        ):
+            sys.exit(status)
 
-runs = [str(args.output / name) for name in STUDIES[args.study]]
-shift = ["--corrupt", "--limit", args.limit, "--severities", *args.severities]
-sys.exit(main(["compare", *runs, *shift, "--output", str(args.output / f"{args.study}-comparison")]))
+    runs = [str(args.output / name) for name in STUDIES[args.study]]
+    shift = ["--corrupt", "--limit", args.limit, "--severities", *args.severities]
+    sys.exit(main(["compare", *runs, *shift, "--output", str(args.output / f"{args.study}-comparison")]))

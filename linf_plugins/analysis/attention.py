@@ -1,6 +1,7 @@
 """Where a ViT's last block looks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -20,7 +21,8 @@ def attention(sample: Sample, images: Tensor) -> Tensor:
         raise ValueError(
             f"attention maps need a timm VisionTransformer, but {sample.subject.name} is a {type(vit).__name__}"
         )
-    layer, seen = vit.blocks[-1].attn, list[Tensor]()
+    layer: Any = vit.blocks[-1].attn
+    seen: list[Tensor] = []
     fused, layer.fused_attn = layer.fused_attn, False  # only the unfused path forms the weights
     try:
         with layer.attn_drop.register_forward_hook(lambda _layer, _inputs, weights: seen.append(weights.mean(1))):

@@ -23,7 +23,7 @@ def fourier_maps(samples: Sequence[Sample]) -> Figure:
     for row, sample in zip(rows, samples, strict=True):
         attacks = {"pixel": PyramidAttack(sample.model, (1,), (1,), 4 / 255), "pyramid": sample.pyramid()}
         totals = [
-            sum(spectrum(attack(images, labels) - images).sum(0) for images, labels in sample.batches())
+            torch.cat([spectrum(attack(images, labels) - images) for images, labels in sample.batches()]).sum(0)
             for attack in attacks.values()
         ]
         maps = torch.stack(totals)

@@ -31,6 +31,8 @@ class PyramidAttack(Attack):
     what each level added, before the clip to [0, 1], in pixel units and the shape of `images`.
     """
 
+    _normalization_applied: bool | None
+
     def __init__(
         self,
         model: nn.Module,

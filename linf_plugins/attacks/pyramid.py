@@ -1,4 +1,7 @@
-"""The pyramid perturbation (Herrmann et al., CVPR 2022): x' = clip(x + Σ m · clip(δ, ±ε)), with one δ for each block size."""
+"""The pyramid perturbation (Herrmann et al., CVPR 2022).
+
+x' = clip(x + Σ m · clip(δ, ±ε)), with one δ for each block size.
+"""
 
 import math
 from collections.abc import Callable, Sequence

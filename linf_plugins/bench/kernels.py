@@ -54,15 +54,15 @@ def check_kernels(device: torch.device) -> None:
             if not (error := float((ours - exact).abs().max() / exact.abs().max())) <= tolerance:
                 raise FloatingPointError(f"the kernel for {name} is off by {error:.1e} on {device}")
     lower, upper = x - 0.25, x + 0.25
-    ours = [
+    computed = [
         *linf_distance_bounds(lower.to(device), upper.to(device), weight.to(device)),
         lp_distance(x.to(device), weight.to(device)),
     ]
-    exact = [
+    rounded = [
         *linf_distance_bounds(lower.double(), upper.double(), weight.double()),
         lp_distance(x.double(), weight.double()),
     ]
-    if not all(torch.equal(a.cpu(), b.float()) for a, b in zip(ours, exact, strict=True)):
+    if not all(torch.equal(a.cpu(), b.float()) for a, b in zip(computed, rounded, strict=True)):
         raise FloatingPointError(f"the ℓ∞ kernels are not bit-exact on {device}")
 
 

@@ -25,7 +25,8 @@ def describe_machine(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     processor = name[1] if name else platform.processor() or platform.machine()
-    return f"{processor}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{processor}, {vectors}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def _seconds(work: Work, device: torch.device) -> float:
@@ -66,8 +67,9 @@ def _measure_alone(prepare: Callable[[], Work], warm_up: Callable[[], Work], thr
 
 
 def peak_bytes(prepare: Callable[[], Work], warm_up: Callable[[], Work], device: torch.device) -> tuple[int, int]:
-    """The peak memory that `prepare` and its work add, and the peak in all. `warm_up` is a tiny case that loads the libraries.
+    """The peak memory that `prepare` and its work add, and the peak in all.
 
+    `warm_up` is a tiny case that loads the libraries.
     On a CPU this is the resident memory of a fresh process, in which the allocator hands freed blocks back at once.
     """
     if device.type == "cuda":

@@ -13,7 +13,7 @@ from .rounding import TINY, UNIT, round_down, sum_error
 
 
 class Drift(NamedTuple):
-    """A layer's output, and a promise: move the image by r, and no computed output moves by more than slope · r + offset."""
+    """A layer's output. If the image moves by r, no computed output moves by more than slope · r + offset."""
 
     value: Tensor
     slope: float

@@ -1,6 +1,6 @@
 """Training augmentation: timm's, one image at a time, and cheap crops and flips, one batch at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,8 +27,8 @@ class Augmentation:
     train_crop_mode: str = "pad"
     crop_pad: int = 0
     pad_mode: str = "edge"
-    scale: Sequence[float] | None = None
-    ratio: Sequence[float] | None = None
+    scale: tuple[float, float] | None = None
+    ratio: tuple[float, float] | None = None
     hflip: float = 0.0
     vflip: float = 0.0
     color_jitter: float = 0.0
@@ -59,7 +59,7 @@ class Augmentation:
                 scale=self.scale,
                 ratio=self.ratio,
                 hflip=0.0,
-                color_jitter=self.color_jitter or None,
+                color_jitter=self.color_jitter or None,  # type: ignore[arg-type]
                 auto_augment=self.aa,
                 interpolation=self.train_interpolation,
                 mean=config["mean"],

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose
 
 from .augment import Augmentation, eval_transform
@@ -52,7 +52,7 @@ class _Prepare:
 
 
 @dataclass(frozen=True)
-class _Decoder:
+class _Decoder(Dataset):
     """A dataset whose keys are whole batches: a seed, or nothing, and positions among the items."""
 
     items: Any
@@ -74,7 +74,7 @@ def _decoded(items: Any, prepare: _Prepare, keys: list, workers: int) -> Iterato
     workers = workers if len(keys) > 2 else 0
     loader: DataLoader = DataLoader(
         _Decoder(items, prepare), None, sampler=keys, num_workers=workers, generator=torch.Generator()
-    )  # type: ignore[arg-type]
+    )
     for batch in loader:
         if isinstance(batch, ValueError):
             raise batch

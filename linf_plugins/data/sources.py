@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.error import URLError
 
 import numpy as np
@@ -65,7 +66,7 @@ class Source:
     def lacks_test_images(self) -> bool:
         return self._is_local and not idx.find(self._root) and not _find(self._root, _VALIDATION + _TEST)
 
-    def _open(self, names: Sequence[str], whole: bool = True, **stream: object) -> Split:
+    def _open(self, names: Sequence[str], whole: bool = True, **stream: Any) -> Split:
         if not self._is_local:
             return self._from_timm(names, **stream)
         root = self._root
@@ -79,19 +80,19 @@ class Source:
             raise ValueError(f"{root} has no folder named {names[0]} with class folders in it")
         return folders.read(root)
 
-    def _from_timm(self, names: Sequence[str], **stream: object) -> Split:
+    def _from_timm(self, names: Sequence[str], **stream: Any) -> Split:
         if not self.data_dir and str(self.dataset).lower().startswith(("torch/", "wds/")):
             raise ValueError(f"--dataset {self.dataset} needs a --data-dir to keep its files in")
         errors = []
         for name in [name for name in names if name in ("train", "validation", "test")] or names[:1]:
             try:
                 items = create_dataset(
-                    self.dataset,
+                    str(self.dataset),
                     self.data_dir,
                     name,
                     search_split=False,
                     download=self.download,
-                    input_img_mode=None,
+                    input_img_mode=None,  # type: ignore[arg-type]
                     **stream,
                 )
                 break

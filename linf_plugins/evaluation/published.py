@@ -89,7 +89,7 @@ def _read(path: Path) -> Iterator[dict[str, Any]]:
 
 def published_figures(dataset: str, eps: float, files: Sequence[Path] = ()) -> list[dict[str, Any]]:
     """Those for the same data and radius. 0.031 counts as 8/255."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for path in (BUILT_IN, *files):
         try:
             rows += _read(path)

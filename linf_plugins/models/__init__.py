@@ -6,7 +6,9 @@ from .discrete_vit import VQEncoder
 from .linf_dist import TAG_RADII, DistanceNet, HybridNet
 from .normalized import Normalized, with_normalization
 
-__all__ = ["TAG_RADII",     "ChainNet",
+__all__ = [
+    "TAG_RADII",
+    "ChainNet",
     "DistanceNet",
     "GroupSortNet",
     "HybridNet",

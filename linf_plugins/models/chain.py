@@ -92,7 +92,8 @@ class ChainNet(nn.Module):
     def _run_blocks(self, x: Tensor, count: int, **relaxation: Any) -> list[Tensor]:
         self.check_shape(x)
         outputs = [self.flatten(self.normalize(x))]
-        for first, *rest in self.blocks[:count]:  # type: ignore[misc]
+        for block in self.blocks[:count]:
+            first, *rest = block.children()
             # Only the first layer is recomputed: a second pass would move the running means twice.
             x = (
                 checkpoint(first, outputs[-1], **relaxation)
@@ -107,7 +108,7 @@ class ChainNet(nn.Module):
     def forward_intermediates(
         self,
         x: Tensor,
-        indices: int | Sequence[int] | None = None,
+        indices: int | list[int] | None = None,
         norm: bool = False,
         stop_early: bool = False,
         output_fmt: str = "NCHW",
@@ -122,7 +123,7 @@ class ChainNet(nn.Module):
         return maps if intermediates_only else (outputs[-1], maps)
 
     def prune_intermediate_layers(
-        self, indices: int | Sequence[int] = 1, prune_norm: bool = False, prune_head: bool = True
+        self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
         taken, last = feature_take_indices(len(self.blocks), indices)
         self.blocks = self.blocks[: last + 1]

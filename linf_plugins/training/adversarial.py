@@ -49,7 +49,7 @@ class AdversarialTask(Task):
         self.statistics = DualStatistics(self.model)
         self.shares_clean_pass = matched and pyramid.steps > 0
 
-    def compile(self, backend: str = "inductor", mode: str | None = None, **kwargs: Any) -> nn.Module:
+    def compile(self, backend: str = "inductor", mode: str | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
         self.shares_clean_pass = False  # a compiled backward reuses its saved tensors' memory, so cannot run twice
         if backend == "inductor":  # its own random numbers need not agree between the attack's graph and the others
             kwargs["options"] = {"fallback_random": True}
@@ -102,7 +102,7 @@ class AdversarialTask(Task):
 
 
 class UniversalTask(AdversarialTask):
-    """One pyramid for all images, which climbs the adversarial pass's own gradient (Chiang et al., arXiv 2312.16339)."""
+    """One pyramid for all images, which climbs the step's own gradient (Chiang et al., arXiv 2312.16339)."""
 
     def __init__(self, module: nn.Module, pyramid: Pyramid, input_size: tuple[int, ...], **kwargs: Any) -> None:
         super().__init__(module, pyramid, **kwargs)

@@ -25,7 +25,8 @@ def _statistics(split: Split, channels: int) -> tuple[list[float], list[float]]:
     """A mean for each channel, and one std for all, so that the ℓ∞ ball keeps its shape."""
     images = (image.convert("L" if channels == 1 else "RGB") for image in split.examples(1024))
     moments = [
-        (pixels.mean((0, 1)), (pixels**2).mean((0, 1))) for pixels in (np.atleast_3d(image) / 255 for image in images)
+        (pixels.mean((0, 1)), (pixels**2).mean((0, 1)))
+        for pixels in (np.atleast_3d(np.asarray(image)) / 255 for image in images)
     ]
     mean, square = np.mean(moments, 0)
     return mean.round(4).tolist(), [max(0.01, round(float(np.sqrt(np.abs(square - mean**2).mean())), 4))]
@@ -65,7 +66,7 @@ def fit_to_data(settings: Settings, train: Split, shard: Shard) -> Settings:
 
 def build_model(settings: Settings, load_weights: bool) -> Any:
     certified, size = bool(family_defaults(settings.model)), settings.input_size
-    kwargs = {
+    kwargs: dict[str, Any] = {
         "pretrained": settings.pretrained and load_weights,
         "checkpoint_path": settings.initial_checkpoint if load_weights else None,
         "num_classes": settings.num_classes,
@@ -173,7 +174,9 @@ def build_stepper(
         "betas": settings.opt_betas and tuple(settings.opt_betas),
         "layer_decay": settings.layer_decay,
     }
-    kwargs = {key: value for key, value in given.items() if value is not None} | (settings.opt_kwargs or {})
+    kwargs: dict[str, Any] = {key: value for key, value in given.items() if value is not None} | (
+        settings.opt_kwargs or {}
+    )
     if isinstance(model, ChainNet) and settings.opt.lower() in ("adam", "adamw"):
         kwargs.setdefault("fused", True)  # at p = ∞ the unfused optimiser takes longer than the layers
     try:

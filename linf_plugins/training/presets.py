@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
             raise yaml.YAMLError(f"{twice[0]} is set twice")
         return super().construct_mapping(node, deep)
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):  # a few lines of aliases can stand for gigabytes
             raise yaml.YAMLError("aliases are not supported")
         return super().compose_node(parent, index)

@@ -61,7 +61,7 @@ def learning_rates(
         warmup_lr=settings.warmup_lr,
         min_lr=settings.min_lr,
         decay_epochs=decay if decay < 1 and settings.sched != "step" else decay * steps_per_epoch,
-        decay_milestones=[epoch * steps_per_epoch - hold for epoch in settings.decay_milestones or (90, 180, 270)],
+        decay_milestones=[int(epoch * steps_per_epoch) - hold for epoch in settings.decay_milestones or (90, 180, 270)],
         decay_rate=settings.decay_rate,
     )
     return lambda step: scheduler.step(max(min(step, warmup), step - hold))

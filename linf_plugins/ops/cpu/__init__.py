@@ -21,7 +21,7 @@ _SPARSE_FROM = 24
 
 def _threads() -> int:
     wanted = torch.get_num_threads()
-    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
     numba.set_num_threads(threads)
     if torch.get_num_threads() != wanted:  # starting Numba's pool resets the OpenMP runtime it shares with torch
         torch.set_num_threads(wanted)

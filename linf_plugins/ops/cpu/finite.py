@@ -6,12 +6,11 @@ of 2 × 2 entries sweep every input. Elsewhere the supported chunks are listed a
 
 import numpy as np
 from numba import prange
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from .power import Power, slope, term
 from .target import CHUNKS, LANES, LINE, ROWS, Matrix, inline, kernel, routine
 from .tiling import rectangle, share
-from .vectors import Lanes, count_ones, item, join, lane_sum, load, splat, split, store
+from .vectors import Lanes, count_ones, item, join, lane_sum, load, splat, split, store, trailing_zeros
 
 _DENSE_ABOVE = 0.55
 _LIST_SIZE = ROWS * LINE * CHUNKS + 8
@@ -94,15 +93,15 @@ def _gradient_dense(
 @routine
 def _list_support(support: Matrix, chunks: int, top: int, left: int, listed: Matrix) -> int:
     """List a block's supported chunks, and count them. The count is −1 where the dense route is faster."""
-    count = 0
+    count, exists = 0, np.int64(~np.uint64(0) >> np.uint64(CHUNKS - chunks))
     for b in range(top, top + ROWS):
         for o in range(left, left + LINE):
-            count += count_ones(item(support, b, o))
+            count += count_ones(item(support, b, o) & exists)
     if count > _DENSE_ABOVE * ROWS * LINE * chunks:
         return -1
     end = 0
     for entry in range(ROWS * LINE):
-        word = item(support, top + entry % ROWS, left + entry // ROWS)
+        word = item(support, top + entry % ROWS, left + entry // ROWS) & exists
         at, end = end, end + count_ones(word)
         while at < end:
             for n in range(4):  # overshoots, to spare a branch for each bit; the next entry overwrites the excess

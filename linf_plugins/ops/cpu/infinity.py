@@ -12,7 +12,6 @@ A place is ±(i + 1), signed like x − w, or 0 where the result is 0. All value
 
 import numpy as np
 from numba import prange
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from .target import LINE, STRIP, Matrix, inline, kernel, routine
 from .tiling import copy_transposed, pack, share
@@ -28,11 +27,15 @@ from .vectors import (
     prefetch,
     splat,
     store,
+    trailing_zeros,
     where,
 )
 
 Extremes = tuple[Matrix, Matrix, Matrix]
-"""For row r's highs (2r) and negated lows (2r + 1): a count and then the places, the values, and thresholds[side, r]."""
+"""Places (after their count) and values, in row 2r for r's highs and 2r + 1 for its lows.
+
+Then thresholds[side, r]: no unlisted high, and no unlisted negated low, exceeds it.
+"""
 
 _BISECTIONS = 12
 _AHEAD = 4
@@ -199,7 +202,7 @@ def scatter(grad: Matrix, places: Matrix, grad_x: Matrix, grad_weight: Matrix) -
         for o in range(grad.shape[1]):
             _add_at(grad_x, b, item(places, b, o), item(grad, b, o))
     for strip in prange(-(-len(grad_weight) // LINE)):
-        left = np.int64(strip) * LINE
+        left = int(np.int64(strip)) * LINE
         right = min(left + LINE, len(grad_weight))
         for o in range(left, right):
             grad_weight[o] = 0

@@ -5,18 +5,18 @@ processor's floating-point mode is left alone.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros
 
 from .target import inline
-from .vectors import MAGNITUDE, SIGN, Lanes, as_bits, as_floats, maximum, to_floats
+from .vectors import MAGNITUDE, SIGN, Lanes, as_bits, as_floats, leading_zeros, maximum, to_floats
 
 Power = tuple[int | float, float]
 """p and the cutoff. Kernels are compiled apart for an int p, which is taken by squaring, and a float p."""
 
 
-def _fit(function: np.ufunc, degree: int, low: float, high: float) -> tuple[np.float32, ...]:
+def _fit(function: Callable, degree: int, low: float, high: float) -> tuple[np.float32, ...]:
     fit = np.polynomial.Chebyshev.interpolate(function, degree, domain=[low, high])
     return tuple(fit.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32))
 

@@ -8,7 +8,7 @@ from numba.core.codegen import get_host_cpu_features
 Matrix = Any
 """Annotates a C-contiguous 2-d NumPy array inside a kernel."""
 
-_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features())
+_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features())  # type: ignore[attr-defined]
 
 ROWS = 4
 """Batch rows in a register tile."""
@@ -24,7 +24,12 @@ CHUNKS = 64
 """The most chunks in a row: one bit each in an entry's support."""
 
 # `_nrt=False` keeps reference counting out of the inner loops; such functions cannot allocate.
-_INTERNAL = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inline = numba.njit(forceinline=True, **_INTERNAL)
-routine = numba.njit(**_INTERNAL)
-kernel = numba.njit(cache=True, nogil=True, parallel=True, error_model="numpy")
+_INTERNAL: dict[str, Any] = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+inline: Any = numba.njit(forceinline=True, **_INTERNAL)
+routine: Any = numba.njit(**_INTERNAL)
+kernel: Any = numba.njit(cache=True, nogil=True, parallel=True, error_model="numpy")

@@ -12,7 +12,7 @@ def share(size: int, unit: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @inline
-def rectangle(rows: int, outputs: int, width: int, thread: int, threads: int) -> tuple[int, int, int, int]:
+def rectangle(rows: int, outputs: int, width: int, thread: int, threads: int) -> tuple[int, ...]:
     """A thread's rows and outputs. Sharing out the outputs packs each panel once, where there are enough."""
     panels = outputs // width
     if panels % threads == 0 or panels >= 4 * threads:

@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.cpython.unsafe import numbers
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 Lanes = Any
@@ -21,7 +22,7 @@ MAGNITUDE = 0x7FFFFFFF
 SIGN = -0x80000000
 
 _I32 = ir.IntType(32)
-_intrinsic = intrinsic(prefer_literal=True)
+_intrinsic: Callable[[Any], Any] = intrinsic(prefer_literal=True)
 
 
 class Vector(types.Type):
@@ -269,6 +270,8 @@ def maximum(_: Any, left: Any, right: Any) -> Any:
     return left(left, right), emit
 
 
+leading_zeros: Any = numbers.leading_zeros
+trailing_zeros: Any = numbers.trailing_zeros
 lane_sum = _reduction(_add)
 lane_maximum = _reduction(_larger)
 

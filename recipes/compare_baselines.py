@@ -1,0 +1,52 @@
+"""Train ℓ∞-dist nets and the paper's baselines on Fashion-MNIST at an equal budget, and compare them.
+
+python recipes/compare_baselines.py --data-dir FASHION_MNIST [--epochs 8] [any flag of linf compare]
+
+The budget is the same epochs, batch size and width. Running the script again resumes it.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from linf_plugins.cli import main
+
+MODELS = {
+    "linf-dist": "--model linf_dist_tiny",
+    "linf-dist-hybrid": "--model linf_dist_hybrid_tiny",
+    "relu-ibp": "--model relu_mlp_tiny",
+    "relu-crown-ibp": "--model relu_mlp_tiny --loss crown-ibp",
+    "groupsort": "--model groupsort_mlp_tiny",
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--data-dir", help="by default the sample inside the package")
+    parser.add_argument("--epochs", default="8")
+    parser.add_argument("--width", default="1024")
+    parser.add_argument("--output", type=Path, default=Path("runs/baselines"))
+    args, comparison_flags = parser.parse_known_args()
+    budget = ["--epochs", args.epochs, "--batch-size", "256", "--model-kwargs", f"width={args.width}"]
+    data = ["--data-dir", args.data_dir] if args.data_dir else []
+
+    for name, model in MODELS.items():
+        resume = ["--resume"] if (args.output / name / "args.yaml").exists() else []
+        place = ["--output", str(args.output), "--experiment", name]
+        if status := main(["train", *model.split(), *budget, *data, *place, *resume]):
+            sys.exit(status)
+    runs = [str(args.output / name) for name in MODELS]
+    sys.exit(
+        main(
+            [
+                "compare",
+                *runs,
+                "--published",
+                "fashion-mnist",
+                "--output",
+                str(args.output / "comparison"),
+                *comparison_flags,
+            ]
+        )
+    )

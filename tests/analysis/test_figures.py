@@ -1,0 +1,55 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, error_of, linf
+
+from linf_plugins import analysis
+from linf_plugins.analysis.attention import attention
+from linf_plugins.analysis.frequency import NOISE_RMS, band_noise, spectrum
+from linf_plugins.cli.plot import sample_of
+from linf_plugins.evaluation import Protocol, Suite, load_subject
+
+
+def sample(run):
+    return sample_of(load_subject(str(run), torch.device("cpu")), Suite(Protocol()))
+
+
+@pytest.mark.parametrize("figure", ["radius", "training", "pyramid", "attention", "fourier", "noise"])
+def test_every_figure_in_every_format(figure, distance_run, vit_run):
+    models = {"radius": [distance_run], "pyramid": [vit_run], "attention": [vit_run]}.get(
+        figure, [distance_run, vit_run]
+    )
+    assert linf("plot", figure, *models, "--limit 8 -o f.png f.svg f.PDF") == 0
+    assert [Path(name).read_bytes()[:4] for name in ("f.png", "f.svg", "f.PDF")] == [b"\x89PNG", b"<?xm", b"%PDF"]
+
+
+def test_unsuitable_requests_are_named(distance_run, vit_run, capsys):
+    assert "no certificates" in error_of(capsys, "plot radius", vit_run)
+    assert "VisionTransformer" in error_of(capsys, "plot attention", distance_run)
+    assert "png, svg, pdf" in error_of(capsys, "plot noise", vit_run, "-o f.gif")
+
+
+def test_the_radius_curve_passes_through_the_measured_accuracies(distance_run):
+    shown = sample(distance_run)
+    results, curve = shown.subject.run.results(), analysis.radius_curves([shown], 0.1).axes[0].lines[0].get_data()
+    assert np.interp([0, 0.1], *curve) == pytest.approx([results["clean"], results["certified"]], abs=2.3)  # one image
+
+
+@torch.no_grad()
+def test_attention_is_the_class_tokens(vit_run):
+    shown = sample(vit_run)
+    vit, (images, _) = shown.subject.bare, shown.first(2)
+    tokens = vit.blocks[0].norm1(vit._pos_embed(vit.patch_embed(shown.model.normalize(images))))
+    query, key, _ = vit.blocks[0].attn.qkv(tokens).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+    expected = (query @ key.mT / 8**0.5).softmax(-1).mean(1)[:, 0, 1:].reshape(2, 2, 2)
+    assert_same(attention(shown, images), expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("low_pass", [True, False])
+def test_noise_has_its_power_and_its_band(low_pass):
+    noise = band_noise(torch.zeros(2, 3, 16, 16), 0.25, low_pass, torch.Generator().manual_seed(0))
+    heat = spectrum(noise)
+    assert noise.square().mean().sqrt() == pytest.approx(NOISE_RMS)
+    assert heat[:, 6:11, 6:11].sum() / heat.sum() == pytest.approx(low_pass, abs=1e-4)

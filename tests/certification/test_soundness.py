@@ -1,0 +1,218 @@
+import itertools
+import math
+
+import pytest
+import timm
+import torch
+from helpers import CERTIFIABLE, assert_same, scrambled
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from linf_plugins import certified_radius, certify, with_normalization
+from linf_plugins.certification import Interval, intervals, propagate
+from linf_plugins.certification.margins import margin_bounds
+from linf_plugins.layers import ClassSubset, Dense, Distance, DistanceHead, GroupSort, MeanShift, Normalize, UnitDense
+
+each_family = pytest.mark.parametrize("name", CERTIFIABLE)
+CORNERS = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=4))).reshape(16, 1, 2, 2)
+seeds = st.integers(0, 10_000)
+
+
+def within(image, radius):
+    """Every corner of the ball, as an attack would round it, and points inside, where |x − w| is smallest."""
+    return (image + radius * torch.cat([CORNERS, 2 * torch.rand(48, 1, 2, 2) - 1])).clamp(0, 1)
+
+
+@each_family
+@given(seed=seeds, eps=st.sampled_from([0, 1e-7, 1e-3, 0.1, 1]))
+def test_bounds_contain_every_reachable_logit_and_margin(name, seed, eps):
+    torch.manual_seed(seed)
+    model, image, leader = scrambled(name, mean=0.3, std=0.3), torch.rand(1, 1, 2, 2), torch.tensor([1])
+    box, logits = Interval.around(image, eps), model(within(image, eps))
+    lower, upper = propagate(model, box)
+    assert ((lower <= logits) & (logits <= upper)).all()
+    assert (
+        margin_bounds(intervals.provable_layers(model), box, leader) <= logits[:, 1:2].double() - logits.double()
+    ).all()
+
+
+@each_family
+def test_a_point_has_tight_bounds(name):
+    model, images = scrambled(name), torch.rand(5, 1, 2, 2)
+    slack = 0 if name == "linf_dist_tiny" else 1e-4
+    for bound in propagate(model, Interval.around(images, 0)):
+        assert_same(bound, model(images), rtol=0, atol=slack)
+
+
+LAYERS = [
+    ClassSubset([2, 0]),
+    Dense(4, 3),
+    Distance(4, 1),
+    DistanceHead(4, 1),
+    GroupSort(),
+    MeanShift(4),
+    Normalize(0.2, 0.3, 1),
+]
+LAYERS += [UnitDense(4, 3), nn.Flatten(), nn.ReLU(), nn.Tanh()]
+
+
+def test_every_rule_is_tested():
+    assert {type(layer) for layer in LAYERS} == set(intervals.RULES)
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
+@torch.no_grad()
+def test_each_rule_is_sound_and_attained(layer):
+    for tensor in layer.eval().state_dict().values():
+        if tensor.is_floating_point():
+            tensor.normal_()
+    centre = torch.randn(1, 4)
+    box, points = Interval(centre - 0.3, centre + 0.3), centre + 0.3 * CORNERS.flatten(1)
+    if isinstance(layer, Distance):
+        points = torch.cat([points, layer.weight.clamp(*box)])
+    outputs = layer(points).reshape(len(points), -1)
+    lower, upper = (bound.flatten() for bound in propagate(layer, box))
+    assert (lower <= outputs).all() and (outputs <= upper).all()
+    assert_same((lower, upper), tuple(outputs.aminmax(dim=0)), rtol=0, atol=3e-6)
+
+
+@each_family
+@given(seed=seeds)
+def test_no_point_at_the_edge_of_a_claimed_radius_changes_the_prediction(name, seed):
+    torch.manual_seed(seed)
+    model, image = scrambled(name, std=0.3), torch.rand(1, 1, 2, 2)
+    prediction = model(image).argmax(1)
+    for radius in (certify(model, image, prediction, 0.01).radius, certified_radius(model, image, 1e-8)):
+        assert (model(within(image, radius)).argmax(1) == prediction).all()
+
+
+@torch.no_grad()
+def two_centres(first, second, std, bias=0.0):
+    """The nearer centre wins, so half the margin is the true radius, and rounding decides what happens at it."""
+    model = timm.create_model("linf_dist_tiny", depth=1, img_size=1, num_classes=2, mean=0, std=std).eval()
+    model.head.weight.copy_(torch.tensor([[first], [second]]) / std)
+    model.head.bias.fill_(bias)
+    return model
+
+
+def test_rounding_breaks_half_the_margin_but_not_the_proof():
+    naive_failures = 0
+    for std, bias in itertools.product((0.25, 0.3081, 1.7), (0, 3, 1000)):
+        model, images = two_centres(0.0, 1.0, std, bias), 0.55 + 0.4 * torch.rand(2000, 1, 1, 1)
+        ones, logits = torch.ones(2000, dtype=torch.long), model(images)
+        half_margin = ((logits[:, 1] - logits[:, 0]) / 2 * std).view_as(images)
+        naive_failures += (model(images - half_margin).argmax(1) != 1).sum()
+        for radius in (certify(model, images, ones, 0).radius, certified_radius(model, images, 1e-8)):
+            assert (model(images - radius.view_as(images)).argmax(1) == 1).all()
+            assert (radius > images.flatten() - 0.5 - 1e-3).all()
+    assert naive_failures > 1000
+
+
+def test_certified_at_the_very_edge_is_never_wrong():
+    model, eps = two_centres(0.0, 1.0, 0.3081, bias=3), 0.1
+    images = (0.6 + 2**-24 * torch.arange(-50, 50)).reshape(-1, 1, 1, 1)
+    proof = certify(model, images, torch.ones(100, dtype=torch.long), eps)
+    assert 30 < proof.certified.sum() < 50
+    assert (model(images - eps).argmax(1)[proof.certified] == 1).all()
+    assert (proof.radius[proof.certified].double() >= eps).all()
+
+
+def test_radius_is_half_the_margin_in_pixel_units():
+    model, image = two_centres(0.0, 1.0, std=0.25), torch.full((1, 1, 1, 1), 0.475)  # the margin is 0.2
+    proof = certify(model, image, torch.tensor([0]), 0.1)
+    assert 0.02499 < proof.radius < 0.025 and not proof.certified
+
+
+def test_intervals_raise_the_radius_to_eps():
+    model, image = two_centres(0.6, -0.8, std=1), torch.full((1, 1, 1, 1), 0.05)  # no pixel lies below 0
+    assert certify(model, image, torch.tensor([0]), 0).radius < 0.15
+    assert certify(model, image, torch.tensor([0]), 0.5).radius == 0.5
+
+
+def test_wrong_tied_and_nan_predictions_are_not_certified():
+    model = two_centres(0.0, 1.0, std=1)
+    images = torch.tensor([0.1, 0.1, 0.5]).reshape(3, 1, 1, 1)
+    proof = certify(model, images, torch.tensor([0, 1, 0]), 0)
+    assert proof.certified.tolist() == [True, False, False] and proof.radius[1] > 0.39 and proof.radius[2] == 0
+    model.head.weight.data[1] = math.nan
+    for label in (0, 1):
+        proof = certify(model, images, torch.full((3,), label), 0)
+        assert not proof.certified.any() and not proof.radius.any()
+
+
+@given(eps=st.floats(0, 1), seed=seeds)
+def test_the_box_holds_what_float32_attacks_reach(eps, seed):
+    images = torch.rand(50, 1, 1, 1, generator=torch.Generator().manual_seed(seed)) ** 4
+    lower, upper = Interval.around(images, eps)
+    for reach in (images, images.double()):
+        assert (lower <= (reach - eps).clamp(0, 1)).all() and ((reach + eps).clamp(0, 1) <= upper).all()
+    assert (upper - lower).max() <= 2 * eps + 1e-6
+
+
+@each_family
+def test_autocast_low_precision_products_and_inference_mode_change_no_proof(name):
+    model, images = scrambled(name), torch.rand(30, 1, 2, 2)
+    labels = model(images).argmax(1)
+    plain = certify(model, images, labels, 0.002)
+    assert plain.certified.any()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"), torch.inference_mode():
+            assert_same(certify(with_normalization(model), images, labels, 0.002), plain)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@each_family
+def test_a_subset_of_classes_and_an_empty_batch(name):
+    model, images = nn.Sequential(scrambled(name), ClassSubset([2, 1])).eval(), torch.rand(8, 1, 2, 2)
+    prediction, radius = model(images).argmax(1), certified_radius(model, images)
+    assert radius.all()
+    assert all(
+        (model(within(*pair)).argmax(1) == label).all() for *pair, label in zip(images, radius, prediction, strict=True)
+    )
+    assert certify(model, images[:0], prediction[:0], 0.1).radius.shape == (0,)
+
+
+class Doubled(MeanShift):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.train(), "training mode"),
+        (lambda model: model.blocks[0][1].train(), "training mode"),
+        (lambda model: model.blocks[0].append(nn.GELU().eval()), "GELU"),
+        (lambda model: model.blocks[0].append(Doubled(8).eval()), "Doubled"),
+        (lambda model: setattr(model, "__class__", type("Subclass", (type(model),), {})), "Subclass"),
+        (lambda model: model.head.register_forward_hook(lambda *_: None), "hooks"),
+        (lambda model: model.blocks[0].register_forward_hook(lambda *_: None), "hooks"),
+        (lambda model: model.half(), "float16"),
+    ],
+)
+def test_models_without_a_proof_are_refused(change, message):
+    change(model := scrambled("linf_dist_tiny"))
+    with pytest.raises(ValueError, match=message):
+        certify(model, torch.rand(1, 1, 2, 2), torch.tensor([0]), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "eps", "message"),
+    [
+        (4 * CORNERS - 2, [0] * 16, 0.1, r"\[0, 1\]"),
+        (255 * CORNERS.abs(), [0] * 16, 0.1, r"\[0, 1\]"),
+        (CORNERS.abs().byte(), [0] * 16, 0.1, r"\[0, 1\]"),
+        (CORNERS * math.nan, [0] * 16, 0.1, r"\[0, 1\]"),
+        (CORNERS.abs().reshape(16, 1, 1, 4), [0] * 16, 0.1, "shape"),
+        (CORNERS.abs(), [0], 0.1, "each of 16 images"),
+        (CORNERS.abs(), [3] * 16, 0.1, "0 to 2"),
+        (CORNERS.abs(), [0] * 16, 8, "8 / 255"),
+        (CORNERS.abs(), [0] * 16, math.nan, "eps"),
+    ],
+)
+def test_bad_input_is_refused(images, labels, eps, message):
+    with pytest.raises(ValueError, match=message):
+        certify(scrambled("linf_dist_tiny"), images, labels, eps)

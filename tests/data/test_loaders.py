@@ -1,0 +1,51 @@
+import pytest
+import torch
+from helpers import assert_same
+from torch.nn import functional as F
+
+from linf_plugins.data import Augmentation, Shard, Source, TrainLoader, eval_batches
+
+CONFIG = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear", "mean": (0.5,), "std": (0.5,)}
+
+
+@pytest.fixture
+def train(small_data):
+    return Source(str(small_data)).for_training(None, None, 4, 0)[0]
+
+
+@pytest.mark.parametrize(("mode", "padding"), [("edge", "replicate"), ("zeros", "constant")])
+def test_crops_and_flips_are_every_window_of_the_padded_image(mode, padding):
+    image = torch.rand(1, 1, 8, 8)
+    padded = F.pad(image, [1] * 4, padding)[0]
+    windows = [padded[:, top : top + 8, left : left + 8] for top in range(3) for left in range(3)]
+    crops = Augmentation(crop_pad=1, pad_mode=mode, hflip=0.5).on_batch(image.expand(500, -1, -1, -1), CONFIG)
+    assert_same(crops.unique(dim=0), torch.stack(windows + [window.flip(2) for window in windows]).unique(dim=0))
+
+
+def test_a_crop_pct_trains_on_random_windows_and_tests_on_the_centre(train):
+    config = CONFIG | {"input_size": (1, 6, 6), "crop_pct": 0.75}
+    whole, centre = (next(eval_batches(train, size, 128))[0] for size in (CONFIG, config))
+    assert_same(centre, whole[..., 1:7, 1:7])
+    windows = whole.unfold(2, 6, 1).unfold(3, 6, 1).reshape(-1, 36)
+    crops = next(TrainLoader(train, config, Augmentation(), 128).epoch(0))[0].flatten(1)
+    assert len(((crops[:, None] == windows).all(-1).nonzero()[:, 1] % 9).unique()) == 9
+
+
+@pytest.mark.parametrize(
+    "augmentation",
+    [
+        Augmentation(crop_pad=2, hflip=0.5),
+        Augmentation(aa="rand-m9-n2", reprob=1),
+        Augmentation("rrc", color_jitter=0.4),
+    ],
+)
+def test_batches_depend_only_on_their_place(train, augmentation):
+    whole = list(TrainLoader(train, CONFIG, augmentation, 16).epoch(1))
+    assert_same(list(TrainLoader(train, CONFIG, augmentation, 16, workers=1).epoch(1, start=3)), whole[3:])
+    assert not torch.equal(next(TrainLoader(train, CONFIG, augmentation, 16).epoch(2))[0], whole[0][0])
+    assert all(images.shape == (16, 1, 8, 8) and 0 <= images.min() <= images.max() <= 1 for images, _ in whole)
+
+
+def test_shards_split_the_joint_batch(train):
+    halves = [next(TrainLoader(train, CONFIG, Augmentation(), 8, shard=Shard(rank, 2)).epoch(0))[0] for rank in (0, 1)]
+    assert_same(torch.cat(halves), next(TrainLoader(train, CONFIG, Augmentation(), 16).epoch(0))[0])

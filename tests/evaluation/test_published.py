@@ -1,0 +1,48 @@
+import pytest
+
+from linf_plugins.evaluation.published import guess_dataset, published_figures
+
+HEADER = "method,dataset,eps,clean,certified,source\n"
+
+
+def test_only_the_same_data_and_radius():
+    assert [row["certified"] for row in published_figures("Fashion-MNIST", 0.1)] == [79.23]
+    assert [row["certified"] for row in published_figures("mnist", 0.1)] == [97.95, 98.14]
+    assert [guess_dataset("data/FashionMNIST", None), guess_dataset("data", "torch/cifar100")] == [
+        "fashionmnist",
+        "cifar100",
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + "Ours,SVHN,8/255,,40.5,A paper\n",
+        "\ufeffMethod; Dataset; Epsilon; Clean (%); Certified (%); "
+        "Source;\r\n\r\nOurs ;svhn;0,031;n/a;40,5 %;A paper;\r\n;;;;;\r\n",
+        "Results, 2026\n\nsource\tcertified\tnotes\teps\tdataset\tmodel\nA paper\t40.5\tgood\t0.0314\tSVHN\tOurs",
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text):
+    (path := tmp_path / "own.csv").write_bytes(text.encode())
+    (row,) = published_figures("svhn", 8 / 255, [path])
+    assert (row["model"], row["certified"], row["source"], "clean" in row) == ("Ours", 40.5, "A paper", False)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (HEADER + "Ours,svhn,8,,40,A paper", "line 2: eps is '8'"),
+        (HEADER + "Ours,svhn,0.1,,0.4,A paper", "look like fractions"),
+        (HEADER + "Ours,svhn,0.1,,forty,A paper", "certified is 'forty'"),
+        (HEADER + "Ours,svhn,0.1,,40,", "source is empty"),
+        (HEADER + "Ours,svhn,0.1,,40,5,A paper", "more cells"),
+        ("a,b\n1,2", "no header"),
+        (HEADER + "Müller,svhn,0.1,,40,A paper", "UTF-8"),
+        pytest.param("x" * 2**21, "1 MiB", id="large"),
+    ],
+)
+def test_faults_are_named(tmp_path, content, message):
+    (path := tmp_path / "own.csv").write_text(content, "cp1252")
+    with pytest.raises(ValueError, match=f"own.csv.*{message}"):
+        published_figures("svhn", 0.1, [path])

@@ -1,0 +1,75 @@
+import gzip
+import struct
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+
+from linf_plugins.cli import main
+
+CERTIFIABLE = ["linf_dist_tiny", "linf_dist_hybrid_tiny", "relu_mlp_tiny", "groupsort_mlp_tiny"]
+
+
+def words(*parts):
+    """Strings are split at spaces, and paths are kept whole."""
+    return [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+
+
+def linf(*parts):
+    return main(words(*parts))
+
+
+def error_of(capsys, *parts):
+    """The one line that a refused command prints."""
+    capsys.readouterr()
+    assert linf(*parts) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def toy_images(count, classes=3, side=8, seed=0):
+    labels = np.arange(count) % classes
+    patterns = np.random.default_rng(99).uniform(40, 215, (classes, side, side))
+    noise = np.random.default_rng(seed).normal(0, 30, (count, side, side))
+    return (patterns[labels] + noise).clip(0, 255).astype(np.uint8), labels.astype(np.uint8)
+
+
+def write_idx(folder, zipped=False, **kwargs):
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed, (split, count) in enumerate((("train", 128), ("t10k", 45))):
+        for kind, array in zip(("images", "labels"), toy_images(count, seed=seed, **kwargs), strict=True):
+            content = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.tobytes()
+            name = f"{split}-{kind}-idx{array.ndim}-ubyte{'.gz' * zipped}"
+            (folder / name).write_bytes(gzip.compress(content) if zipped else content)
+    return folder
+
+
+def write_folders(folder, names=("ant", "bee", "cat"), count=12, seed=0):
+    for n, (pixels, label) in enumerate(zip(*toy_images(count, len(names), seed=seed), strict=True)):
+        (folder / names[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / names[label] / f"{n}.png")
+    return folder
+
+
+@torch.no_grad()
+def scrambled(name, **kwargs):
+    """Identity init, zero biases and zero running means would hide a skipped branch."""
+    model = timm.create_model(name, **{"in_chans": 1, "img_size": 2, "width": 8, "num_classes": 3, **kwargs})
+    for key, tensor in model.state_dict().items():
+        if not key.startswith("normalize"):
+            tensor.normal_()
+    return model.eval()
+
+
+def tiny_vit(**kwargs):
+    shape = {"img_size": 8, "patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 2, "num_classes": 5}
+    return timm.create_model("vit_tiny_patch16_224", **shape | kwargs)
+
+
+def tiny_resnet():
+    return timm.create_model("test_resnet", num_classes=5)
+
+
+def assert_same(first, second, **tolerances):
+    torch.testing.assert_close(first, second, **tolerances or {"rtol": 0, "atol": 0})

@@ -1,0 +1,202 @@
+import math
+import subprocess
+import sys
+from functools import partial
+
+import numba
+import oracles
+import pytest
+import torch
+from helpers import assert_same
+from hypothesis import given
+from hypothesis import strategies as st
+
+from linf_plugins import linf_distance_bounds, lp_distance
+
+ORDERS = [1, 1.5, 2, 3, 8, 11, 38, 38.5, 129, 1000, 5000, math.inf]
+DISTRIBUTIONS = {
+    "normal": torch.randn,
+    "uniform": torch.rand,
+    "ties": lambda *shape: torch.randint(3, shape).float(),
+    "mostly black": lambda *shape: torch.rand(shape) * (torch.rand(shape) < 0.1),
+    "offset": lambda *shape: 1000 + torch.randn(shape),
+    "wild": lambda *shape: torch.randn(shape) * 10 ** (8 * torch.randn(shape)).clamp(-42, 30),
+    "ramp": lambda *shape: torch.linspace(-50, 50, shape[1]) + torch.randn(shape),  # extremes cancel, so lists fail
+}
+cases = given(
+    st.integers(1, 70),
+    st.integers(1, 70),
+    st.integers(1, 300),
+    *[st.sampled_from(list(DISTRIBUTIONS))] * 2,
+    st.integers(0, 99),
+)
+
+
+@pytest.mark.parametrize("p", ORDERS)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 17), (37, 70, 200), (9, 18, 1100)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_values_and_gradients_match_the_formula(p, shape, dtype):
+    batch, outputs, inputs = shape
+    x, weight = torch.randn(batch, inputs, dtype=dtype), torch.randn(outputs, inputs, dtype=dtype)
+    slack = 1e-5 + (p * 2e-7 if p < math.inf else 0)  # a difference's rounding is raised to the power too
+    oracles.assert_matches(partial(lp_distance, p=p), partial(oracles.lp, p=p), x, weight, 2e-6, slack)
+
+
+@cases
+def test_infinity_is_bit_exact(batch, outputs, inputs, of_x, of_weight, seed):
+    torch.manual_seed(seed)
+    x, weight = DISTRIBUTIONS[of_x](batch, inputs), DISTRIBUTIONS[of_weight](outputs, inputs)
+    assert_same(lp_distance(x, weight), (x[:, None] - weight).abs().amax(-1))
+
+
+@cases
+def test_bounds_are_bit_exact(batch, outputs, inputs, of_x, of_weight, seed):
+    torch.manual_seed(seed)
+    x, weight = DISTRIBUTIONS[of_x](batch, inputs), DISTRIBUTIONS[of_weight](outputs, inputs)
+    lower, upper = x - seed / 20 * torch.rand_like(x), x + seed / 20 * torch.rand_like(x)
+    assert_same(linf_distance_bounds(lower, upper, weight), oracles.bounds(lower, upper, weight))
+
+
+@pytest.mark.parametrize("kind", DISTRIBUTIONS)
+def test_infinity_is_bit_exact_on_wide_layers(kind):
+    x, weight = DISTRIBUTIONS[kind](70, 1040), DISTRIBUTIONS[kind](130, 1040)
+    assert_same(lp_distance(x, weight), (x[:, None] - weight).abs().amax(-1))
+    assert_same(linf_distance_bounds(x - 0.1, x + 0.1, weight), oracles.bounds(x - 0.1, x + 0.1, weight))
+
+
+def test_reference_bounds_match():
+    x, weight = torch.randn(5, 9).double(), torch.randn(4, 9).double()
+    assert_same(linf_distance_bounds(x - 1, x + 1, weight), oracles.bounds(x - 1, x + 1, weight))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_tie_shares_out_one_gradient(rows):
+    x = torch.ones(rows, 48, requires_grad=True)
+    lp_distance(x, torch.zeros(rows, 48))[0, 0].backward()
+    assert x.grad.sum() == 1 and x.grad.count_nonzero() == 1
+
+
+@pytest.mark.parametrize("p", ORDERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_zero_distance_has_zero_gradient(p, dtype):
+    x = torch.randn(1, 20, dtype=dtype, requires_grad=True)
+    distance = lp_distance(x, x.detach(), p)
+    distance.backward()
+    assert distance == 0 and not x.grad.any()
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_large_p_does_not_overflow(size):
+    assert lp_distance(torch.full((1, 2), 4 * size), torch.zeros(1, 2), 1000) / size == pytest.approx(4.0028, abs=1e-4)
+
+
+@pytest.mark.parametrize("p", [1e6, 1.6e7, 1e30])
+def test_huge_p_is_nearly_infinity(p):
+    x, weight = torch.randn(8, 40, requires_grad=True), torch.randn(8, 40)
+    relaxed, exact = lp_distance(x, weight, p), lp_distance(x, weight)
+    assert_same(
+        (relaxed, torch.autograd.grad(relaxed.sum(), x)),
+        (exact, torch.autograd.grad(exact.sum(), x)),
+        rtol=1e-5,
+        atol=1e-4,
+    )
+
+
+@pytest.mark.parametrize("p", [1, 8, 38.5, 1000, math.inf])
+def test_nan_and_infinity_reach_exactly_their_entries(p):
+    x, weight = torch.randn(30, 50), torch.randn(30, 50)
+    x[3, 7], weight[5, 49], x[9, 0] = math.nan, math.nan, math.inf
+    expected = (torch.arange(30) == 3)[:, None] | (torch.arange(30) == 5)
+    for result in (lp_distance(x, weight, p), *linf_distance_bounds(x, x, weight)):
+        assert_same(result.isnan(), expected)
+        assert result[9, 0] == math.inf
+
+
+@pytest.mark.parametrize("p", [8, 100, math.inf])
+def test_any_strides_and_leading_dimensions(p):
+    x, weight = torch.randn(64, 60).T[::2], torch.randn(1, 128)[:, ::2].expand(32, 64)
+    oracles.assert_matches(partial(lp_distance, p=p), partial(oracles.lp, p=p), x, weight, 2e-6, 1e-4)
+    assert_same(lp_distance(x.reshape(5, 6, 64), weight, p), lp_distance(x, weight, p).reshape(5, 6, 32))
+
+
+@pytest.mark.parametrize("p", [8, math.inf])
+@pytest.mark.parametrize(("batch", "outputs"), [(0, 3), (3, 0)])
+def test_empty_operands(p, batch, outputs):
+    x, weight = torch.randn(batch, 4, requires_grad=True), torch.randn(outputs, 4, requires_grad=True)
+    (distance := lp_distance(x, weight, p)).sum().backward()
+    assert distance.shape == (batch, outputs) and not x.grad.any() and not weight.grad.any()
+
+
+def test_half_precision_keeps_its_type_and_autocast_changes_nothing():
+    x, weight = torch.randn(4, 9), torch.randn(3, 9)
+    assert lp_distance(x.bfloat16(), weight.bfloat16(), 8).dtype == torch.bfloat16
+    with torch.autocast("cpu"):
+        inside = lp_distance(x, weight, 8)
+    assert_same(inside, lp_distance(x, weight, 8))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: lp_distance(x, x, 0.5), "at least 1"),
+        (lambda x: lp_distance(x, x, torch.tensor(math.nan)), "at least 1"),
+        (lambda x: lp_distance(x, x[:, :2]), r"\(3, 4\) and \(3, 2\)"),
+        (lambda x: lp_distance(x.long(), x), "floating-point"),
+        (lambda x: linf_distance_bounds(x + 1, x, x), "must not exceed"),
+    ],
+)
+def test_bad_operands_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(torch.randn(3, 4))
+
+
+def test_opcheck():
+    ops = torch.ops.linf_plugins
+    x, weight = torch.randn(5, 20, requires_grad=True), torch.randn(7, 20, requires_grad=True)
+    torch.library.opcheck(ops.linf_distance, (x, weight))
+    torch.library.opcheck(ops.linf_distance_bounds, (x.detach() - 1, x.detach(), weight.detach()))
+    torch.library.opcheck(ops.lse_distance, (x, weight, torch.tensor(3.0), torch.float32))
+    for p in (38.0, math.inf):
+        torch.library.opcheck(ops.lp_distance, (x, weight, torch.tensor(p)))
+
+
+def test_compiles_once_for_every_p():
+    x, weight = torch.randn(5, 20), torch.randn(7, 20)
+    compiled = torch.compile(lp_distance, fullgraph=True)
+    compiled(x.detach().requires_grad_(), weight.detach().requires_grad_(), torch.tensor(2.0))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for p in (8.0, 38.0, math.inf):
+            oracles.assert_matches(partial(compiled, p=torch.tensor(p)), partial(oracles.lp, p=p), x, weight)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_obeys_the_thread_count(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for p in (8, 200, math.inf):
+            oracles.assert_matches(
+                partial(lp_distance, p=p),
+                partial(oracles.lp, p=p),
+                torch.randn(33, 64),
+                torch.randn(97, 64),
+                2e-6,
+                1e-4,
+            )
+        assert (torch.get_num_threads(), numba.get_num_threads()) == (
+            threads,
+            min(threads, numba.config.NUMBA_NUM_THREADS),
+        )
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_import_compiles_nothing_and_first_use_keeps_the_thread_count():
+    code = """
+import sys, torch, linf_plugins
+assert "numba" not in sys.modules and "linf_plugins.ops.cuda" not in sys.modules
+torch.set_num_threads(1)
+linf_plugins.lp_distance(torch.ones(1, 2), torch.ones(1, 2))
+assert torch.get_num_threads() == 1
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

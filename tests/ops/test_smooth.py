@@ -1,0 +1,57 @@
+import math
+from functools import partial
+
+import oracles
+import pytest
+import torch
+from helpers import assert_same
+
+from linf_plugins import lp_distance, lse_distance
+
+
+@pytest.mark.parametrize("t", [0.5, 8, 25, 60, 2000])  # from no sum lost to all of them
+@pytest.mark.parametrize("inputs", [5, 64])
+@pytest.mark.parametrize(
+    ("dtype", "bfloat16", "tolerance"),
+    [(torch.float32, False, 3e-4), (torch.float32, True, 3e-2), (torch.float64, False, 2e-5)],
+)
+def test_matches_the_formula_at_every_temperature(t, inputs, dtype, bfloat16, tolerance):
+    x, weight = torch.randn(21, inputs, dtype=dtype), torch.randn(35, inputs, dtype=dtype)
+    layer = partial(lse_distance, temperature=t, bfloat16=bfloat16)
+    oracles.assert_matches(layer, partial(oracles.lse, t=t), x, weight, tolerance / 10, tolerance)
+
+
+def test_close_rows_far_from_the_origin_do_not_underflow():
+    x, weight = 100 + torch.randn(4, 32), 100 + torch.randn(6, 32)
+    oracles.assert_matches(partial(lse_distance, temperature=4, bfloat16=False), partial(oracles.lse, t=4), x, weight)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_gradients_of_any_size_keep_their_precision(size):
+    x, weight = torch.randn(8, 32, requires_grad=True), torch.randn(8, 32)
+    plain, scaled = (torch.autograd.grad(s * lse_distance(x, weight, 20, False).sum(), x)[0] / s for s in (1, size))
+    assert_same(scaled, plain, rtol=1e-4, atol=1e-5)
+
+
+def test_lies_just_above_the_exact_distance():
+    x, weight = torch.randn(8, 32), torch.randn(8, 32)
+    gap = lse_distance(x, weight, 3, False) - lp_distance(x, weight)
+    assert gap.min() > -1e-5 and gap.max() < math.log(64) / 3
+
+
+def test_nan_comes_out_as_nan():
+    x = torch.randn(3, 16)
+    x[1, 2] = math.nan
+    assert lse_distance(x, torch.randn(2, 16), 3).isnan().all(1).tolist() == [False, True, False]
+
+
+def test_autocast_and_compilation_change_nothing():
+    x, weight = torch.randn(8, 32), torch.randn(8, 32)
+    with torch.autocast("cpu", torch.float16):
+        compiled = torch.compile(lse_distance, backend="aot_eager", fullgraph=True)(x, weight, torch.tensor(9.0))
+    assert_same(compiled, lse_distance(x, weight, 9))
+
+
+def test_temperature_must_be_positive():
+    with pytest.raises(ValueError, match="temperature"):
+        lse_distance(torch.ones(1, 2), torch.ones(1, 2), 0)

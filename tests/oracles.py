@@ -1,0 +1,38 @@
+"""The distances, straight from their formulas. torch.cdist overflows, ignores NaN and mishandles ties."""
+
+import math
+
+import torch
+
+
+def lp(x, weight, p):
+    size = (x.double()[:, None] - weight.double()).abs()
+    if p == math.inf:
+        return size.max(-1).values
+    peak = size.amax(-1).detach()
+    return peak * (size / peak[..., None]).pow(p).sum(-1).pow(1 / p)
+
+
+def lse(x, weight, t):
+    difference = x.double()[:, None] - weight.double()
+    return (t * torch.cat([difference, -difference], -1)).logsumexp(-1) / t
+
+
+def bounds(lower, upper, weight):
+    nearest = weight.clamp(lower[:, None], upper[:, None])
+    farthest = (upper[:, None] - weight).abs().maximum((lower[:, None] - weight).abs())
+    return (nearest - weight).abs().amax(-1), farthest.amax(-1)
+
+
+def assert_matches(layer, oracle, x, weight, tolerance=2e-5, gradient_tolerance=2e-5):
+    """Values and both gradients."""
+    operands = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    ours, exact = layer(*operands), oracle(*operands)
+    grad = torch.randn(ours.shape)
+    torch.testing.assert_close(ours.double(), exact, rtol=tolerance, atol=tolerance)
+    for mine, true in zip(
+        torch.autograd.grad(ours, operands, grad.to(ours)),
+        torch.autograd.grad(exact, operands, grad.double()),
+        strict=True,
+    ):
+        torch.testing.assert_close(mine, true, rtol=0, atol=gradient_tolerance * max(1, float(true.abs().max())))

@@ -1,0 +1,126 @@
+import copy
+
+import pytest
+import torch
+from helpers import assert_same, tiny_resnet, tiny_vit
+from timm.layers import DropPath
+from timm.optim import create_optimizer_v2
+from timm.task import ClassificationTask
+from torch import nn
+from torch.nn import functional as F
+
+from linf_plugins import PyramidAttack, with_normalization
+from linf_plugins.data import Shard
+from linf_plugins.training import Settings, assembly
+
+CONFIG = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "input_size": (3, 8, 8)}
+DROPS = dict.fromkeys(("drop_rate", "pos_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate"), 0.3)
+
+
+def stepper_for(model, **settings):
+    settings = Settings(**{"pyramid_scales": [4, 2, 1], "attack_steps": 3, "smoothing": 0, **settings})
+    return assembly.build_stepper(model, settings, CONFIG, torch.device("cpu"), Shard())
+
+
+def batch(count=8, classes=5):
+    return torch.rand(count, 3, 8, 8), torch.arange(count) % classes
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_without_an_adversary_a_step_is_timms():
+    ours, (images, labels) = tiny_vit(**DROPS), batch()
+    theirs = copy.deepcopy(ours)
+    stepper, optimizer = stepper_for(ours, smoothing=0.1), create_optimizer_v2(theirs, "adamw", 1e-3, 0.05)
+    torch.manual_seed(1)
+    stepper.backward([(images, labels)])
+    stepper.update(0)
+    torch.manual_seed(1)
+    ClassificationTask(theirs, criterion_kwargs={"smoothing": 0.1})((images - 0.5) / 0.5, labels)["loss"].backward()
+    optimizer.step()
+    assert_same(ours.state_dict(), theirs.state_dict())
+
+
+def masks_of_two_steps(**settings):
+    """For each step and each pass, what every dropout and stochastic-depth layer zeroed."""
+    model, passes = tiny_vit(**DROPS), []
+    for block in model.blocks:
+        block.attn.fused_attn = False
+    model.register_forward_pre_hook(lambda *_: passes.append([]))
+    for module in model.modules():
+        if isinstance(module, nn.Dropout | DropPath):
+            module.register_forward_hook(lambda _, inputs, output: passes[-1].append((output == 0).flatten()))
+    stepper, same = stepper_for(model, **settings), batch()
+    for _ in range(2):
+        stepper.backward([same])
+    assert all(module.training for module in model.modules())
+    return torch.stack([torch.cat(masks) for masks in passes]).chunk(2)
+
+
+@pytest.mark.parametrize(("adversary", "passes"), [("pyramid", 4), ("pixel", 4), ("universal-pyramid", 2)])
+def test_masks_are_equal_within_a_step_and_differ_between_steps(adversary, passes):
+    first, second = masks_of_two_steps(adversary=adversary)
+    assert len(first) == passes and first[0].float().mean() > 0.2
+    assert (first == first[0]).all() and (second == second[0]).all() and (first[0] != second[0]).any()
+
+
+def test_unmatched_passes_have_no_dropout():
+    (clean, *others), _ = masks_of_two_steps(adversary="pyramid", matched_dropout=False)
+    assert clean.any() and len(others) == 4 and not torch.stack(others).any()
+
+
+@pytest.mark.parametrize("options", [{}, {"grad_checkpointing": True}, {"torchcompile": "aot_eager"}])
+def test_the_gradient_is_that_of_clean_plus_weighted_adversarial(options):
+    model, (images, labels) = tiny_vit(num_classes=2).double(), batch(classes=2)
+    images, twin = images.double(), with_normalization(copy.deepcopy(model))
+    stepper_for(model, adversary="pyramid", adversarial_weight=0.5, **options).backward([(images, labels)])
+    attack = PyramidAttack(twin, (4, 2, 1), steps=3)
+    attack.set_mode_targeted_random(quiet=True)
+    (F.cross_entropy(twin(images), labels) + 0.5 * F.cross_entropy(twin(attack(images, labels)), labels)).backward()
+    assert_same(gradients(model), gradients(twin), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize("adversary", ["pyramid", "universal-pyramid"])
+def test_batchnorm_keeps_separate_statistics(adversary):
+    model, (images, labels) = tiny_resnet(), batch()
+    twin = copy.deepcopy(model)
+    stepper = stepper_for(model, adversary=adversary)
+    stepper.backward([(images, labels)])
+    twin((images - 0.5) / 0.5)
+    assert_same(model.state_dict(), twin.state_dict())
+    assert stepper.task.get_task_state()["bn1.num_batches_tracked"] == 1
+
+
+def test_the_universal_pyramid_climbs_the_loss():
+    model, (images, labels) = tiny_vit(), batch()
+    stepper = stepper_for(model, adversary="universal-pyramid", lr=0)
+    losses = []
+    for step in range(8):
+        losses.append(float(stepper.backward([(images, labels)])))
+        stepper.update(step)
+    assert losses[0] < losses[1] < losses[-1]
+    assert [float(level.abs().max()) for level in stepper.task.levels] == pytest.approx([6 / 255] * 3)
+
+
+def test_accumulation_equals_one_large_batch():
+    model, (images, labels) = tiny_vit(num_classes=2).double(), batch(classes=2)
+    images, twin = images.double(), copy.deepcopy(model)
+    stepper_for(model, adversary="pyramid", grad_accum_steps=2).backward(
+        zip(images.chunk(2), labels.chunk(2), strict=True)
+    )
+    stepper_for(twin, adversary="pyramid").backward([(images, labels)])
+    assert_same(gradients(model), gradients(twin), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_mixed_precision_and_clipping(dtype):
+    model, same = tiny_vit(), batch()
+    twin = copy.deepcopy(model)
+    for net, amp in ((model, True), (twin, False)):
+        stepper = stepper_for(net, amp=amp, amp_dtype=dtype, clip_grad=0.01)
+        stepper.backward([same])
+        stepper.update(0)
+    ours, exact = (torch.cat([grad.flatten() for grad in gradients(net)]) for net in (model, twin))
+    assert ours.norm() == pytest.approx(0.01, rel=1e-3) and 0 < (ours - exact).norm() < 5e-4

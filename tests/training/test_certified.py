@@ -1,0 +1,78 @@
+import math
+
+import bound_propagation
+import pytest
+import torch
+from helpers import assert_same, scrambled
+from torch import nn
+
+from linf_plugins.certification import Interval
+from linf_plugins.layers import Dense
+from linf_plugins.training import Settings, losses
+from linf_plugins.training.bounds import least_margins
+from linf_plugins.training.certified import CertifiedTask, lp_decay_
+from linf_plugins.training.schedules import learning_rates
+
+MARGINS, TARGET = torch.tensor([[0.0, 0.5, 3.0], [-1.0, 0.0, 1.0]]), torch.tensor([0, 1])
+
+
+def test_losses_by_hand():
+    assert losses.hinge(MARGINS, TARGET, 2, mix=0.75) == pytest.approx(0.75 * (1.5 + 3) / 2 + 0.25 * (1.5 + 4) / 6)
+    entropy = (math.log(1 + math.exp(-1) + math.exp(-6)) + math.log(1 + math.exp(2) + math.exp(-2))) / 2
+    assert losses.scaled(MARGINS, TARGET, 2, torch.tensor(2.0), 0.1) == pytest.approx((0.75 + 1) / 2 + 0.1 * entropy)
+    assert losses.interval(0 * MARGINS, 2 * MARGINS, TARGET, 0.25) == pytest.approx(0.25 * entropy + 0.75 * math.log(3))
+
+
+@pytest.mark.parametrize("p", [2, 8, 100, math.inf])
+def test_lp_decay_follows_the_formula(p):
+    weight = torch.randn(5, 40)
+    share = weight.double().abs() / weight.double().norm(p, dim=1, keepdim=True)
+    expected = weight - 0.1 * share ** (p - 2) * weight
+    lp_decay_(weight, p, 0.1)
+    assert_same(weight.double(), expected, rtol=0, atol=1e-5)
+
+
+def test_schedules_are_functions_of_progress():
+    settings = Settings(relaxed_fraction=0.25, exact_fraction=0.25, ce_start=1, ce_end=0.01, eps_warmup=0.5)
+    task = CertifiedTask(scrambled("linf_dist_tiny"), settings, 0.1, 0)
+    seen = [(task.before_step(t)["p"], task.ce_weight, task.warmth) for t in (0.75, 0, 0.25, 0.5)]
+    assert seen == [(math.inf, 0.01, 1), (8, 1, 0), (8, 1, 0.5), (89, pytest.approx(0.1), 1)]
+
+
+def test_log_sum_exp_hands_over_to_lp_and_then_to_infinity():
+    settings = Settings(
+        relaxation="lse", relaxed_fraction=0, exact_fraction=0.2, lse_share=0.5, temperature_start=2, temperature_end=32
+    )
+    task = CertifiedTask(scrambled("linf_dist_tiny"), settings, 0.1, 0)
+    assert [task.before_step(t).get("temperature") for t in (0, 0.2, 0.4, 0.9)] == [2, 8, None, None]
+
+
+def test_learning_rate_holds_and_then_follows_a_cosine():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1.0)
+    step_to = learning_rates(optimizer, Settings(warmup_fraction=0, lr_hold=0.2), epochs=10, steps_per_epoch=10)
+    assert [step_to(step) or optimizer.param_groups[0]["lr"] for step in (0, 20, 60, 100)] == pytest.approx(
+        [1, 1, 0.5, 0]
+    )
+
+
+@torch.no_grad()
+def test_ibp_and_crown_ibp_agree_with_an_independent_library():
+    layers = [Dense(4, 8), nn.ReLU(), Dense(8, 8), nn.ReLU(), Dense(8, 3)]
+    theirs = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3))
+    for ours, linear in zip(layers[::2], theirs[::2], strict=True):
+        ours.bias.normal_(std=0.3)
+        linear.weight.data, linear.bias.data = ours.affine(torch.float32)
+    theirs[-1].weight.data, theirs[-1].bias.data = (
+        theirs[-1].weight[1] - theirs[-1].weight,
+        theirs[-1].bias[1] - theirs[-1].bias,
+    )
+    centre, target = torch.randn(20, 4), torch.ones(20, dtype=torch.long)
+    bounded = bound_propagation.BoundModelFactory(adaptive_relu=True).build(theirs)
+    region = bound_propagation.HyperRectangle.from_eps(centre, 0.3)
+    for share, expected in ((None, bounded.ibp(region)), (torch.tensor(1.0), bounded.crown_ibp(region).concretize())):
+        assert_same(
+            least_margins(layers, Interval(centre - 0.3, centre + 0.3), target, share),
+            expected.lower,
+            rtol=0,
+            atol=1e-5,
+        )

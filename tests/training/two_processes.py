@@ -1,0 +1,61 @@
+"""Run by torchrun from test_distributed.py. Every check raises if it fails."""
+
+import copy
+import os
+import sys
+from pathlib import Path
+
+import torch
+from helpers import assert_same, linf, scrambled, tiny_resnet, tiny_vit
+from torch import distributed
+
+from linf_plugins.data import Shard
+from linf_plugins.training import Settings, assembly, loop
+
+CONFIG = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "input_size": (3, 8, 8)}
+RANK = int(os.environ["RANK"])
+
+
+def gradients(model, settings, shard, batches):
+    stepper = assembly.build_stepper(copy.deepcopy(model), settings, CONFIG, torch.device("cpu"), shard)
+    for step in range(2):  # DistributedDataParallel rebuilds its buckets after the first
+        stepper.backward(batches)
+        stepper.update(step)
+    return torch.cat([p.grad.flatten() for p in stepper.task.trainable_module.parameters() if p.requires_grad])
+
+
+def check_gradients():
+    distributed.init_process_group("gloo")
+    torch.manual_seed(0)
+    images, labels = torch.rand(8, 3, 8, 8).double(), torch.arange(8) % 2  # two classes: the random target is known
+    joint, own = [(images, labels)], [(images.chunk(2)[RANK], labels.chunk(2)[RANK])]
+    common = {"opt": "sgd", "lr": 0.01, "eps": 0.1, "smoothing": 0, "pyramid_scales": [4, 2, 1], "attack_steps": 2}
+    cases = [(scrambled(name, in_chans=3, img_size=8), "none") for name in ("linf_dist_tiny", "linf_dist_hybrid_tiny")]
+    cases += [(tiny_vit(num_classes=2), adversary) for adversary in ("none", "pyramid", "universal-pyramid")]
+    for model, adversary in cases:
+        settings = Settings(adversary=adversary, **common)
+        shared = gradients(model.double(), settings, Shard(RANK, 2), own)
+        assert_same(shared, gradients(model, settings, Shard(), joint), rtol=1e-5, atol=1e-7)
+
+    mine = gradients(
+        tiny_resnet().double(), Settings(adversary="pyramid", grad_accum_steps=2, **common), Shard(RANK, 2), own * 2
+    )
+    distributed.all_gather(both := [torch.empty_like(mine) for _ in range(2)], mine)
+    assert_same(*both)
+    distributed.destroy_process_group()
+
+
+def train(*flags):
+    """With STOP_AT set, the second process alone is interrupted at that step."""
+    step = loop.Trainer._step
+
+    def interrupted(trainer, batches, stop):
+        if RANK == 1 and trainer.record.step == int(os.environ.get("STOP_AT", -1)):
+            stop.set()
+        return step(trainer, batches, stop)
+
+    loop.Trainer._step = interrupted
+    assert linf("train", *map(Path, flags)) == (130 if "STOP_AT" in os.environ else 0)
+
+
+globals()[sys.argv[1]](*sys.argv[2:])
