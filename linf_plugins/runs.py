@@ -85,14 +85,15 @@ def create_model(name: str, **kwargs: Any) -> Any:
     architecture = architecture_of(name)
     if ":" not in architecture and not timm.is_model(architecture):
         raise ValueError(f"{name} is neither a run folder nor a timm model")
+    if (path := kwargs.get("checkpoint_path")) and not Path(path).is_file():
+        raise ValueError(f"the checkpoint {path} does not exist")
     try:
         return timm.create_model(name, **kwargs)
-    except SafetensorError as error:
-        raise ValueError(
-            f"{name.removeprefix('local-dir:')}/model.safetensors is truncated or damaged: {error}"
-        ) from error
+    except (EOFError, SafetensorError) as error:
+        file = path or f"{name.removeprefix('local-dir:')}/model.safetensors"
+        raise ValueError(f"{file} is truncated or damaged: {error}") from error
     except (AssertionError, RuntimeError, TypeError, pickle.UnpicklingError) as error:
-        raise ValueError(f"cannot create {name}: {error}") from error
+        raise ValueError(f"cannot create {name}{f' from {path}' if path else ''}: {error}") from error
 
 
 def has_fixed_size(name: str, **kwargs: Any) -> bool:

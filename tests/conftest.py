@@ -27,7 +27,7 @@ def distance_run(tmp_path_factory, small_data):
     output = tmp_path_factory.mktemp("runs")
     assert (
         linf(
-            "train --model-kwargs width=64 --epochs 6 -b 32 --data-dir",
+            "train --model-kwargs width=64 --epochs 15 -b 16 --data-dir",
             small_data,
             "--output",
             output,

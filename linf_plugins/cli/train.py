@@ -5,6 +5,8 @@ Flags override the preset, and the preset overrides the defaults of the model's 
 """
 
 import argparse
+import ctypes
+import platform
 import re
 import shlex
 from dataclasses import fields
@@ -18,6 +20,8 @@ from ..training.settings import FIELDS, GROUPS
 from .flags import add_settings
 from .output import print_results
 from .plot import sample_of
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +54,16 @@ def _run_to_resume(given: str, settings: training.Settings) -> Run:
     return unfinished[-1]
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, and faulting them in again costs a tenth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
 def run(args: argparse.Namespace) -> None:
+    _keep_freed_memory()
     flags = {name: value for name, value in vars(args).items() if name in FIELDS}
     settings = training.resolve(args.preset, flags)
     finished = (

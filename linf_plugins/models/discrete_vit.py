@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,10 +50,9 @@ class DiscretePatchEmbed(PatchEmbed):
 
     @torch.no_grad()
     def load_encoder(self, path: str) -> None:
-        try:
-            self.encoder.load_state_dict(load_state_dict(path))
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f"the VQ encoder {path} does not exist") from error
+        if not Path(path).is_file():
+            raise ValueError(f"the VQ encoder {path} does not exist")
+        self.encoder.load_state_dict(load_state_dict(path))
         self.embedding.weight.copy_(self.encoder.vectors())
 
     def forward(self, x: Tensor) -> Tensor:

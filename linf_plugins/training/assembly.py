@@ -192,6 +192,6 @@ def build_stepper(
             raise ValueError(f"--torchcompile {settings.torchcompile} is not a back end of torch.compile")
         task.compile(settings.torchcompile)
     if shard.world_size > 1:
-        task.prepare_distributed([device] if device.type == "cuda" else None, broadcast_buffers=False)
+        task.prepare_distributed([device] if device.type == "cuda" else None, forward_sync_buffers=False)
     amp_dtype = getattr(torch, settings.amp_dtype) if settings.amp else None
     return Stepper(task, optimizer, amp_dtype, settings.grad_accum_steps, settings.clip_grad, settings.clip_mode)

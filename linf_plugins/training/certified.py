@@ -80,7 +80,7 @@ class CertifiedTask(Task):
         self.before_step(0.0)
 
     def prepare_distributed(self, device_ids: list | None = None, **ddp_kwargs: Any) -> "CertifiedTask":
-        for layer in self.model.modules():
+        for layer in self.modules():  # the moving average's too, whose means are recomputed
             if isinstance(layer, MeanShift):
                 layer.synchronized = True
         super().prepare_distributed(device_ids, **ddp_kwargs)

@@ -52,4 +52,4 @@ def test_noise_has_its_power_and_its_band(low_pass):
     noise = band_noise(torch.zeros(2, 3, 16, 16), 0.25, low_pass, torch.Generator().manual_seed(0))
     heat = spectrum(noise)
     assert noise.square().mean().sqrt() == pytest.approx(NOISE_RMS)
-    assert heat[:, 6:11, 6:11].sum() / heat.sum() == pytest.approx(low_pass, abs=1e-4)
+    assert heat[:, 6:11, 6:11].sum() / heat.sum() == pytest.approx(float(low_pass), abs=1e-4)

@@ -85,7 +85,7 @@ def test_zero_distance_has_zero_gradient(p, dtype):
     assert distance == 0 and not x.grad.any()
 
 
-@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
 def test_large_p_does_not_overflow(size):
     assert lp_distance(torch.full((1, 2), 4 * size), torch.zeros(1, 2), 1000) / size == pytest.approx(4.0028, abs=1e-4)
 

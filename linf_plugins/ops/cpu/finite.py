@@ -1,6 +1,6 @@
 """Sums of (|x − w| / largest)^p, and their gradients.
 
-A block of ROWS × LINE entries takes one of two routes. Where most chunks are in the support, tiles
+A block of ROWS × LINE entries takes one of two routes. Where many chunks are in the support, tiles
 of 2 × 2 entries sweep every input. Elsewhere the supported chunks are listed and taken four at a time.
 """
 
@@ -12,7 +12,7 @@ from .target import CHUNKS, LANES, LINE, ROWS, Matrix, inline, kernel, routine
 from .tiling import rectangle, share
 from .vectors import Lanes, count_ones, item, join, lane_sum, load, splat, split, store, trailing_zeros
 
-_DENSE_ABOVE = 0.55
+_DENSE_ABOVE = 0.35
 _LIST_SIZE = ROWS * LINE * CHUNKS + 8
 _TILE = 4 * LANES
 _USUAL_P = 8

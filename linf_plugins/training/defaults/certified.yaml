@@ -2,7 +2,7 @@
 eps: 0.1
 attacks: [pgd]
 epochs: 8
-batch-size: 512
+batch-size: 256
 opt: adamw
 opt-betas: [0.9, 0.99]
 opt-eps: 1e-10

@@ -1,4 +1,17 @@
-# Short runs of ℓ∞-dist nets. They want a shallower identity and a smaller margin than the papers' long runs.
+# Short runs of ℓ∞-dist nets, tuned on held-out Fashion-MNIST images. They want a smoother start, a shallower
+# identity and a smaller margin than the papers' long runs.
 train-eps-factor: 1.4
-lr: 0.05
-model-kwargs: {diagonal: -6}
+lr: 0.07
+model-kwargs: {diagonal: -4.5}
+p-start: 4
+p-end: 200
+exact-fraction: 0.2
+lse:
+  lr: 0.05
+  model-kwargs: {diagonal: -3}
+  train-eps-factor: 1.8
+  temperature-start: 2
+  temperature-end: 30
+  p-start: 8
+  p-end: 1000
+  exact-fraction: 0.1

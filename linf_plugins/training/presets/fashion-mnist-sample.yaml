@@ -2,5 +2,4 @@
 model: linf_dist_tiny
 model-kwargs: {depth: 2, width: 256}
 epochs: 20
-batch-size: 256
 val-interval: 5

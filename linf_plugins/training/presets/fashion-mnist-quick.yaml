@@ -1,0 +1,7 @@
+# All of Fashion-MNIST in a few minutes on two cores. Give --data-dir.
+model: linf_dist_tiny
+input-size: [1, 28, 28]
+mean: [0.286]
+std: [0.352]
+eps: 0.1
+epochs: 10
