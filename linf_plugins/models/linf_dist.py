@@ -1,5 +1,6 @@
 """ℓ∞-dist nets (Zhang, Cai, Lu, He and Wang, ICML 2021), plain and with an MLP head."""
 
+from pathlib import Path
 from typing import Any
 
 from timm.models import generate_default_cfgs, register_model
@@ -54,12 +55,15 @@ class HybridNet(DistanceNet):
         return Dense(self.head_hidden_size, classes)
 
 
+_WEIGHTS = Path(__file__).parent / "weights"
 TAG_RADII = {"e01_fmnist": 0.1}
 """The radius that each tag's weights were trained to certify."""
 
 default_cfgs = generate_default_cfgs(
     {
-        "linf_dist_tiny.untrained": config((1, 28, 28)),
+        "linf_dist_tiny.e01_fmnist": config(
+            (1, 28, 28), file=str(_WEIGHTS / "linf_dist_tiny.e01_fmnist.safetensors"), license="mit"
+        ),
         "linf_dist_small.untrained": config((3, 32, 32)),
         "linf_dist_base.untrained": config((3, 32, 32)),
         "linf_dist_hybrid_tiny.untrained": config((1, 28, 28)),

@@ -1,14 +1,17 @@
 # Short runs of ℓ∞-dist nets, tuned on held-out Fashion-MNIST images. They want a smoother start, a shallower
 # identity and a smaller margin than the papers' long runs.
-train-eps-factor: 1.4
+train-eps-factor: 1.7
 lr: 0.07
-model-kwargs: {diagonal: -4.5}
+model-kwargs: {diagonal: -3}
 p-start: 4
-p-end: 200
+p-end: 100
+ce-start: 1
+ce-end: 0.02
 exact-fraction: 0.2
 lse:
   lr: 0.05
-  model-kwargs: {diagonal: -3}
+  ce-start: 0.5
+  ce-end: 0.01
   train-eps-factor: 1.8
   temperature-start: 2
   temperature-end: 30

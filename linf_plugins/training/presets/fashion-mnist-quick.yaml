@@ -4,4 +4,4 @@ input-size: [1, 28, 28]
 mean: [0.286]
 std: [0.352]
 eps: 0.1
-epochs: 10
+epochs: 8
