@@ -1,5 +1,6 @@
 """The `linf` command: flags in, tables out."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every locale has ε and ∞
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = Parser(prog="linf", description="Certified ℓ∞-dist nets and pyramid adversarial training.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (train, eval, compare, plot, bench):

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ _DATASETS = ("fashionmnist", "tinyimagenet", "cifar100", "cifar10", "mnist")
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def guess_dataset(data_dir: str | None, dataset: str | None) -> str:
@@ -45,7 +46,7 @@ def _lines(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     if twice := [name for name in _REQUIRED + _FIGURES if header.count(name) > 1]:
         raise ValueError(f"{path} has two columns named {twice[0]}")
     for row in reader:
-        cells = [" ".join(cell.split()) for cell in row]
+        cells = [re.sub(r"[\s\x00-\x1f]+", " ", cell).strip() for cell in row]
         if any(cells[len(header) :]):
             raise ValueError(
                 f"{path}, line {reader.line_num}: more cells than columns; quote cells that contain {delimiter!r}"
@@ -56,7 +57,7 @@ def _lines(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _number(cell: str, most: float, where: str) -> float:
     try:
-        top, slash, bottom = cell.removesuffix("%").replace(",", ".").partition("/")
+        top, slash, bottom = unicodedata.normalize("NFKC", cell).removesuffix("%").replace(",", ".").partition("/")
         value = float(top) / (float(bottom) if slash else 1)
     except (ValueError, ZeroDivisionError):
         value = math.nan
@@ -92,9 +93,14 @@ def published_figures(dataset: str, eps: float, files: Sequence[Path] = ()) -> l
     rows: list[dict[str, Any]] = []
     for path in (BUILT_IN, *files):
         try:
-            rows += _read(path)
+            same = [
+                row
+                for row in _read(path)
+                if _plain(row["dataset"]) == _plain(dataset) and math.isclose(row["eps"], eps, rel_tol=0.02)
+            ]
         except (UnicodeDecodeError, csv.Error) as error:
             raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from error
-    return [
-        row for row in rows if _plain(row["dataset"]) == _plain(dataset) and math.isclose(row["eps"], eps, rel_tol=0.02)
-    ]
+        if not same and path != BUILT_IN:
+            raise ValueError(f"{path} has no row for the dataset {dataset} at eps {eps:.4g}")
+        rows += same
+    return rows

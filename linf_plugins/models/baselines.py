@@ -10,8 +10,12 @@ from .chain import ChainNet, build, config
 
 
 class ReluNet(ChainNet):
+    def __init__(self, *, init_std: float = 1.0, **kwargs: Any) -> None:
+        self.init_std = init_std
+        super().__init__(**kwargs)
+
     def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
-        return nn.Sequential(Dense(inputs, outputs), nn.ReLU())
+        return nn.Sequential(Dense(inputs, outputs, self.init_std), nn.ReLU())
 
     def new_head(self, classes: int) -> nn.Module:
         return Dense(self.num_features, classes)

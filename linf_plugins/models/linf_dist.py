@@ -45,10 +45,10 @@ class HybridNet(DistanceNet):
 
     head_depth = 0
 
-    def __init__(self, *, head_width: int = 512, num_classes: int = 10, **kwargs: Any) -> None:
+    def __init__(self, *, head_width: int = 512, init_std: float = 1.0, num_classes: int = 10, **kwargs: Any) -> None:
         super().__init__(num_classes=0, **kwargs)
         self.head_hidden_size = head_width
-        self.pre_logits = nn.Sequential(Dense(self.num_features, head_width), nn.Tanh())
+        self.pre_logits = nn.Sequential(Dense(self.num_features, head_width, init_std), nn.Tanh())
         self.reset_classifier(num_classes)
 
     def new_head(self, classes: int) -> nn.Module:

@@ -18,6 +18,7 @@ def test_only_the_same_data_and_radius():
     "text",
     [
         HEADER + "Ours,SVHN,8/255,,40.5,A paper\n",
+        HEADER + "Ours\0,ＳＶＨＮ,８／２５５,,４０．５,A paper\n",
         "\ufeffMethod; Dataset; Epsilon; Clean (%); Certified (%); "
         "Source;\r\n\r\nOurs ;svhn;0,031;n/a;40,5 %;A paper;\r\n;;;;;\r\n",
         "Results, 2026\n\nsource\tcertified\tnotes\teps\tdataset\tmodel\nA paper\t40.5\tgood\t0.0314\tSVHN\tOurs",
@@ -37,6 +38,7 @@ def test_files_as_people_save_them(tmp_path, text):
         (HEADER + "Ours,svhn,0.1,,forty,A paper", "certified is 'forty'"),
         (HEADER + "Ours,svhn,0.1,,40,", "source is empty"),
         (HEADER + "Ours,svhn,0.1,,40,5,A paper", "more cells"),
+        (HEADER + "Ours,svhm,0.1,,40,A paper", "no row for the dataset svhn"),
         ("a,b\n1,2", "no header"),
         (HEADER + "Müller,svhn,0.1,,40,A paper", "UTF-8"),
         pytest.param("x" * 2**21, "1 MiB", id="large"),

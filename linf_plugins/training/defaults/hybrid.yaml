@@ -1,2 +1,5 @@
+# Large first weights would give intervals that saturate the tanh, and a short run has no time to shrink them.
+model-kwargs: {init_std: 0.05}
 train-eps-factor: 1.1
-eps-warmup: 0.2
+eps-warmup: 0.4
+lr: 0.1
