@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops import linf_distance_bounds, lp_distance, lse_distance
-from .timing import Row, Work, fastest, peak_bytes
+from .timing import Row, Work, median_seconds, peak_bytes
 
 Layer = Callable[[Tensor, Tensor], Tensor]
 _TEMPERATURE = 8.0
@@ -81,7 +81,7 @@ def time_kernels(device: torch.device, batch: int, width: int, rounds: int) -> l
         if device.type == "cuda" and not math.isnan(p):
             torch.compiler.reset()
             works["compiled"] = work(torch.compile(partial(_broadcast, p=p), dynamic=False), sample)
-        seconds = fastest(works, device, rounds)
+        seconds = median_seconds(works, device, rounds)
         peers = {
             f"× faster than {peer}": seconds[peer] * batch / sample / seconds["ours"] if peer in seconds else None
             for peer in ("cdist", "compiled")

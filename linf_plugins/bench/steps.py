@@ -9,7 +9,7 @@ from ..certification import certify
 from ..data import Shard
 from ..runs import create_model
 from ..training import assembly, resolve
-from .timing import Row, Work, fastest, peak_bytes
+from .timing import Row, Work, median_seconds, peak_bytes
 
 _TINY = {"batch_size": 2, "img_size": 32}
 
@@ -41,7 +41,11 @@ def time_distance_steps(device: torch.device, batch: int, width: int, rounds: in
         )
         _, peak = peak_bytes(prepare, tiny, device)
         rows.append(
-            {"relaxation": name, "ms": 1e3 * fastest({name: prepare()}, device, rounds)[name], "peak GB": peak / 1e9}
+            {
+                "relaxation": name,
+                "ms": 1e3 * median_seconds({name: prepare()}, device, rounds)[name],
+                "peak GB": peak / 1e9,
+            }
         )
     return rows
 
@@ -49,7 +53,7 @@ def time_distance_steps(device: torch.device, batch: int, width: int, rounds: in
 def time_pyramid_steps(device: torch.device, batch: int, side: int, rounds: int) -> list[Row]:
     """ViT-Ti/16, in bfloat16 on a GPU."""
     common = {"batch_size": batch, "img_size": side, "amp": device.type == "cuda", "amp_dtype": "bfloat16"}
-    cases = {name: {**common, "adversary": name} for name in ("none", "pixel", "pyramid", "universal-pyramid")}
+    cases = {name: {**common, "adversary": name} for name in ("none", "pyramid", "universal-pyramid")}
     step = partial(_step, device, "pyramid-vit-ti16")
     peaks = {
         name: peak_bytes(partial(step, flags), partial(step, {**flags, **_TINY, "model_kwargs": {"depth": 1}}), device)[
@@ -57,7 +61,7 @@ def time_pyramid_steps(device: torch.device, batch: int, side: int, rounds: int)
         ]
         for name, flags in cases.items()
     }
-    seconds = fastest({name: step(flags) for name, flags in cases.items()}, device, rounds)
+    seconds = median_seconds({name: step(flags) for name, flags in cases.items()}, device, rounds)
     return [
         {
             "adversary": name,
@@ -80,7 +84,7 @@ def time_proofs(device: torch.device, batch: int, width: int, rounds: int) -> li
             torch.rand(batch, 1, 28, 28, device=device),
             torch.zeros(batch, dtype=torch.int64, device=device),
         )
-        seconds = fastest(
+        seconds = median_seconds(
             {"forward": partial(model, images), "proof": partial(certify, model, images, labels, 0.1)}, device, rounds
         )
         rows.append(

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any
 from unittest import mock
 
@@ -37,8 +38,8 @@ def _seconds(work: Work, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def fastest(works: Mapping[str, Work], device: torch.device, rounds: int) -> dict[str, float]:
-    """Each one's best time in seconds, after a warm-up. They take turns, so that a busy spell slows all alike."""
+def median_seconds(works: Mapping[str, Work], device: torch.device, rounds: int) -> dict[str, float]:
+    """Each one's time, after a warm-up. They take turns, so that a busy spell slows all alike."""
     times: dict[str, list[float]] = {name: [] for name in works}
     for work in works.values():
         work()
@@ -48,7 +49,7 @@ def fastest(works: Mapping[str, Work], device: torch.device, rounds: int) -> dic
             times[name].append(_seconds(work, device))
             while time.perf_counter() < end:
                 times[name].append(_seconds(work, device))
-    return {name: min(seconds) for name, seconds in times.items()}
+    return {name: median(seconds) for name, seconds in times.items()}
 
 
 def _peak_resident() -> int:

@@ -1,6 +1,6 @@
 """Check the kernels, then time them and whole steps beside their peers.
 
-Each time is the best of several. Run nothing else meanwhile.
+Each time is a median. Run nothing else meanwhile.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         torch.set_num_threads(args.threads)
     on_gpu = device.type == "cuda"
     batch, narrow, wide, images, side = (
-        (32, 32, 64, 2, 32) if args.quick else (512, 1024, 5120, 128 if on_gpu else 16, 224)
+        (32, 32, 64, 2, 32) if args.quick else (512, 1024, 5120, 128 if on_gpu else 8, 224)
     )
     parts = {
         "kernels": (f"One layer, {narrow} → {narrow}, batch {batch}", bench.time_kernels, batch, narrow, 5),
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
             bench.time_pyramid_steps,
             images,
             side,
-            3,
+            7,
         ),
         "proofs": (f"certify at one radius, width {narrow}, batch {batch}", bench.time_proofs, batch, narrow, 5),
     }

@@ -52,14 +52,8 @@ class Suite:
         """
         args = subject.run.args() if subject.run else {}
         named = bool(self.data_dir or self.dataset)
-        source = Source(self.data_dir, self.dataset, self.dataset_download)
-        if args and (
-            not named
-            or (
-                self.dataset == args["dataset"]
-                and str(Path(self.data_dir or "").expanduser().resolve()) == args["data_dir"]
-            )
-        ):
+        folder = self.data_dir and str(Path(self.data_dir).expanduser().resolve())
+        if args and (not named or (self.dataset, folder) == (args["dataset"], args["data_dir"])):
             own = Source(args["data_dir"], args["dataset"], self.dataset_download, args["holdout"])
             if self.split or (named and not own.lacks_test_images()):
                 return subject.facing(own.for_evaluation(self.split), mask=False)
@@ -69,7 +63,7 @@ class Suite:
             raise ValueError(
                 f"give --data-dir or --dataset: {subject.name} is not a model for the packaged Fashion-MNIST sample"
             )
-        return subject.facing(source.for_evaluation(self.split))
+        return subject.facing(Source(self.data_dir, self.dataset, self.dataset_download).for_evaluation(self.split))
 
     def batches(self, subject: Subject, split: Split) -> Any:
         size = self.batch_size or (256 if subject.takes_small_images else 16)

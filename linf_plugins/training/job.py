@@ -89,7 +89,8 @@ def _finish(trainer: Trainer, run: Run) -> None:
         display.say(f"Stopped. To go on: linf train --resume {shlex.quote(str(run.folder))}")
         raise
     if trainer.shard.rank == 0:
-        names = trainer.names if trainer.names and len(trainer.names) == settings.num_classes else None
+        names = list(trainer.names or ())
+        names += [f"unused {n}" for n in range(len(names), model.num_classes)] if names else []
         run.write_summary(trainer.record.history)
         run.write_model(model.cpu(), trainer.config, names)
         run.write_results({**results, "settings": asdict(settings)})
@@ -129,5 +130,8 @@ def resume(run: Run, flags: dict[str, Any]) -> Run | None:
     settings = replace(saved, **{name: flags[name] for name in flags.keys() & _FREE_ON_RESUME})
     with _processes(settings.device) as (device, shard):
         if not run.finished:
-            _finish(Trainer(settings, device, shard, run.checkpoint()), run)
+            trainer = Trainer(settings, device, shard, run.checkpoint())
+            if shard.rank == 0 and settings.data_dir != saved.data_dir:
+                run.write_args(asdict(replace(saved, data_dir=_absolute(settings.data_dir))))
+            _finish(trainer, run)
     return None if shard.rank else run

@@ -29,7 +29,7 @@ def test_eval_names_the_attack_that_autoattack_skipped(distance_run, capsys):
 
 def test_eval_of_an_unsplit_folder_leaves_the_training_images_out():
     data = write_folders(Path("data"), count=30)
-    assert linf("train --experiment run --epochs 1 --model-kwargs width=8 -j 0 --data-dir", data) == 0
+    assert linf("train --experiment run --num-classes 5 --epochs 1 --model-kwargs width=8 -j 0 --data-dir", data) == 0
     assert linf("eval runs/run --attacks none --json out.json --data-dir", data) == 0
     assert read_json(Path("out.json"))["images"] == 3
 
@@ -83,5 +83,5 @@ def test_compare_never_writes_into_a_run(distance_run, capsys):
 def test_bench_measures_every_part():
     assert linf("bench kernels steps pyramid proofs --quick --json out.json") == 0
     results = read_json(Path("out.json"))
-    assert [len(results[part]["rows"]) for part in ("kernels", "steps", "pyramid", "proofs")] == [6, 4, 4, 4]
+    assert [len(results[part]["rows"]) for part in ("kernels", "steps", "pyramid", "proofs")] == [6, 4, 3, 4]
     assert all(row["× faster than cdist"] > 0 for row in results["kernels"]["rows"][:4])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from linf_plugins import linf_distance_bounds, lp_distance
 
-ORDERS = [1, 1.5, 2, 3, 8, 11, 38, 38.5, 129, 1000, 5000, math.inf]
+ORDERS = [1, 1.5, 2, 3, 8, 11, 38, 38.5, 64.5, 129, 1000, 5000, math.inf]
 DISTRIBUTIONS = {
     "normal": torch.randn,
     "uniform": torch.rand,

@@ -15,7 +15,7 @@ from .target import CHUNKS, LINE, PANEL, ROWS, STRIP, Matrix
 
 _THIN = 24
 """With fewer rows or outputs than this, scanning every term is faster than listing extremes."""
-_SPARSE_FROM = 24
+_SPARSE_FROM = 56
 """Below this p too few chunks can be skipped to repay looking for them."""
 
 

@@ -1,0 +1,78 @@
+import os
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import words
+
+from linf_plugins.cli import main
+from linf_plugins.evaluation.published import published_figures
+from linf_plugins.runs import read_json
+from linf_plugins.training import resolve
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_fenced_examples_run(page):
+    """Commands that need a dataset, a GPU or an installation are indented instead."""
+    for language, code in blocks(page):
+        (file := Path(f"example.{language}")).write_text(code, "utf-8")
+        if language == "python":
+            runpy.run_path(str(file))
+        elif language == "yaml":
+            assert resolve(str(file), {}).epochs == 20
+        elif language == "csv":
+            assert published_figures("cifar10", 8 / 255, [file])[-1]["certified"] == 34.5
+        else:
+            for program, *arguments in map(shlex.split, code.splitlines()):
+                assert program == "linf" and main(arguments) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def recipe(monkeypatch, name, *parts):
+    monkeypatch.setattr(sys, "argv", [name, *words(*parts)])
+    try:
+        runpy.run_path(os.fspath(ROOT / "recipes" / name), run_name="__main__")
+    except SystemExit as stop:
+        assert not stop.code
+
+
+SMALL_VIT = "--img-size 8 --epochs 1 -j 0 --attack-steps 1 --model-kwargs patch_size=4 embed_dim=24 depth=1"
+
+
+def test_the_training_recipes(monkeypatch, small_data):
+    paper = "cifar10-hybrid --experiment paper --epochs 1 --input-size 3 8 8 --model-kwargs width=16 --data-dir"
+    recipe(monkeypatch, "train_linf_dist.py", paper, small_data)
+    encoder = "vq.safetensors --img-size 8 --patch-size 4 --codes 16 --code-dim 8 --epochs 2 --workers 0 --data-dir"
+    recipe(monkeypatch, "train_vq_encoder.py", encoder, small_data)
+    discrete = "num_heads=2 codes=16 code_dim=8 vq_encoder=vq.safetensors --experiment discrete --data-dir"
+    recipe(monkeypatch, "train_pyramid_vit.py", "pyramid-discrete-vit-b16", SMALL_VIT, discrete, small_data)
+    assert [read_json(Path("runs", name, "results.json"))["images"] for name in ("paper", "discrete")] == [45, 45]
+
+
+def test_the_comparing_recipes(monkeypatch, small_data, capsys):
+    recipe(
+        monkeypatch, "pyramid_ablations.py", "structure --limit 2 --severities 1", SMALL_VIT, "--data-dir", small_data
+    )
+    recipe(monkeypatch, "compare_baselines.py", "--epochs 1 --width 8 --attacks pgd --data-dir", small_data)
+    assert [len(read_json(path)["rows"]) for path in sorted(Path("runs").glob("*/*/comparison.json"))] == [6, 5]
+    recipe(monkeypatch, "compare_relaxations.py", "--depth 1 --epochs 1 --seeds 0 --data-dir", small_data)
+    assert "lse, 2 epochs: clean" in capsys.readouterr().out
