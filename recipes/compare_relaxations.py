@@ -36,8 +36,7 @@ if __name__ == "__main__":
                 sys.exit(status)
         clean, certified = ([run.results()[key] for run in runs] for key in ("clean", "certified"))
         seconds = fmean(sum(row["seconds"] for row in run.summary()) for run in runs)
+        accuracy = f"clean {fmean(clean):.2f}, certified {fmean(certified):.2f}"
         spread = f"{min(certified):.2f} to {max(certified):.2f}"
-        lines.append(
-            f"{relaxation}, {epochs} epochs: clean {fmean(clean):.2f}, certified {fmean(certified):.2f} ({spread}), {seconds:.0f} s"
-        )
+        lines.append(f"{relaxation}, {epochs} epochs: {accuracy} ({spread}), {seconds:.0f} s")
     print("\n".join(lines))

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
 
+from linf_plugins import VQEncoder
 from linf_plugins.data import Augmentation, Source, TrainLoader
-from linf_plugins.models import VQEncoder
 
 COMMITMENT = 0.25
 

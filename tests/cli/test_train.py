@@ -207,6 +207,7 @@ def test_a_streamed_dataset(tmp_path):
         with webdataset.TarWriter(f"{split}.tar") as shard:
             for n, (pixels, label) in enumerate(zip(*toy_images(count), strict=True)):
                 shard.write({"__key__": str(n), "png": Image.fromarray(pixels), "cls": int(label)})
-    flags = "--dataset wds/ --train-split train.tar|64 --val-split val.tar|21 --num-classes 3 --epochs 25 --crop-pad 0 -j 0 --data-dir"
+    flags = "--dataset wds/ --train-split train.tar|64 --val-split val.tar|21 "
+    flags += "--num-classes 3 --epochs 25 --crop-pad 0 -j 0 --data-dir"
     assert linf("train --experiment run", DISTANCE, flags, tmp_path) == 0
     assert (results := Run(Path("runs/run")).results())["images"] == 21 and results["clean"] > 80

@@ -10,7 +10,7 @@ from timm.models import save_for_hf
 from timm.optim import create_optimizer_v2
 
 import linf_plugins
-from linf_plugins.models import VQEncoder
+from linf_plugins import VQEncoder
 
 each_family = pytest.mark.parametrize("name", CERTIFIABLE)
 IMAGES = torch.rand(3, 1, 2, 2, generator=torch.Generator().manual_seed(0))

@@ -9,12 +9,10 @@ ce-start: 1
 ce-end: 0.02
 exact-fraction: 0.2
 lse:
-  lr: 0.05
-  ce-start: 0.5
-  ce-end: 0.01
+  lr: 0.06
   train-eps-factor: 1.8
   temperature-start: 2
   temperature-end: 30
-  p-start: 8
-  p-end: 1000
+  p-start: 2  # only the last layer's, which gains from a very smooth start
+  p-end: 50
   exact-fraction: 0.1
