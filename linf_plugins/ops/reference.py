@@ -29,7 +29,8 @@ def largest(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     for b, o in _blocks(x, weight):
         difference = x[b, None] - weight[o]
         peak[b, o], at = difference.abs().max(-1)
-        places[b, o] = (at + 1) * difference.gather(-1, at.unsqueeze(-1)).squeeze(-1).sign().long()
+        winner = difference.gather(-1, at.unsqueeze(-1)).squeeze(-1)
+        places[b, o] = (at + 1) * ((winner > 0).int() - (winner < 0).int())
     return peak, places
 
 

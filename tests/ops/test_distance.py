@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from linf_plugins import linf_distance_bounds, lp_distance
 
-ORDERS = [1, 1.5, 2, 3, 8, 11, 38, 38.5, 64.5, 129, 1000, 5000, math.inf]
+ORDERS = [1, 1.01, 1.3, 1.5, 2, 3, 8, 11, 38, 38.5, 64.5, 129, 1000, 5000, math.inf]
 DISTRIBUTIONS = {
     "normal": torch.randn,
     "uniform": torch.rand,
@@ -125,6 +125,13 @@ def test_empty_operands(p, batch, outputs):
     x, weight = torch.randn(batch, 4, requires_grad=True), torch.randn(outputs, 4, requires_grad=True)
     (distance := lp_distance(x, weight, p)).sum().backward()
     assert distance.shape == (batch, outputs) and not x.grad.any() and not weight.grad.any()
+
+
+@pytest.mark.parametrize("p", [8, math.inf])
+def test_the_result_can_be_changed_in_place(p):
+    x, weight = torch.randn(32, 16, requires_grad=True), torch.randn(32, 16)
+    doubled, plain = lp_distance(x, weight, p).mul_(2), lp_distance(x, weight, p)
+    assert_same(torch.autograd.grad(doubled.sum(), x), torch.autograd.grad(2 * plain.sum(), x))
 
 
 def test_half_precision_keeps_its_type_and_autocast_changes_nothing():

@@ -59,7 +59,7 @@ def _real_power(t: Lanes, exponent: float, cutoff: float) -> Lanes:
     f = as_floats(bits - (octave << 23)) - 1.0
     a = _LOG2
     series = ((((((f * a[7] + a[6]) * f + a[5]) * f + a[4]) * f + a[3]) * f + a[2]) * f + a[1]) * f + a[0]
-    return exp2((series * f + to_floats(octave)) * exponent)
+    return exp2(maximum((series * f + to_floats(octave)) * exponent, -120.0))  # near p = 1 the cutoff is itself 0
 
 
 @inline

@@ -32,4 +32,5 @@ _INTERNAL: dict[str, Any] = {
 }
 inline: Any = numba.njit(forceinline=True, **_INTERNAL)
 routine: Any = numba.njit(**_INTERNAL)
+# The cache watches only a kernel's own file: after editing a helper elsewhere, delete this folder's __pycache__.
 kernel: Any = numba.njit(cache=True, nogil=True, parallel=True, error_model="numpy")
