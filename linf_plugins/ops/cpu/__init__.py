@@ -3,6 +3,7 @@
 import math
 
 import numba
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -40,7 +41,8 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Matrix:
 
 
 def _cropped(array: Matrix, rows: int, columns: int) -> Tensor:
-    return torch.from_numpy(array)[:rows, :columns].contiguous()
+    """Cropped in NumPy: autograd forbids changing in place a result that is a torch view."""
+    return torch.from_numpy(np.ascontiguousarray(array[:rows, :columns]))
 
 
 def _empty(rows: int, columns: int, dtype: torch.dtype = torch.float32) -> Matrix:
