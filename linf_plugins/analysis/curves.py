@@ -42,9 +42,9 @@ def radius_curves(samples: Sequence[Sample], eps: float | None) -> Figure:
 
 
 def training_curves(subjects: Sequence[Subject]) -> Figure:
-    if strangers := [subject.name for subject in subjects if not subject.run]:
-        raise ValueError(f"{strangers[0]} is not a run folder, so it has no training curves")
-    histories = [subject.run.summary() for subject in subjects if subject.run]
+    if strangers := [subject.name for subject in subjects if not subject.history]:
+        raise ValueError(f"{strangers[0]} is not a run that was trained here, so it has no training curves")
+    histories = [subject.history for subject in subjects]
     relaxed = any(row.get("p", math.inf) < math.inf for history in histories for row in history)
     figure, ((loss, accuracy, schedule),) = grid(1, 3, 3.6, 3.2)
     panels = [(loss, "train_loss", "-"), (accuracy, "eval_clean", "-"), (accuracy, "eval_certified", "--")]

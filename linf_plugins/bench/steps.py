@@ -11,6 +11,10 @@ from ..runs import create_model
 from ..training import assembly, resolve
 from .timing import Row, Work, median_seconds, peak_bytes
 
+_PROVED = [
+    f"{family}_tiny"
+    for family in ("linf_dist", "linf_dist_hybrid", "linf_dist_conv", "linf_sortnet", "relu_mlp", "groupsort_mlp")
+]
 _TINY = {"batch_size": 2, "img_size": 32}
 
 
@@ -78,8 +82,8 @@ def time_pyramid_steps(device: torch.device, batch: int, side: int, rounds: int)
 def time_proofs(device: torch.device, batch: int, width: int, rounds: int) -> list[Row]:
     """Untrained weights are the slowest case: one forward pass settles no image, so all need intervals."""
     rows: list[Row] = []
-    for name in ("linf_dist_tiny", "linf_dist_hybrid_tiny", "relu_mlp_tiny", "groupsort_mlp_tiny"):
-        model = create_model(name, width=width).to(device).eval()
+    for name in _PROVED:
+        model = create_model(name, width=max(1, width // 64) if "conv" in name else width).to(device).eval()
         images, labels = (
             torch.rand(batch, 1, 28, 28, device=device),
             torch.zeros(batch, dtype=torch.int64, device=device),

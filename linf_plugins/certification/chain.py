@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..models import ChainNet, DistanceNet, GroupSortNet, HybridNet, Normalized, ReluNet
+from ..models import ChainNet, DistanceConvNet, DistanceNet, GroupSortNet, HybridNet, Normalized, ReluNet
 
 _CONTAINERS: dict[type, Callable[[Any], Iterable[nn.Module]]] = {
+    DistanceConvNet: ChainNet.chain,
     DistanceNet: ChainNet.chain,
     GroupSortNet: ChainNet.chain,
     ReluNet: ChainNet.chain,

@@ -10,10 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..layers import ClassSubset, Dense, Distance, DistanceHead, GroupSort, MeanShift, Normalize, UnitDense
-from ..ops import linf_distance_bounds
+from ..layers import (
+    ClassSubset,
+    Dense,
+    Distance,
+    DistanceConv,
+    DistanceHead,
+    GroupSort,
+    MeanShift,
+    Normalize,
+    Standardize,
+    UnitDense,
+)
+from ..ops import linf_distance_bounds, sorted_distance_bounds
 from .chain import layers_of
-from .rounding import round_down, round_up, sum_error
+from .rounding import TINY, UNIT, round_down, round_up, sum_error, weighted_mean_roundings
 
 _TANH_ERROR = 2.0**-20
 """Twice an error of 8 units in the last place. Maths libraries keep within 2, but need not be monotone."""
@@ -50,7 +61,20 @@ def _normalize(layer: Normalize, box: Interval) -> Interval:
 
 
 def _distance(layer: Distance, box: Interval) -> Interval:
-    return Interval(*linf_distance_bounds(box.lower, box.upper, layer.weight))
+    if layer.keep == 1:
+        return Interval(*linf_distance_bounds(box.lower, box.upper, layer.weight))
+    # The k-th largest term grows with every term. Both the layer's sum and the bound's are rounded.
+    nearest, farthest = sorted_distance_bounds(box.lower, box.upper, layer.weight, layer.coefficients)
+    roundings = 2 * weighted_mean_roundings(len(layer.coefficients)) + 1
+    return Interval(
+        round_down(nearest.double() * (1 - roundings * UNIT) - 2 * roundings * TINY),
+        round_up(farthest.double() * (1 + roundings * UNIT) + 2 * roundings * TINY),
+    )
+
+
+def _distance_conv(layer: DistanceConv, box: Interval) -> Interval:
+    nearest, farthest = _distance(layer, Interval(layer.patches(box.lower), layer.patches(box.upper)))
+    return Interval(nearest.movedim(-1, 1), farthest.movedim(-1, 1))
 
 
 def _distance_head(layer: DistanceHead, box: Interval) -> Interval:
@@ -75,10 +99,12 @@ RULES: dict[type, Callable[[Any, Interval], Interval]] = {
     ClassSubset: _increasing,
     Dense: _dense,
     Distance: _distance,
+    DistanceConv: _distance_conv,
     DistanceHead: _distance_head,
     GroupSort: _increasing,
     MeanShift: _increasing,
     Normalize: _normalize,
+    Standardize: _increasing,
     UnitDense: _dense,
     nn.Flatten: _increasing,
     nn.ReLU: _increasing,

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..layers import ClassSubset, Distance, DistanceHead, GroupSort, MeanShift, Normalize, UnitDense
-from ..ops import lp_distance
+from ..layers import ClassSubset, Distance, DistanceConv, DistanceHead, GroupSort, MeanShift, Normalize, UnitDense
 from .margins import worst_margin
-from .rounding import TINY, UNIT, round_down, sum_error
+from .rounding import TINY, UNIT, round_down, sum_error, weighted_mean_roundings
 
 
 class Drift(NamedTuple):
@@ -19,11 +18,13 @@ class Drift(NamedTuple):
     slope: float
     offset: Tensor
 
-    def rounded(self, value: Tensor, gain: float = 1.0) -> "Drift":
-        """After an operation that is `gain`-Lipschitz in ℓ∞ and rounds once, here and at the moved image."""
+    def rounded(self, value: Tensor, gain: float = 1.0, times: int = 1) -> "Drift":
+        """After an operation that is `gain`-Lipschitz in ℓ∞ and rounds so many times, here and at the moved image."""
         size = value.flatten(1).abs().amax(1).double()
-        growth = 1 + 4 * UNIT
-        return Drift(value, self.slope * gain * growth, (self.offset * gain + 2 * UNIT * size + 2 * TINY) * growth)
+        growth = 1 + 4 * times * UNIT
+        return Drift(
+            value, self.slope * gain * growth, (self.offset * gain + 2 * times * (UNIT * size + TINY)) * growth
+        )
 
 
 def _normalize(layer: Normalize, drift: Drift) -> Drift:
@@ -32,11 +33,23 @@ def _normalize(layer: Normalize, drift: Drift) -> Drift:
 
 
 def _rounds_once(layer: nn.Module, drift: Drift) -> Drift:
-    return drift.rounded(layer(drift.value))  # the largest of rounded differences is the largest difference, rounded
+    return drift.rounded(layer(drift.value))
+
+
+def _roundings(layer: Distance) -> int:
+    """The k-th largest of rounded differences is the k-th largest difference, rounded once.
+
+    A weighted mean's roundings count double, which also covers denormal products and second-order terms.
+    """
+    return 1 if layer.keep == 1 else 2 * (1 + weighted_mean_roundings(len(layer.coefficients)))
+
+
+def _distance(layer: Distance, drift: Drift) -> Drift:
+    return drift.rounded(layer(drift.value), times=_roundings(layer))
 
 
 def _distance_head(layer: DistanceHead, drift: Drift) -> Drift:
-    distance = drift.rounded(lp_distance(drift.value, layer.weight))
+    distance = drift.rounded(layer.distances(drift.value), times=_roundings(layer))
     return distance.rounded(-(distance.value + layer.bias))
 
 
@@ -53,7 +66,8 @@ def _exact(layer: nn.Module, drift: Drift) -> Drift:
 
 RULES: dict[type, Callable[[Any, Drift], Drift]] = {
     ClassSubset: _exact,
-    Distance: _rounds_once,
+    Distance: _distance,
+    DistanceConv: _distance,
     DistanceHead: _distance_head,
     GroupSort: _exact,
     MeanShift: _rounds_once,

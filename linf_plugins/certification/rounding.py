@@ -19,6 +19,14 @@ def round_down(value: Tensor) -> Tensor:
     return -round_up(-value)
 
 
+def weighted_mean_roundings(terms: int) -> int:
+    """The most float32 roundings that one term of a weighted sum meets: its weight's, its product's and the sums'.
+
+    With no negative terms, that many `UNIT`s of the result bound its error, in any order, fused or not.
+    """
+    return terms + 1
+
+
 def sum_error(terms: int) -> float:
     """Twice the relative error of a float64 dot product in any order: once for the layer, once for its bound."""
     return 4 * (terms + 4) * 2.0**-53

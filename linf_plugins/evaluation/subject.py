@@ -47,6 +47,11 @@ class Subject:
         """The radius that the weights were made for, where that is known."""
         return self.run.args()["eps"] if self.run else TAG_RADII.get(self.bare.pretrained_cfg.get("tag"))
 
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """A row for each epoch, if it was trained here."""
+        return self.run.summary() if self.run else []
+
     def class_names(self, like: Sequence[str]) -> Sequence[str] | None:
         """What the model calls its classes: the folders that it was trained on, or ImageNet's WordNet ids."""
         if (subset := infer_imagenet_subset(self.bare)) and all(re.fullmatch(r"n\d{8}", name) for name in like):

@@ -20,7 +20,7 @@ class _MeanOverProcesses(torch.autograd.Function):
 
 
 class MeanShift(nn.Module):
-    """Centre each feature of a (B, C) tensor. Scaling would break the Lipschitz bound.
+    """Centre each channel of a (B, C, ...) tensor. Scaling would break the Lipschitz bound.
 
     With `synchronized` set, the batch is that of all processes, which must hold equally many rows.
     """
@@ -32,14 +32,35 @@ class MeanShift(nn.Module):
         self.momentum, self.synchronized = momentum, False
         self.register_buffer("running_mean", torch.zeros(features))
 
+    def _mean(self, x: Tensor, running: Tensor) -> Tensor:
+        """The batch's in training, else the running one, shaped to meet `x`."""
+        mean = running
+        if self.training:
+            mean = x.mean([0, *range(2, x.ndim)])  # not detached: centre the gradient too
+            if self.synchronized:
+                mean = _MeanOverProcesses.apply(mean)
+            running.lerp_(mean.detach().to(running.dtype), self.momentum)
+        return mean.reshape(-1, *[1] * (x.ndim - 2))
+
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return x - self.running_mean
-        mean = x.mean(0)  # not detached: centre the gradient too
-        if self.synchronized:
-            mean = _MeanOverProcesses.apply(mean)
-        self.running_mean.lerp_(mean.detach().to(self.running_mean.dtype), self.momentum)
-        return x - mean
+        return x - self._mean(x, self.running_mean)
+
+
+class Standardize(MeanShift):
+    """BatchNorm without its learned terms, for the ablation. A net that has it is not 1-Lipschitz.
+
+    torch's own fuses the two steps as each back end sees fit, so the rounding would have no exact bound.
+    """
+
+    running_var: Tensor
+
+    def __init__(self, features: int, momentum: float = 0.1) -> None:
+        super().__init__(features, momentum)
+        self.register_buffer("running_var", torch.ones(features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred = super().forward(x)
+        return centred * (self._mean(centred.square(), self.running_var) + 1e-5).rsqrt()
 
 
 @torch.no_grad()

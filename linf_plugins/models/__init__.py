@@ -1,7 +1,9 @@
 """Architectures. Importing this package registers them with timm."""
 
+from . import sortnet
 from .baselines import GroupSortNet, ReluNet
 from .chain import ChainNet
+from .conv import DistanceConvNet
 from .discrete_vit import VQEncoder
 from .linf_dist import TAG_RADII, DistanceNet, HybridNet
 from .normalized import Normalized, with_normalization
@@ -9,11 +11,13 @@ from .normalized import Normalized, with_normalization
 __all__ = [
     "TAG_RADII",
     "ChainNet",
+    "DistanceConvNet",
     "DistanceNet",
     "GroupSortNet",
     "HybridNet",
     "Normalized",
     "ReluNet",
     "VQEncoder",
+    "sortnet",
     "with_normalization",
 ]

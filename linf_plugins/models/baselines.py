@@ -14,7 +14,7 @@ class ReluNet(ChainNet):
         self.init_std = init_std
         super().__init__(**kwargs)
 
-    def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
+    def new_block(self, inputs: int, outputs: int, first: bool) -> nn.Sequential:
         return nn.Sequential(Dense(inputs, outputs, self.init_std), nn.ReLU())
 
     def new_head(self, classes: int) -> nn.Module:
@@ -22,7 +22,7 @@ class ReluNet(ChainNet):
 
 
 class GroupSortNet(ChainNet):
-    def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
+    def new_block(self, inputs: int, outputs: int, first: bool) -> nn.Sequential:
         if outputs % 2:
             raise ValueError(f"GroupSort sorts pairs, so the width must be even, not {outputs}")
         return nn.Sequential(UnitDense(inputs, outputs), GroupSort())

@@ -1,7 +1,7 @@
 """timm's model contract, for networks that are a plain chain of layers and normalise their own input."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from timm.layers import to_2tuple
@@ -10,6 +10,12 @@ from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from ..layers import Normalize
+
+
+class Stage(NamedTuple):
+    block: nn.Sequential
+    channels: int
+    reduction: int
 
 
 class ChainNet(nn.Module):
@@ -21,6 +27,7 @@ class ChainNet(nn.Module):
 
     head_depth = 1
     """How much of `depth` the head counts for."""
+    flattens_images = True
 
     def __init__(
         self,
@@ -44,21 +51,26 @@ class ChainNet(nn.Module):
             raise ValueError(f"sizes must be positive: {width=}, {in_chans=}, {img_size=}, {num_classes=}")
         if depth < 1:
             raise ValueError(f"depth must be at least 1, but is {depth}")
-        blocks = depth - self.head_depth
-        sizes = [in_chans * self.img_size[0] * self.img_size[1]] + [width] * blocks
-        self.num_features = self.head_hidden_size = sizes[-1]
+        self.num_pixels = in_chans * self.img_size[0] * self.img_size[1]
+        stages = list(self.stages(depth - self.head_depth, width))
+        self.num_features = self.head_hidden_size = stages[-1].channels if stages else self.num_pixels
         self.grad_checkpointing = False
         self.feature_info = [
-            {"module": f"blocks.{n}", "num_chs": width, "reduction": max(self.img_size)} for n in range(blocks)
+            {"module": f"blocks.{n}", "num_chs": stage.channels, "reduction": stage.reduction}
+            for n, stage in enumerate(stages)
         ]
         self.normalize = Normalize(mean, std, in_chans)
-        self.flatten = nn.Flatten()
-        self.blocks = nn.ModuleList(self.new_block(sizes[n], sizes[n + 1]) for n in range(blocks))
+        self.flatten = nn.Flatten() if self.flattens_images else nn.Identity()
+        self.blocks = nn.ModuleList(stage.block for stage in stages)
         self.pre_logits: nn.Module = nn.Identity()
         self.head: nn.Module = nn.Identity()
         self.reset_classifier(num_classes)
 
-    def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
+    def stages(self, count: int, width: int) -> Iterator[Stage]:
+        for n in range(count):
+            yield Stage(self.new_block(width if n else self.num_pixels, width, first=not n), width, max(self.img_size))
+
+    def new_block(self, inputs: int, outputs: int, first: bool) -> nn.Sequential:
         """A layer that takes the keyword arguments of `forward`, and the layers that follow it."""
         raise NotImplementedError
 
@@ -114,12 +126,12 @@ class ChainNet(nn.Module):
         output_fmt: str = "NCHW",
         intermediates_only: bool = False,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """Each block's output, as a feature map of one pixel."""
+        """Each block's output. A fully connected block's is a feature map of one pixel."""
         if output_fmt != "NCHW":
             raise ValueError(f"output_fmt must be NCHW, not {output_fmt}")
         taken, last = feature_take_indices(len(self.blocks), indices)
         outputs = self._run_blocks(x, last + 1 if stop_early else len(self.blocks))
-        maps = [outputs[n + 1][..., None, None] for n in taken]
+        maps = [output if output.ndim == 4 else output[..., None, None] for output in (outputs[n + 1] for n in taken)]
         return maps if intermediates_only else (outputs[-1], maps)
 
     def prune_intermediate_layers(

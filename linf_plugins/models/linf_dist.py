@@ -6,29 +6,42 @@ from typing import Any
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
-from ..layers import Dense, Distance, DistanceHead, MeanShift
+from ..layers import Dense, Distance, DistanceHead, MeanShift, Standardize
 from .chain import ChainNet, build, config
+
+_CENTRINGS = {"mean-shift": MeanShift, "batch-norm": Standardize, "none": nn.Identity}
 
 
 class DistanceNet(ChainNet):
-    """`depth` distance layers, the last of which gives the logits. `model(x, p=8)` runs the ℓp relaxation."""
+    """`depth` distance layers, the last of which gives the logits. `model(x, p=8)` runs the ℓp relaxation.
+
+    With `keep` below 1, all layers but the first are SortNet's.
+    """
 
     def __init__(
         self,
         *,
         diagonal: float = -10.0,
+        keep: float = 1.0,
+        centring: str = "mean-shift",
         bn_momentum: float = 0.1,
-        bn_eps: float = 0.0,  # timm's train.py passes both; nothing here divides by a variance
+        bn_eps: float = 0.0,  # timm's train.py passes both
         **kwargs: Any,
     ) -> None:
-        self.diagonal, self.momentum = diagonal, bn_momentum
+        if centring not in _CENTRINGS:
+            raise ValueError(f"centring must be one of {', '.join(_CENTRINGS)}, but is {centring!r}")
+        self.diagonal, self.keep, self.centring, self.momentum = diagonal, keep, centring, bn_momentum
         super().__init__(**kwargs)
 
-    def new_block(self, inputs: int, outputs: int) -> nn.Sequential:
-        return nn.Sequential(Distance(inputs, outputs, self.diagonal), MeanShift(outputs, self.momentum))
+    def new_centring(self, channels: int) -> nn.Module:
+        return _CENTRINGS[self.centring](channels, self.momentum)
+
+    def new_block(self, inputs: int, outputs: int, first: bool) -> nn.Sequential:
+        layer = Distance(inputs, outputs, self.diagonal, 1.0 if first else self.keep)
+        return nn.Sequential(layer, self.new_centring(outputs))
 
     def new_head(self, classes: int) -> nn.Module:
-        return DistanceHead(self.num_features, classes)
+        return DistanceHead(self.num_features, classes, self.keep if self.blocks else 1.0)
 
     def no_weight_decay(self) -> set[str]:
         """ℓ2 decay harms distance weights. `linf train` gives them ℓp decay instead."""

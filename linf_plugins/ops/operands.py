@@ -49,5 +49,25 @@ def as_rows(x: Tensor, weight: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1]).to(torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32))
 
 
+def as_box(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    if lower.shape != upper.shape or lower.dtype != upper.dtype:
+        raise ValueError(
+            f"lower is {lower.dtype} {tuple(lower.shape)}, but upper is {upper.dtype} {tuple(upper.shape)}"
+        )
+    return as_rows(lower.detach(), weight), as_rows(upper.detach(), weight)
+
+
+def as_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
+    """A mask for the rows that `as_rows` gives."""
+    if mask is None:
+        return None
+    if mask.dtype != torch.bool or mask.shape != x.shape or mask.device != x.device:
+        raise ValueError(
+            f"expected a bool mask of shape {tuple(x.shape)} on {x.device}, "
+            f"but got {mask.dtype} {tuple(mask.shape)} on {mask.device}"
+        )
+    return mask.reshape(-1, x.shape[-1])
+
+
 def shaped(result: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return result.reshape(*x.shape[:-1], weight.shape[0]).to(torch.promote_types(x.dtype, weight.dtype))

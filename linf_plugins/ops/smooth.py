@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operands import as_rows, back_end_for, entries, shaped
+from .operands import as_mask, as_rows, back_end_for, entries, shaped
 from .reference import CEILING, FLOOR
 
 _LIFT = math.exp(8)
@@ -39,7 +39,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 @torch.library.custom_op("linf_plugins::lse_distance", mutates_args=())
 def _forward(
-    x: Tensor, weight: Tensor, temperature: Tensor, dtype: torch.dtype
+    x: Tensor, weight: Tensor, mask: Tensor | None, temperature: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     t, back_end = float(temperature), back_end_for(x, len(weight))
     if not 0 < t < math.inf:
@@ -48,17 +48,23 @@ def _forward(
         back_end.exponentials(x, t, dtype),
         back_end.exponentials(weight, -t, dtype),
     )
+    if mask is not None:
+        of_x.mul_(mask.repeat(1, 2))
     sums = _product(of_x, of_weight.T).to(x.dtype)
+    if mask is not None:  # each masked input adds e^0 twice
+        sums += (2 * (~mask).sum(1) * row_shifts.neg().exp())[:, None] * column_shifts.neg().exp()
     distance = sums.log().add_(row_shifts[:, None]).add_(column_shifts).div_(t)
     if sums.numel() and not sums.min() >= _least_sum(x.shape[1]):
         lost = ~(sums >= _least_sum(x.shape[1]))
-        back_end.smooth_entries(x, weight, t, lost.nonzero(), distance)
+        back_end.smooth_entries(x, weight, mask, t, lost.nonzero(), distance)
         sums.masked_fill_(lost, math.inf)  # takes them out of backward's products
     return distance, of_x, of_weight, sums
 
 
 @_forward.register_fake
-def _(x: Tensor, weight: Tensor, temperature: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _(
+    x: Tensor, weight: Tensor, mask: Tensor | None, temperature: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     of_x, of_weight = (x.new_empty(rows.shape[0], 2 * x.shape[1], dtype=dtype) for rows in (x, weight))
     return entries(x, weight), of_x, of_weight, entries(x, weight)
 
@@ -68,6 +74,7 @@ def _backward(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
+    mask: Tensor | None,
     temperature: Tensor,
     of_x: Tensor,
     of_weight: Tensor,
@@ -82,22 +89,22 @@ def _backward(
     grad_x = back_end.contract(of_x, _product(shares, of_weight), scale) if for_x else x.new_zeros(x.shape)
     grad_weight = back_end.contract(of_weight, _product(shares.T, of_x), -scale)
     if sums.max() == math.inf:
-        back_end.smooth_slopes(grad, x, weight, float(temperature), sums.isinf().nonzero(), grad_x, grad_weight)
+        back_end.smooth_slopes(grad, x, weight, mask, float(temperature), sums.isinf().nonzero(), grad_x, grad_weight)
     return grad_x, grad_weight
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    ctx.save_for_backward(*inputs[:3], *output[1:])
+    ctx.save_for_backward(*inputs[:4], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return None, None, None, None
+        return (None,) * 5
     for_x = ctx.needs_input_grad[0]
     grad_x, grad_weight = _backward(grad, *ctx.saved_tensors, for_x)
-    return grad_x if for_x else None, grad_weight, None, None
+    return grad_x if for_x else None, grad_weight, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -109,13 +116,17 @@ def _takes_bfloat16(device: torch.device) -> bool:
     return _is_fast_at_bfloat16(device)
 
 
-def lse_distance(x: Tensor, weight: Tensor, temperature: float | Tensor, bfloat16: bool | None = None) -> Tensor:
-    """A smooth ℓ∞ distance, above the exact one by at most log(2 · I) / temperature. Shapes are as for `lp_distance`.
+def lse_distance(
+    x: Tensor, weight: Tensor, temperature: float | Tensor, bfloat16: bool | None = None, *, mask: Tensor | None = None
+) -> Tensor:
+    """A smooth ℓ∞ distance, above the exact one by at most log(2 · I) / temperature.
 
+    Shapes and the mask are as for `lp_distance`.
     float32 operands are multiplied in bfloat16 where the hardware is fast at it, unless `bfloat16` says otherwise.
     """
     rows = as_rows(x, weight)
     if bfloat16 is None:
         bfloat16 = rows.dtype == torch.float32 and _takes_bfloat16(rows.device)
     t = torch.as_tensor(temperature, dtype=torch.float64, device="cpu").detach()
-    return shaped(_forward(rows, weight.to(rows.dtype), t, torch.bfloat16 if bfloat16 else rows.dtype)[0], x, weight)
+    dtype = torch.bfloat16 if bfloat16 else rows.dtype
+    return shaped(_forward(rows, weight.to(rows.dtype), as_mask(mask, x), t, dtype)[0], x, weight)

@@ -22,7 +22,7 @@ def _figures(samples: Sequence[analysis.Sample], eps: float | None) -> dict[str,
     figures = {}
     if certifiable := [sample for sample in samples if is_certifiable(sample.model)]:
         figures["Certified accuracy against radius"] = analysis.radius_curves(certifiable, eps)
-    if trained := [sample.subject for sample in samples if sample.subject.run]:
+    if trained := [sample.subject for sample in samples if sample.subject.history]:
         figures["Training"] = analysis.training_curves(trained)
     if ordinary := [sample for sample in samples if not is_certifiable(sample.model)]:
         figures[f"A pyramid attack on {ordinary[0].label}"] = analysis.pyramid_levels(ordinary[0])

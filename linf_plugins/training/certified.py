@@ -126,7 +126,7 @@ class CertifiedTask(Task):
     def after_backward(self, lr: float) -> None:
         for layer in self.model.modules():
             if self.weight_decay and isinstance(layer, Distance):
-                lp_decay_(layer.weight, self.p, lr * self.weight_decay)
+                lp_decay_(layer.weight, self.settings.decay_p or self.p, lr * self.weight_decay)
 
     def _own_tensors(self) -> dict[str, Tensor]:
         return {"scale": self.scale}

@@ -15,6 +15,8 @@ _HERE = Path(__file__).parent
 _FAMILIES = {
     "linf_dist": ("certified", "distance"),
     "linf_dist_hybrid": ("certified", "distance", "hybrid"),
+    "linf_sortnet": ("certified", "distance"),
+    "linf_sortnet_hybrid": ("certified", "distance", "hybrid"),
     "relu_mlp": ("certified", "relu"),
     "groupsort_mlp": ("certified", "groupsort"),
 }

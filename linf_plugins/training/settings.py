@@ -147,6 +147,7 @@ class CertifiedTraining:
         0.5, number(1e-12), "the scaled loss's weight on cross-entropy, as the relaxation starts to tighten"
     )
     ce_end: float = flag(0.01, number(1e-12), "and as it ends")
+    decay_p: float | None = flag(None, number(1), "the norm that distance weights decay in; by default the current p")
     relaxation: str = flag("lp", one_of("lp", "lse", "none"), "what stands in for the maximum in training")
     p_start: float = flag(8.0, number(1), "the first p")
     p_end: float = flag(1000.0, number(1), "the last finite p")

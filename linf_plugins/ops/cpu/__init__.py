@@ -2,55 +2,21 @@
 
 import math
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from .. import reference
 from ..normalised import MAX_WHOLE, distance_from, gain_from, scale_from
-from . import finite, infinity, smooth, support
+from . import finite, infinity, ranking, small_p, smooth, support
+from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, thread_count, zeros
 from .power import Power
-from .target import CHUNKS, LINE, PANEL, ROWS, STRIP, Matrix
+from .target import LINE, PANEL, ROWS, STRIP, Matrix
 
 _THIN = 24
 """With fewer rows or outputs than this, scanning every term is faster than listing extremes."""
 _SPARSE_FROM = 56
 """Below this p too few chunks can be skipped to repay looking for them."""
-
-
-def _threads() -> int:
-    wanted = torch.get_num_threads()
-    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
-    numba.set_num_threads(threads)
-    if torch.get_num_threads() != wanted:  # starting Numba's pool resets the OpenMP runtime it shares with torch
-        torch.set_num_threads(wanted)
-    return threads
-
-
-def _chunk(inputs: int) -> int:
-    return LINE * math.ceil(inputs / (LINE * CHUNKS))
-
-
-def _padded(matrix: Tensor, rows: int, columns: int) -> Matrix:
-    """A contiguous array whose sides are multiples of `rows` and `columns`. Zeros add nothing to a distance."""
-    below, right = -matrix.shape[0] % rows, -matrix.shape[1] % columns
-    matrix = matrix.detach().resolve_neg()
-    return (F.pad(matrix, (0, right, 0, below)) if below or right else matrix).contiguous().numpy()
-
-
-def _cropped(array: Matrix, rows: int, columns: int) -> Tensor:
-    """Cropped in NumPy: autograd forbids changing in place a result that is a torch view."""
-    return torch.from_numpy(np.ascontiguousarray(array[:rows, :columns]))
-
-
-def _empty(rows: int, columns: int, dtype: torch.dtype = torch.float32) -> Matrix:
-    return torch.empty(rows, columns, dtype=dtype).numpy()  # torch aligns to a cache line, NumPy does not
-
-
-def _zeros(rows: int, columns: int) -> Matrix:
-    return torch.zeros(rows, columns, dtype=torch.float32).numpy()
 
 
 def _cutoff(p: float, inputs: int) -> float:
@@ -62,119 +28,154 @@ def _power(p: float, inputs: int) -> Power:
     return int(p) if p.is_integer() and p <= MAX_WHOLE else p, _cutoff(p, inputs)
 
 
-def _finite(*tensors: Tensor) -> bool:
-    return all(math.isfinite(tensor.sum()) for tensor in tensors)
-
-
 def _extremes(high: Matrix, low: Matrix) -> infinity.Extremes:
     rows, inputs = high.shape
     size = 1 + round(math.sqrt(inputs))  # two random lists of this length are likely to share an input
-    extremes = _empty(2 * rows, size, torch.int32), _empty(2 * rows, size), _empty(2, rows)
+    extremes = empty(2 * rows, size, torch.int32), empty(2 * rows, size), empty(2, rows)
     infinity.list_extremes(high, low, extremes)
     return extremes
 
 
 def _excess(high: Tensor, low: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """max(0, high − w, w − low) over the inputs, and where it lies."""
-    shape, threads = (len(high), len(weight)), _threads()
+    shape, threads = (len(high), len(weight)), thread_count()
     unit = 1 if min(shape) < _THIN else STRIP
-    highs, ws = _padded(high, unit, LINE), _padded(weight, unit, LINE)
-    lows = highs if low is high else _padded(low, unit, LINE)
-    bests, places = _empty(len(highs), len(ws), torch.int32), _empty(len(highs), len(ws), torch.int32)
+    highs, ws = padded(high, unit, LINE), padded(weight, unit, LINE)
+    lows = highs if low is high else padded(low, unit, LINE)
+    bests, places = empty(len(highs), len(ws), torch.int32), empty(len(highs), len(ws), torch.int32)
     if unit == 1:
         infinity.scan(highs, lows, ws, bests, places)
     else:
-        panels = _empty(threads, 2 * ws.shape[1] * STRIP).reshape(threads, 2, -1, STRIP)
+        panels = empty(threads, 2 * ws.shape[1] * STRIP).reshape(threads, 2, -1, STRIP)
         infinity.search(highs, lows, ws, _extremes(highs, lows), _extremes(ws, ws), len(high), bests, places, panels)
-    return _cropped(bests.view("float32"), *shape), _cropped(places, *shape)
+    return cropped(bests.view("float32"), *shape), cropped(places, *shape)
 
 
-def largest(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return _excess(x, x, weight) if _finite(x, weight) else reference.largest(x, weight)
+def _largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    if mask is None:
+        return _excess(x, x, weight)
+    least, greatest = weight.aminmax()
+    return _excess(x.where(mask, least), x.where(mask, greatest), weight)  # so no masked term is positive
+
+
+def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _largest(x, weight, mask) if all_finite(x, weight) else reference.largest(x, weight, mask)
 
 
 def scatter(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
-    _threads()
-    grad_x, grad_weight = _empty(len(grad), inputs), _empty(grad.shape[1] if of_weight else 0, inputs)
-    infinity.scatter(_padded(grad, 1, 1), _padded(places, 1, 1), grad_x, grad_weight)
+    thread_count()
+    grad_x, grad_weight = empty(len(grad), inputs), empty(grad.shape[1] if of_weight else 0, inputs)
+    infinity.scatter(padded(grad, 1, 1), padded(places, 1, 1), grad_x, grad_weight)
     return torch.from_numpy(grad_x), torch.from_numpy(grad_weight)
 
 
-def forward(x: Tensor, weight: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if not _finite(x, weight):
-        return reference.forward(x, weight, p)
-    shape, threads = (len(x), len(weight)), _threads()
-    chunk, cutoff = _chunk(x.shape[1]), _cutoff(p, x.shape[1])
-    xs, ws = _padded(x, ROWS, chunk), _padded(weight, PANEL, chunk)
+def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if not all_finite(x, weight):
+        return reference.forward(x, weight, mask, p)
+    if result := small_p.forward(x, weight, mask, p):
+        return *result, torch.zeros_like(result[0], dtype=torch.int64)  # no other route leaves a support empty
+    shape, threads = (len(x), len(weight)), thread_count()
+    chunk, cutoff = chunk_size(x.shape[1]), _cutoff(p, x.shape[1])
+    xs, ws = masked_rows(x, mask, ROWS, chunk), padded(weight, PANEL, chunk)
     if p < _SPARSE_FROM:
-        peaks = _padded(_excess(x, x, weight)[0], ROWS, PANEL)
+        peaks = padded(_largest(x, weight, mask)[0], ROWS, PANEL)
         chunks = torch.full(peaks.shape, -1).numpy()
     else:
-        peaks, chunks = _empty(len(xs), len(ws)), _empty(len(xs), len(ws), torch.int64)
-        support.find_support(xs, ws, peaks, chunks, chunk, cutoff, _empty(threads, support.scratch_size(xs.shape[1])))
-    sums = _zeros(len(xs), len(ws))
+        peaks, chunks = (empty(len(x) + -len(x) % ROWS, len(ws), dtype) for dtype in (torch.float32, torch.int64))
+        support.find_support(xs, ws, peaks, chunks, chunk, cutoff, empty(threads, support.scratch_size(ws.shape[1])))
+    sums = zeros(*peaks.shape)
     finite.sum_powers(
         xs, ws, scale_from(torch.from_numpy(peaks)).numpy(), chunks, chunk, _power(p, x.shape[1]), sums, threads
     )
-    peak, total = _cropped(peaks, *shape), _cropped(sums, *shape)
-    return distance_from(peak, total, p), peak, total, _cropped(chunks, *shape)
+    peak, total = cropped(peaks, *shape), cropped(sums, *shape)
+    return distance_from(peak, total, p), peak, total, cropped(chunks, *shape)
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, p: float, peak: Tensor, total: Tensor, supports: Tensor
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    p: float,
+    peak: Tensor,
+    total: Tensor,
+    supports: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    if not _finite(x, weight):
-        return reference.backward(grad, x, weight, p, peak, total, supports)
-    chunk, power = _chunk(x.shape[1]), _power(p, x.shape[1])
-    xs, ws = _padded(x, ROWS, chunk), _padded(weight, LINE, chunk)
+    if not all_finite(x, weight):
+        return reference.backward(grad, x, weight, mask, p, peak, total, supports)
+    if not supports[0, 0]:
+        return small_p.backward(grad, x, weight, mask, p, float(peak[0, 0]), total)
+    chunk, power = chunk_size(x.shape[1]), _power(p, x.shape[1])
+    xs, ws = masked_rows(x, mask, ROWS, chunk), padded(weight, LINE, chunk)
     gain = gain_from(grad, total, p)
-    scales, gains, chunks = (_padded(matrix, ROWS, LINE) for matrix in (scale_from(peak), gain, supports))
-    grad_x, grad_weight = _zeros(*xs.shape), _zeros(*ws.shape)
-    finite.sum_slopes(xs, ws, scales, gains, chunks, chunk, power, grad_x, grad_weight, _threads())
-    return _cropped(grad_x, *x.shape), _cropped(grad_weight, *weight.shape)
+    scales, gains, chunks = (padded(matrix, ROWS, LINE) for matrix in (scale_from(peak), gain, supports))
+    grad_x, grad_weight = zeros(len(scales), ws.shape[1]), zeros(*ws.shape)
+    finite.sum_slopes(xs, ws, scales, gains, chunks, chunk, power, grad_x, grad_weight, thread_count())
+    return cropped(grad_x, *x.shape), cropped(grad_weight, *weight.shape)
 
 
 def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    if not _finite(lower, upper, weight):
+    if not all_finite(lower, upper, weight):
         return reference.bounds(lower, upper, weight)
     return _excess(lower, upper, weight)[0], _excess(upper, lower, weight)[0]
 
 
+def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+    if (terms := len(coefficients)) > ranking.MOST_TERMS or not all_finite(high, low, weight):
+        return reference.ranked(high, low, weight, coefficients)
+    chunk, threads = chunk_size(high.shape[1]), thread_count()
+    highs, lows, ws = padded(high, ROWS, chunk), padded(low, ROWS, chunk), padded(weight, PANEL, chunk)
+    sums, places = empty(len(highs), len(ws)), empty(len(highs) * terms, len(ws), torch.int32)
+    panels = empty(threads, ws.shape[1] * PANEL).reshape(threads, -1, PANEL)
+    ranking.rank(highs, lows, ws, chunk, padded(coefficients[None], 1, LINE), sums, places, panels)
+    places = np.ascontiguousarray(places.reshape(len(highs), terms, -1)[: len(high), :, : len(weight)])
+    return cropped(sums, len(high), len(weight)), torch.from_numpy(places)
+
+
 def _whole_lines(*matrices: Tensor) -> bool:
     """Whether the log-sum-exp kernels apply. Padding would add terms to their sums."""
-    return matrices[0].shape[1] % LINE == 0 and _finite(*matrices)
+    return matrices[0].shape[1] % LINE == 0 and all_finite(*matrices)
 
 
 def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if not _whole_lines(x):
         return reference.exponentials(x, t, dtype)
-    _threads()
-    factors, shifts = _empty(len(x), 2 * x.shape[1]), _empty(1, len(x))
-    smooth.exponentials(_padded(x, 1, 1), t, factors, shifts)
+    thread_count()
+    factors, shifts = empty(len(x), 2 * x.shape[1]), empty(1, len(x))
+    smooth.exponentials(padded(x, 1, 1), t, factors, shifts)
     return torch.from_numpy(factors).to(dtype), torch.from_numpy(shifts[0])
 
 
 def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     if factors.shape[1] % (2 * LINE):
         return reference.contract(factors, products, scale)
-    _threads()
-    result = _empty(len(factors), factors.shape[1] // 2)
-    smooth.contract(_padded(factors.float(), 1, 1), _padded(products.float(), 1, 1), float(scale), result)
+    thread_count()
+    result = empty(len(factors), factors.shape[1] // 2)
+    smooth.contract(padded(factors.float(), 1, 1), padded(products.float(), 1, 1), float(scale), result)
     return torch.from_numpy(result)
 
 
-def smooth_entries(x: Tensor, weight: Tensor, t: float, pairs: Tensor, distance: Tensor) -> None:
+def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, pairs: Tensor, distance: Tensor) -> None:
     if _whole_lines(x, weight):
-        smooth.entries(_padded(x, 1, 1), _padded(weight, 1, 1), t, _padded(pairs, 1, 1), distance.numpy())
+        smooth.entries(masked_rows(x, mask, 1, 1), padded(weight, 1, 1), t, padded(pairs, 1, 1), distance.numpy())
     else:
-        reference.smooth_entries(x, weight, t, pairs, distance)
+        reference.smooth_entries(x, weight, mask, t, pairs, distance)
 
 
 def smooth_slopes(
-    grad: Tensor, x: Tensor, weight: Tensor, t: float, pairs: Tensor, grad_x: Tensor, grad_weight: Tensor
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    t: float,
+    pairs: Tensor,
+    grad_x: Tensor,
+    grad_weight: Tensor,
 ) -> None:
     if _whole_lines(x, weight):
-        grads, xs, ws, listed = (_padded(matrix, 1, 1) for matrix in (grad, x, weight, pairs))
-        smooth.slopes(grads, xs, ws, t, listed, grad_x.numpy(), grad_weight.numpy(), _threads())
+        grads, ws, listed = (padded(matrix, 1, 1) for matrix in (grad, weight, pairs))
+        smooth.slopes(
+            grads, masked_rows(x, mask, 1, 1), ws, t, listed, grad_x.numpy(), grad_weight.numpy(), thread_count()
+        )
     else:
-        reference.smooth_slopes(grad, x, weight, t, pairs, grad_x, grad_weight)
+        reference.smooth_slopes(grad, x, weight, mask, t, pairs, grad_x, grad_weight)

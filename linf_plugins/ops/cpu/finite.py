@@ -7,6 +7,7 @@ of 2 × 2 entries sweep every input. Elsewhere the supported chunks are listed a
 import numpy as np
 from numba import prange
 
+from .masking import Rows, run_minus
 from .power import Power, slope, term
 from .target import CHUNKS, LANES, LINE, ROWS, Matrix, inline, kernel, routine
 from .tiling import rectangle, share
@@ -15,8 +16,6 @@ from .vectors import Lanes, count_ones, item, join, lane_sum, load, splat, split
 _DENSE_ABOVE = 0.35
 _LIST_SIZE = ROWS * LINE * CHUNKS + 8
 _TILE = 4 * LANES
-_USUAL_P = 8
-"""Training starts, and dwells, at this p. A copy of the dense loops has it as a constant, and so no branches."""
 
 
 @inline
@@ -30,10 +29,11 @@ def _subtract(matrix: Matrix, row: int, i: int, value: Lanes) -> None:
 
 
 @inline
-def _tile_differences(x: Matrix, weight: Matrix, b: int, o: int, i: int) -> Lanes:
-    x0, x1 = load(x, b, i, LANES), load(x, b + 1, i, LANES)
+def _tile_differences(x: Rows, weight: Matrix, b: int, o: int, i: int) -> Lanes:
     w0, w1 = load(weight, o, i, LANES), load(weight, o + 1, i, LANES)
-    return join((x0 - w0, x0 - w1, x1 - w0, x1 - w1))
+    return join(
+        (run_minus(x, b, i, w0), run_minus(x, b, i, w1), run_minus(x, b + 1, i, w0), run_minus(x, b + 1, i, w1))
+    )
 
 
 @inline
@@ -43,51 +43,32 @@ def _tile_factors(matrix: Matrix, b: int, o: int) -> Lanes:
     return join(upper + lower)
 
 
-@inline
-def _sum_tiles(x: Matrix, weight: Matrix, scale: Matrix, power: Power, top: int, left: int, total: Matrix) -> None:
+@routine
+def _sum_dense(x: Rows, weight: Matrix, scale: Matrix, power: Power, top: int, left: int, total: Matrix) -> None:
     for b in range(top, top + ROWS, 2):
         for o in range(left, left + LINE, 2):
             factors, sums = _tile_factors(scale, b, o), splat(0.0, _TILE)
-            for i in range(0, x.shape[1], LANES):
+            for i in range(0, weight.shape[1], LANES):
                 sums = sums + term(_tile_differences(x, weight, b, o, i) * factors, power)
             parts = split(sums, 4)
             for n in range(4):
                 store(total, b + n // 2, o + n % 2, lane_sum(parts[n]))
 
 
-@inline
-def _gradient_tiles(
-    x: Matrix, weight: Matrix, scale: Matrix, gain: Matrix, power: Power, top: int, left: int,
+@routine
+def _gradient_dense(
+    x: Rows, weight: Matrix, scale: Matrix, gain: Matrix, power: Power, top: int, left: int,
     grad_x: Matrix, grad_weight: Matrix,
 ) -> None:  # fmt: skip
     for o in range(left, left + LINE, 2):
         for b in range(top, top + ROWS, 2):
             factors, gains = _tile_factors(scale, b, o), _tile_factors(gain, b, o)
-            for i in range(0, x.shape[1], LANES):
+            for i in range(0, weight.shape[1], LANES):
                 s = split(slope(_tile_differences(x, weight, b, o, i) * factors, power) * gains, 4)
                 _add(grad_x, b, i, s[0] + s[1])
                 _add(grad_x, b + 1, i, s[2] + s[3])
                 _subtract(grad_weight, o, i, s[0] + s[2])
                 _subtract(grad_weight, o + 1, i, s[1] + s[3])
-
-
-@routine
-def _sum_dense(x: Matrix, weight: Matrix, scale: Matrix, power: Power, top: int, left: int, total: Matrix) -> None:
-    if power[0] == _USUAL_P:
-        _sum_tiles(x, weight, scale, (_USUAL_P, power[1]), top, left, total)
-    else:
-        _sum_tiles(x, weight, scale, power, top, left, total)
-
-
-@routine
-def _gradient_dense(
-    x: Matrix, weight: Matrix, scale: Matrix, gain: Matrix, power: Power, top: int, left: int,
-    grad_x: Matrix, grad_weight: Matrix,
-) -> None:  # fmt: skip
-    if power[0] == _USUAL_P:
-        _gradient_tiles(x, weight, scale, gain, (_USUAL_P, power[1]), top, left, grad_x, grad_weight)
-    else:
-        _gradient_tiles(x, weight, scale, gain, power, top, left, grad_x, grad_weight)
 
 
 @routine
@@ -121,9 +102,9 @@ def _place(listed: Matrix, n: int, top: int, left: int, chunk: int) -> tuple[int
 
 
 @inline
-def _line_difference(x: Matrix, weight: Matrix, place: tuple[int, int, int], offset: int) -> Lanes:
+def _line_difference(x: Rows, weight: Matrix, place: tuple[int, int, int], offset: int) -> Lanes:
     b, o, i = place
-    return load(x, b, i + offset, LINE) - load(weight, o, i + offset, LINE)
+    return run_minus(x, b, i + offset, load(weight, o, i + offset, LINE))
 
 
 @inline
@@ -137,7 +118,7 @@ def _group(listed: Matrix, n: int, top: int, left: int, chunk: int) -> tuple:
 
 
 @inline
-def _group_differences(x: Matrix, weight: Matrix, group: tuple, offset: int) -> Lanes:
+def _group_differences(x: Rows, weight: Matrix, group: tuple, offset: int) -> Lanes:
     first, second = _line_difference(x, weight, group[0], offset), _line_difference(x, weight, group[1], offset)
     third, fourth = _line_difference(x, weight, group[2], offset), _line_difference(x, weight, group[3], offset)
     return join((first, second, third, fourth))
@@ -163,7 +144,7 @@ def _add_term(total: Matrix, place: tuple[int, int, int], terms: Lanes) -> None:
 
 @routine
 def _sum_sparse(
-    x: Matrix, weight: Matrix, scale: Matrix, power: Power, top: int, left: int, total: Matrix,
+    x: Rows, weight: Matrix, scale: Matrix, power: Power, top: int, left: int, total: Matrix,
     listed: Matrix, count: int, chunk: int,
 ) -> None:  # fmt: skip
     for n in range(0, count, 4):
@@ -186,7 +167,7 @@ def _add_slope(grad_x: Matrix, grad_weight: Matrix, place: tuple[int, int, int],
 
 @routine
 def _gradient_sparse(
-    x: Matrix, weight: Matrix, scale: Matrix, gain: Matrix, power: Power, top: int, left: int,
+    x: Rows, weight: Matrix, scale: Matrix, gain: Matrix, power: Power, top: int, left: int,
     grad_x: Matrix, grad_weight: Matrix, listed: Matrix, count: int, chunk: int,
 ) -> None:  # fmt: skip
     for n in range(0, count, 4):
@@ -202,15 +183,17 @@ def _gradient_sparse(
 
 @kernel
 def sum_powers(
-    x: Matrix, weight: Matrix, scale: Matrix, support: Matrix, chunk: int, power: Power, total: Matrix, threads: int
+    x: Rows, weight: Matrix, scale: Matrix, support: Matrix, chunk: int, power: Power, total: Matrix, threads: int
 ) -> None:
     """Fill the zeroed `total` with Σ (|x − w| · scale)^p."""
     for thread in prange(threads):
         listed = np.empty((1, _LIST_SIZE), np.uint16)
-        first_row, end_row, first_output, end_output = rectangle(len(x), len(weight), LINE, np.int64(thread), threads)
+        first_row, end_row, first_output, end_output = rectangle(
+            len(scale), len(weight), LINE, np.int64(thread), threads
+        )
         for left in range(first_output, end_output, LINE):
             for top in range(first_row, end_row, ROWS):
-                count = _list_support(support, x.shape[1] // chunk, top, left, listed)
+                count = _list_support(support, weight.shape[1] // chunk, top, left, listed)
                 if count < 0:
                     _sum_dense(x, weight, scale, power, top, left, total)
                 else:
@@ -219,18 +202,18 @@ def sum_powers(
 
 @kernel
 def sum_slopes(
-    x: Matrix, weight: Matrix, scale: Matrix, gain: Matrix, support: Matrix, chunk: int, power: Power,
+    x: Rows, weight: Matrix, scale: Matrix, gain: Matrix, support: Matrix, chunk: int, power: Power,
     grad_x: Matrix, grad_weight: Matrix, threads: int,
 ) -> None:  # fmt: skip
     """Add gain · sign(x − w) · (|x − w| · scale)^(p − 1) to `grad_x`, and take it from `grad_weight`."""
     for turn in range(threads):  # in one turn, no two threads share a row or an output
         for thread in prange(threads):
             listed = np.empty((1, _LIST_SIZE), np.uint16)
-            first_row, end_row = share(len(x), ROWS, np.int64(thread), threads)
+            first_row, end_row = share(len(scale), ROWS, np.int64(thread), threads)
             first_output, end_output = share(len(weight), LINE, (np.int64(thread) + turn) % threads, threads)
             for left in range(first_output, end_output, LINE):
                 for top in range(first_row, end_row, ROWS):
-                    count = _list_support(support, x.shape[1] // chunk, top, left, listed)
+                    count = _list_support(support, weight.shape[1] // chunk, top, left, listed)
                     if count < 0:
                         _gradient_dense(x, weight, scale, gain, power, top, left, grad_x, grad_weight)
                     else:

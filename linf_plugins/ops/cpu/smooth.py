@@ -6,6 +6,7 @@ import numpy as np
 from numba import prange
 
 from ..reference import CEILING, FLOOR
+from .masking import Rows, run_minus
 from .power import exp2
 from .target import LINE, Matrix, inline, kernel, routine
 from .vectors import MAGNITUDE, Lanes, as_bits, as_floats, item, lane_maximum, lane_sum, load, maximum, splat, store
@@ -49,25 +50,25 @@ def contract(factors: Matrix, products: Matrix, scale: float, result: Matrix) ->
 
 
 @inline
-def _terms(x: Matrix, weight: Matrix, b: int, o: int, i: int, t: float, level: float) -> tuple[Lanes, Lanes]:
-    d = load(x, b, i, LINE) - load(weight, o, i, LINE)
+def _terms(x: Rows, weight: Matrix, b: int, o: int, i: int, t: float, level: float) -> tuple[Lanes, Lanes]:
+    d = run_minus(x, b, i, load(weight, o, i, LINE))
     return _exp((d - level) * t, _NEGLIGIBLE), _exp((d + level) * -t, _NEGLIGIBLE)
 
 
 @routine
-def _peak_and_sum(x: Matrix, weight: Matrix, b: int, o: int, t: float) -> tuple[float, float]:
+def _peak_and_sum(x: Rows, weight: Matrix, b: int, o: int, t: float) -> tuple[float, float]:
     peaks, sums = splat(0, LINE), splat(0.0, LINE)
-    for i in range(0, x.shape[1], LINE):
-        peaks = maximum(peaks, as_bits(load(x, b, i, LINE) - load(weight, o, i, LINE)) & MAGNITUDE)
+    for i in range(0, weight.shape[1], LINE):
+        peaks = maximum(peaks, as_bits(run_minus(x, b, i, load(weight, o, i, LINE))) & MAGNITUDE)
     peak = lane_maximum(as_floats(peaks))
-    for i in range(0, x.shape[1], LINE):
+    for i in range(0, weight.shape[1], LINE):
         rising, falling = _terms(x, weight, b, o, i, t, peak)
         sums = sums + rising + falling
     return peak, lane_sum(sums)
 
 
 @kernel
-def entries(x: Matrix, weight: Matrix, t: float, pairs: Matrix, distance: Matrix) -> None:
+def entries(x: Rows, weight: Matrix, t: float, pairs: Matrix, distance: Matrix) -> None:
     for n in prange(len(pairs)):
         b, o = item(pairs, n, 0), item(pairs, n, 1)
         peak, total = _peak_and_sum(x, weight, b, o, t)
@@ -76,7 +77,7 @@ def entries(x: Matrix, weight: Matrix, t: float, pairs: Matrix, distance: Matrix
 
 @kernel
 def slopes(
-    grad: Matrix, x: Matrix, weight: Matrix, t: float, pairs: Matrix, grad_x: Matrix, grad_weight: Matrix, threads: int
+    grad: Matrix, x: Rows, weight: Matrix, t: float, pairs: Matrix, grad_x: Matrix, grad_weight: Matrix, threads: int
 ) -> None:
     for turn in range(threads):  # in one turn, no two threads share a row or an output
         for thread in prange(threads):
@@ -84,7 +85,7 @@ def slopes(
                 b, o = item(pairs, n, 0), item(pairs, n, 1)
                 if b % threads == np.int64(thread) and (o + turn) % threads == np.int64(thread):
                     peak, total = _peak_and_sum(x, weight, b, o, t)
-                    for i in range(0, x.shape[1], LINE):
+                    for i in range(0, weight.shape[1], LINE):
                         rising, falling = _terms(x, weight, b, o, i, t, peak)
                         slope = (rising - falling) * (item(grad, b, o) / total)
                         store(grad_x, b, i, load(grad_x, b, i, LINE) + slope)

@@ -7,15 +7,16 @@ times the largest. Later passes visit only those chunks.
 import numpy as np
 from numba import prange
 
+from .masking import Rows, item_minus
 from .target import CHUNKS, PANEL, ROWS, Matrix, inline, kernel, routine
 from .tiling import pack, rectangle
-from .vectors import MAGNITUDE, Lanes, as_bits, as_floats, item, join, load, maximum, splat, split, store, widen
+from .vectors import MAGNITUDE, Lanes, as_bits, as_floats, join, load, maximum, splat, split, store, widen
 
 _TILE = ROWS * PANEL
 
 
 @inline
-def _store_tile(matrix: Matrix, b: int, o: int, tile: Lanes) -> None:
+def _store_tile(matrix: Rows, b: int, o: int, tile: Lanes) -> None:
     first, second, third, fourth = split(tile, ROWS)
     store(matrix, b, o, first)
     store(matrix, b + 1, o, second)
@@ -24,12 +25,13 @@ def _store_tile(matrix: Matrix, b: int, o: int, tile: Lanes) -> None:
 
 
 @inline
-def _tile_maximum(x: Matrix, b: int, panel: Matrix, start: int, stop: int) -> Lanes:
+def _tile_maximum(x: Rows, b: int, panel: Matrix, start: int, stop: int) -> Lanes:
     best = splat(0, _TILE)
     for i in range(start, stop):
         w = load(panel, i, 0, PANEL)
-        d = join((item(x, b, i) - w, item(x, b + 1, i) - w, item(x, b + 2, i) - w, item(x, b + 3, i) - w))
-        best = maximum(best, as_bits(d) & MAGNITUDE)
+        upper = item_minus(x, b, i, w), item_minus(x, b + 1, i, w)
+        lower = item_minus(x, b + 2, i, w), item_minus(x, b + 3, i, w)
+        best = maximum(best, as_bits(join(upper + lower)) & MAGNITUDE)
     return best
 
 
@@ -41,12 +43,18 @@ def _word(peaks: Matrix, start: int, stop: int, floor: Lanes) -> Lanes:
     return word
 
 
+@inline
+def chunks_above(peaks: Matrix, chunks: int, floor: Lanes) -> Lanes:
+    """For each entry of a tile, a bit for each chunk whose maximum exceeds the floor."""
+    return widen(_word(peaks, 0, min(chunks, 32), floor), _word(peaks, 32, chunks, floor))
+
+
 @routine
 def _supported_panel(
-    x: Matrix, top: int, bottom: int, panel: Matrix, o: int, largest: Matrix,
+    x: Rows, top: int, bottom: int, panel: Matrix, o: int, largest: Matrix,
     support: Matrix, chunk: int, cutoff: float, peaks: Matrix,
 ) -> None:  # fmt: skip
-    chunks = x.shape[1] // chunk
+    chunks = len(panel) // chunk
     for b in range(top, bottom, ROWS):
         for c in range(chunks):
             store(peaks, c, 0, _tile_maximum(x, b, panel, c * chunk, (c + 1) * chunk))
@@ -55,19 +63,19 @@ def _supported_panel(
             best = maximum(best, load(peaks, c, 0, _TILE))
         _store_tile(largest, b, o, best)
         floor = (as_bits(as_floats(best) * cutoff) & MAGNITUDE) - 1
-        _store_tile(support, b, o, widen(_word(peaks, 0, min(chunks, 32), floor), _word(peaks, 32, chunks, floor)))
+        _store_tile(support, b, o, chunks_above(peaks, chunks, floor))
 
 
 @kernel
 def find_support(
-    x: Matrix, weight: Matrix, largest: Matrix, support: Matrix, chunk: int, cutoff: float, scratch: Matrix
+    x: Rows, weight: Matrix, largest: Matrix, support: Matrix, chunk: int, cutoff: float, scratch: Matrix
 ) -> None:
     """Fill `largest` and `support`. `scratch` has `scratch_size` floats for each thread."""
-    inputs, threads = x.shape[1], len(scratch)
+    inputs, threads = weight.shape[1], len(scratch)
     for thread in prange(threads):
         panel = scratch[thread, : inputs * PANEL].reshape(inputs, PANEL)
         peaks = scratch[thread, inputs * PANEL :].view(np.int32).reshape(CHUNKS, _TILE)
-        top, bottom, left, right = rectangle(len(x), len(weight), PANEL, np.int64(thread), threads)
+        top, bottom, left, right = rectangle(len(largest), len(weight), PANEL, np.int64(thread), threads)
         for o in range(left, right, PANEL):
             pack(weight, o, panel)
             _supported_panel(x, top, bottom, panel, o, largest, support, chunk, cutoff, peaks)

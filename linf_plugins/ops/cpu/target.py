@@ -30,7 +30,8 @@ _INTERNAL: dict[str, Any] = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
-inline: Any = numba.njit(forceinline=True, **_INTERNAL)
+INLINE = {"forceinline": True, **_INTERNAL}
+inline: Any = numba.njit(**INLINE)
 routine: Any = numba.njit(**_INTERNAL)
 # The cache watches only a kernel's own file: after editing a helper elsewhere, delete this folder's __pycache__.
 kernel: Any = numba.njit(cache=True, nogil=True, parallel=True, error_model="numpy")

@@ -131,6 +131,17 @@ def transpose(_: Any, rows: Any) -> Any:
 
 
 @_intrinsic
+def shifted(_: Any, vector: Any, first: Any) -> Any:
+    """Each lane moved up by one, and the scalar `first` in lane 0."""
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        filler = _broadcast(context, builder, args[1], first, vector)
+        return _shuffle(builder, args[0], filler, [vector.lanes, *range(vector.lanes - 1)])
+
+    return vector(vector, first), emit
+
+
+@_intrinsic
 def where(_: Any, comparison: Any, chosen: Any, otherwise: Any) -> Any:
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         flags = builder.icmp_signed("<", args[0], ir.Constant(args[0].type, None))
@@ -268,6 +279,17 @@ def maximum(_: Any, left: Any, right: Any) -> Any:
         return _larger(builder, args[0], _broadcast(context, builder, args[1], right, left))
 
     return left(left, right), emit
+
+
+@_intrinsic
+def fused(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    """left · right + addend in one instruction, also where the same product is needed twice."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        kind, name = ir.FunctionType(args[0].type, [args[0].type] * 3), f"llvm.fmuladd.v{left.lanes}f32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+    return left(left, right, addend), emit
 
 
 leading_zeros: Any = numbers.leading_zeros

@@ -17,6 +17,7 @@ __all__ = [
     "exponentials",
     "forward",
     "largest",
+    "ranked",
     "scatter",
     "smooth_entries",
     "smooth_slopes",
@@ -38,20 +39,24 @@ def _transposed(matrix: Tensor) -> Tensor:
     return matrix.T.contiguous()
 
 
+def _ones_where(mask: Tensor | None, transposed: bool) -> Tensor | None:
+    return None if mask is None else (mask.T if transposed else mask).float().contiguous()
+
+
 def _exponent(exponent: float) -> tuple[float, int, int, bool]:
     whole = int(exponent) if exponent.is_integer() and exponent <= MAX_WHOLE else 0
     return exponent, whole, max(0, whole.bit_length() - 1), whole > 0
 
 
-def _largest(x_t: Tensor, weight_t: Tensor) -> tuple[Tensor, Tensor]:
+def _largest(x_t: Tensor, weight_t: Tensor, mask_t: Tensor | None) -> tuple[Tensor, Tensor]:
     peaks = x_t.new_empty(x_t.shape[1], weight_t.shape[1])
     places = torch.empty_like(peaks, dtype=torch.int32)
-    _launch(kernels.largest, peaks, x_t, weight_t, peaks, places, depth=len(x_t))
+    _launch(kernels.largest, peaks, x_t, weight_t, mask_t, peaks, places, depth=len(x_t))
     return peaks, places
 
 
-def largest(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return _largest(_transposed(x), _transposed(weight))
+def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _largest(_transposed(x), _transposed(weight), _ones_where(mask, True))
 
 
 def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,32 +65,40 @@ def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor
     return nearest, farthest
 
 
-def forward(x: Tensor, weight: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    x_t, weight_t = _transposed(x), _transposed(weight)
-    peak, places = _largest(x_t, weight_t)
+def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+    terms, operands = len(coefficients), map(_transposed, (high, low, weight))
+    sums = high.new_empty(len(high), len(weight))
+    places = high.new_empty(len(high), terms, len(weight), dtype=torch.int32)
+    _launch(kernels.ranked, sums, *operands, coefficients, terms, sums, places, depth=high.shape[1])
+    return sums, places
+
+
+def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x_t, weight_t, mask_t = _transposed(x), _transposed(weight), _ones_where(mask, True)
+    peak, places = _largest(x_t, weight_t, mask_t)
     total = torch.empty_like(peak)
-    _launch(kernels.sum_powers, total, x_t, weight_t, scale_from(peak), total, *_exponent(p), depth=len(x_t))
+    _launch(kernels.sum_powers, total, x_t, weight_t, mask_t, scale_from(peak), total, *_exponent(p), depth=len(x_t))
     return distance_from(peak, total, p), peak, total, places.long()
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, p: float, peak: Tensor, total: Tensor, supports: Tensor
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    p: float,
+    peak: Tensor,
+    total: Tensor,
+    supports: Tensor,
 ) -> tuple[Tensor, Tensor]:
     x, weight, scale, gain = x.contiguous(), weight.contiguous(), scale_from(peak), gain_from(grad, total, p)
     grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
-    _launch(
-        kernels.sum_slopes,
-        grad_x,
-        x,
-        weight,
-        _transposed(scale),
-        _transposed(gain),
-        grad_x,
-        *_exponent(p - 1),
-        depth=len(weight),
-    )
-    _launch(kernels.sum_slopes, grad_weight, weight, x, scale, gain, grad_weight, *_exponent(p - 1), depth=len(x))
-    return grad_x, grad_weight
+    for result, *operands in (
+        (grad_x, x, weight, None, _transposed(scale), _transposed(gain)),
+        (grad_weight, weight, x, _ones_where(mask, False), scale, gain),
+    ):
+        _launch(kernels.sum_slopes, result, *operands, result, *_exponent(p - 1), depth=len(operands[1]))  # type: ignore[arg-type]
+    return grad_x if mask is None else grad_x.where(mask, 0), grad_weight
 
 
 def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Triton kernels. Each program keeps a tile of entries in registers, and meets one input, or one row, at a time.
 
 Operands that are walked along their inputs come transposed, so that every load is contiguous. Offsets are int64.
-No kernel uses atomics.
+No kernel uses atomics. A mask is laid out like the operand that it belongs to, holds 1 or 0, and may be None.
 """
 
 import triton
@@ -23,6 +23,13 @@ def _tile(rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.c
 
 
 @triton.jit
+def _masked(difference: tl.tensor, mask: tl.tensor, at: tl.tensor) -> tl.tensor:
+    if mask is not None:
+        difference = tl.where(tl.load(mask + at) > 0, difference, 0.0)
+    return difference
+
+
+@triton.jit
 def _power(t: tl.tensor, exponent: tl.tensor, whole: tl.tensor, top_bit: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
     """t^exponent for t in [0, 1], and 0 at 0."""
     if WHOLE:
@@ -39,19 +46,20 @@ def _power(t: tl.tensor, exponent: tl.tensor, whole: tl.tensor, top_bit: tl.tens
 @_tuned
 @triton.jit
 def largest(
-    x_t: tl.tensor, weight_t: tl.tensor, peaks: tl.tensor, places: tl.tensor,
+    x_t: tl.tensor, weight_t: tl.tensor, mask_t: tl.tensor, peaks: tl.tensor, places: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     r, c, at, inside = _tile(rows, columns, ROWS, COLUMNS)
     best, place = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, COLUMNS), tl.int32)
-    xs, ws = x_t + r, weight_t + c
+    xs, ws = r, weight_t + c
     for i in tl.range(depth, loop_unroll_factor=4):
-        size = tl.abs(tl.load(xs) - tl.load(ws)).to(tl.int32, bitcast=True)  # as integers, NaN is above infinity
+        d = _masked(tl.load(x_t + xs) - tl.load(ws), mask_t, xs)
+        size = tl.abs(d).to(tl.int32, bitcast=True)  # as integers, NaN is above infinity
         place = tl.where(size > best, i, place)
         best = tl.maximum(size, best)
         xs, ws = xs + rows, ws + columns
     found = place.to(tl.int64)
-    d = tl.load(x_t + found * rows + r) - tl.load(weight_t + found * columns + c)
+    d = tl.where(best > 0, tl.load(x_t + found * rows + r) - tl.load(weight_t + found * columns + c), 0.0)
     tl.store(peaks + at, best.to(tl.float32, bitcast=True), inside)
     tl.store(places + at, tl.where(d > 0, place + 1, tl.where(d < 0, -place - 1, 0)), inside)
 
@@ -76,17 +84,49 @@ def bounds(
 
 
 @_tuned
+@triton.jit
+def ranked(
+    high_t: tl.tensor, low_t: tl.tensor, weight_t: tl.tensor, coefficients: tl.tensor, terms: tl.tensor,
+    sums: tl.tensor, places: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One sweep for each rank finds the largest term that comes after the last one, by size and then by input."""
+    r, c, at, inside = _tile(rows, columns, ROWS, COLUMNS)
+    last, last_place = tl.full((ROWS, COLUMNS), 0x7FFFFFFF, tl.int32), tl.full((ROWS, COLUMNS), -1, tl.int32)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for rank in range(terms):
+        best, place = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, COLUMNS), tl.int32)
+        highs, lows, ws = high_t + r, low_t + r, weight_t + c
+        for i in tl.range(depth, loop_unroll_factor=4):
+            w = tl.load(ws)
+            term = tl.maximum(tl.load(highs) - w, w - tl.load(lows), tl.PropagateNan.ALL)
+            size = tl.abs(tl.maximum(term, 0.0, tl.PropagateNan.ALL)).to(tl.int32, bitcast=True)
+            wins = (size > best) & ((size < last) | ((size == last) & (i > last_place)))
+            best, place = tl.where(wins, size, best), tl.where(wins, i, place)
+            highs, lows, ws = highs + rows, lows + rows, ws + columns
+        found = place.to(tl.int64)
+        winner = tl.load(weight_t + found * columns + c)
+        rises = tl.load(high_t + found * rows + r) - winner > winner - tl.load(low_t + found * rows + r)
+        signed = tl.where(best > 0, tl.where(rises, place + 1, -place - 1), 0)
+        tl.store(places + (r * terms + rank) * columns + c, signed, inside)
+        total += tl.load(coefficients + rank) * best.to(tl.float32, bitcast=True)
+        last, last_place = best, place
+    tl.store(sums + at, total, inside)
+
+
+@_tuned
 @triton.jit(do_not_specialize=["whole", "top_bit"])
 def sum_powers(
-    x_t: tl.tensor, weight_t: tl.tensor, scales: tl.tensor, totals: tl.tensor,
+    x_t: tl.tensor, weight_t: tl.tensor, mask_t: tl.tensor, scales: tl.tensor, totals: tl.tensor,
     exponent: tl.tensor, whole: tl.tensor, top_bit: tl.tensor, WHOLE: tl.constexpr,
     rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     r, c, at, inside = _tile(rows, columns, ROWS, COLUMNS)
     scale, total = tl.load(scales + at, inside, 0.0), tl.zeros((ROWS, COLUMNS), tl.float32)
-    xs, ws = x_t + r, weight_t + c
+    xs, ws = r, weight_t + c
     for _ in range(depth):
-        total += _power(tl.abs(tl.load(xs) - tl.load(ws)) * scale, exponent, whole, top_bit, WHOLE)
+        d = _masked(tl.load(x_t + xs) - tl.load(ws), mask_t, xs)
+        total += _power(tl.abs(d) * scale, exponent, whole, top_bit, WHOLE)
         xs, ws = xs + rows, ws + columns
     tl.store(totals + at, total, inside)
 
@@ -94,19 +134,19 @@ def sum_powers(
 @_tuned
 @triton.jit(do_not_specialize=["whole", "top_bit"])
 def sum_slopes(
-    own: tl.tensor, other: tl.tensor, scales_t: tl.tensor, gains_t: tl.tensor, grads: tl.tensor,
+    own: tl.tensor, other: tl.tensor, mask: tl.tensor, scales_t: tl.tensor, gains_t: tl.tensor, grads: tl.tensor,
     exponent: tl.tensor, whole: tl.tensor, top_bit: tl.tensor, WHOLE: tl.constexpr,
     rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradient of either operand, since the distance is symmetric.
 
-    Columns are inputs, and depth is the other's rows.
+    Columns are inputs, and depth is the other's rows. The mask is the other's.
     """
     r, c, at, inside = _tile(rows, columns, ROWS, COLUMNS)
     mine, total = tl.load(own + at, inside, 0.0), tl.zeros((ROWS, COLUMNS), tl.float32)
-    others, scales, gains = other + c, scales_t + r, gains_t + r
+    others, scales, gains = c, scales_t + r, gains_t + r
     for _ in range(depth):
-        d, gain = mine - tl.load(others), tl.load(gains)
+        d, gain = _masked(mine - tl.load(other + others), mask, others), tl.load(gains)
         total += _power(tl.abs(d) * tl.load(scales), exponent, whole, top_bit, WHOLE) * tl.where(d < 0, -gain, gain)
         others, scales, gains = others + columns, scales + rows, gains + rows
     tl.store(grads + at, total, inside)

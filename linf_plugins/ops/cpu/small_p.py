@@ -1,0 +1,59 @@
+"""Small whole p: one scale for all entries keeps the powers in range, and the `direct` kernels take them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import direct
+from .buffers import cropped, empty, masked_rows, padded, thread_count, zeros
+from .target import LINE, PANEL, ROWS, Matrix
+
+_LARGEST_P = 48
+_RANGE = 80
+"""In bits. No term is above 2^80 and no sum below 2^−80, which leaves room for the gradients' own range."""
+
+
+def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The distances, the unit of the differences and the sums of their powers, or None where this does not apply."""
+    if not (p.is_integer() and 2 <= p <= _LARGEST_P):
+        return None
+    (x_low, x_high), (weight_low, weight_high) = (map(float, operand.aminmax()) for operand in (x, weight))
+    widest = max(x_high - weight_low, weight_high - x_low)
+    if not 2.0**-40 < widest < 2.0**40:
+        return None
+    unit = 2.0 ** math.ceil(math.log2(widest) - _RANGE / p)  # a power of two, so that scaling is exact
+    ws, threads = padded(weight / unit, PANEL, LINE), thread_count()
+    sums, panels = zeros(len(x) + -len(x) % ROWS, len(ws)), empty(threads, ws.shape[1] * PANEL)
+    direct.sum_powers(masked_rows(x / unit, mask, ROWS, LINE), ws, int(p), sums, panels.reshape(threads, -1, PANEL))
+    total = cropped(sums, len(x), len(weight))
+    if not total.min() >= 2.0**-_RANGE:
+        return None
+    return _root(total, unit, p), torch.full_like(total, unit), total
+
+
+def _root(total: Tensor, unit: float, p: float) -> Tensor:
+    """In float64: the logarithm is far from 0, and float32 would keep too few of its digits."""
+    return total.double().log_().div_(p).exp_().mul_(unit).float()
+
+
+def _strips(matrix: Matrix) -> Matrix:
+    return torch.from_numpy(matrix).unflatten(1, (-1, direct.WIDTH)).transpose(0, 1).flatten(0, 1).contiguous().numpy()
+
+
+def _joined(strips: Matrix, rows: int, like: Tensor, factor: float) -> Tensor:
+    whole = torch.from_numpy(strips).unflatten(0, (-1, rows)).transpose(0, 1).flatten(1)
+    return (whole[: len(like), : like.shape[1]] * factor).contiguous()
+
+
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, unit: float, total: Tensor
+) -> tuple[Tensor, Tensor]:
+    size = max(float(grad.abs().max()), 1e-30)
+    gain_t = padded(((grad / size).mul_(total.log().div_(p).exp_()).div_(total)).T, direct.OUTPUTS, 1)
+    rows = masked_rows(x / unit, mask, 1, direct.WIDTH)
+    xs = (_strips(rows[0]), _strips(rows[1])) if isinstance(rows, tuple) else _strips(rows)
+    ws = _strips(padded(weight / unit, direct.OUTPUTS, direct.WIDTH))
+    grad_x, grad_weight = zeros(len(ws) // len(gain_t) * len(x), direct.WIDTH), zeros(*ws.shape)
+    direct.sum_slopes(xs, ws, gain_t, int(p), grad_x, grad_weight, thread_count())
+    return _joined(grad_x, len(x), x, size), _joined(grad_weight, len(gain_t), weight, -size)
