@@ -102,6 +102,11 @@ def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tenso
     return exponent.exp().masked_fill_(exponent < FLOOR, 0).to(dtype), abs(t) * peak[:, 0] - CEILING
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):
+        return left.to(right.dtype) @ right
+
+
 def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     """scale · (the left half of factors · products, less the right half)."""
     left, right = (factors.to(scale.dtype) * products).chunk(2, 1)

@@ -32,11 +32,6 @@ def _least_sum(inputs: int) -> float:
     return 2 * inputs * math.exp(CEILING + FLOOR + 12)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    with torch.autocast(left.device.type, enabled=False):
-        return left.to(right.dtype) @ right
-
-
 @torch.library.custom_op("linf_plugins::lse_distance", mutates_args=())
 def _forward(
     x: Tensor, weight: Tensor, mask: Tensor | None, temperature: Tensor, dtype: torch.dtype
@@ -50,7 +45,7 @@ def _forward(
     )
     if mask is not None:
         of_x.mul_(mask.repeat(1, 2))
-    sums = _product(of_x, of_weight.T).to(x.dtype)
+    sums = back_end.product(of_x, of_weight.T).to(x.dtype)
     if mask is not None:  # each masked input adds e^0 twice
         sums += (2 * (~mask).sum(1) * row_shifts.neg().exp())[:, None] * column_shifts.neg().exp()
     distance = sums.log().add_(row_shifts[:, None]).add_(column_shifts).div_(t)
@@ -86,8 +81,8 @@ def _backward(
     back_end = back_end_for(x, len(weight))
     scale = grad.abs().amax().clamp_min(1e-30) / _LIFT
     shares = (grad / scale).div_(sums)
-    grad_x = back_end.contract(of_x, _product(shares, of_weight), scale) if for_x else x.new_zeros(x.shape)
-    grad_weight = back_end.contract(of_weight, _product(shares.T, of_x), -scale)
+    grad_x = back_end.contract(of_x, back_end.product(shares, of_weight), scale) if for_x else x.new_zeros(x.shape)
+    grad_weight = back_end.contract(of_weight, back_end.product(shares.T, of_x), -scale)
     if sums.max() == math.inf:
         back_end.smooth_slopes(grad, x, weight, mask, float(temperature), sums.isinf().nonzero(), grad_x, grad_weight)
     return grad_x, grad_weight

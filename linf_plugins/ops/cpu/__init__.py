@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import reference
 from ..normalised import MAX_WHOLE, distance_from, gain_from, scale_from
-from . import finite, infinity, ranking, small_p, smooth, support
+from . import denormals, finite, infinity, ranking, small_p, smooth, support
 from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, thread_count, zeros
 from .power import Power
 from .target import LINE, PANEL, ROWS, STRIP, Matrix
@@ -146,12 +146,17 @@ def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tenso
     return torch.from_numpy(factors).to(dtype), torch.from_numpy(shifts[0])
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    with denormals.flushed():  # at a high temperature, most products of factors are that small
+        return reference.product(left, right)
+
+
 def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     if factors.shape[1] % (2 * LINE):
         return reference.contract(factors, products, scale)
-    thread_count()
     result = empty(len(factors), factors.shape[1] // 2)
-    smooth.contract(padded(factors.float(), 1, 1), padded(products.float(), 1, 1), float(scale), result)
+    with denormals.flushed():
+        smooth.contract(padded(factors.float(), 1, 1), padded(products.float(), 1, 1), float(scale), result)
     return torch.from_numpy(result)
 
 

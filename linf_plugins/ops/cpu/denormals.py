@@ -1,14 +1,21 @@
-"""Flushing denormal results to zero in one thread. x86 takes a hundred cycles for each; Arm takes none, and is left."""
+"""Treating denormal numbers as zero. Intel processors take a hundred cycles for each; Arm takes none, and is left."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .buffers import thread_count
+from .target import Matrix, kernel
+
 _I32 = ir.IntType(32)
-_FLUSH_TO_ZERO = 1 << 15
+_FLUSH_TO_ZERO = 1 << 15 | 1 << 6  # results, and operands
 
 
 def _exchange(builder: Any, name: str, mode: Any) -> Any:
@@ -35,5 +42,32 @@ def _restore(_: Any, mode: Any) -> Any:
 
 
 flush_denormals: Any = intrinsic(_flush)
-"""Returns the mode to give to `restore_mode`."""
+"""For the thread that calls it. Returns the mode to give to `restore_mode`."""
 restore_mode: Any = intrinsic(_restore)
+
+
+@kernel
+def _flush_all(modes: Matrix) -> None:
+    for thread in prange(len(modes)):
+        modes[thread] = flush_denormals()
+
+
+@kernel
+def _restore_all(modes: Matrix) -> None:
+    for thread in prange(len(modes)):
+        restore_mode(modes[thread])
+
+
+@contextmanager
+def flushed() -> Iterator[None]:
+    """For torch's own operations, whose OpenMP threads Numba shares. `torch.set_flush_denormal` reaches only one.
+
+    Numba's other pools are not torch's, and need not give a thread the same turn of a loop twice.
+    """
+    threads = thread_count()
+    modes = np.empty(threads if numba.threading_layer() == "omp" else 0, np.int32)
+    _flush_all(modes)
+    try:
+        yield
+    finally:
+        _restore_all(modes)

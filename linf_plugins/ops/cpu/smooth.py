@@ -9,10 +9,23 @@ from ..reference import CEILING, FLOOR
 from .masking import Rows, run_minus
 from .power import exp2
 from .target import LINE, Matrix, inline, kernel, routine
-from .vectors import MAGNITUDE, Lanes, as_bits, as_floats, item, lane_maximum, lane_sum, load, maximum, splat, store
+from .vectors import (
+    MAGNITUDE,
+    Lanes,
+    as_bits,
+    as_floats,
+    item,
+    lane_flags,
+    lane_maximum,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
 
 _LOG2E = math.log2(math.e)
-_NEGLIGIBLE = -30.0
+_NEGLIGIBLE = -24.0
 
 
 @inline
@@ -50,9 +63,13 @@ def contract(factors: Matrix, products: Matrix, scale: float, result: Matrix) ->
 
 
 @inline
-def _terms(x: Rows, weight: Matrix, b: int, o: int, i: int, t: float, level: float) -> tuple[Lanes, Lanes]:
-    d = run_minus(x, b, i, load(weight, o, i, LINE))
-    return _exp((d - level) * t, _NEGLIGIBLE), _exp((d + level) * -t, _NEGLIGIBLE)
+def _matters(d: Lanes, t: float, peak: float) -> bool:
+    return lane_flags(as_floats(as_bits(d) & MAGNITUDE) > peak + _NEGLIGIBLE / t - 1e-6 * peak) != 0
+
+
+@inline
+def _terms(d: Lanes, t: float, peak: float) -> tuple[Lanes, Lanes]:
+    return _exp((d - peak) * t, _NEGLIGIBLE), _exp((d + peak) * -t, _NEGLIGIBLE)
 
 
 @routine
@@ -62,8 +79,10 @@ def _peak_and_sum(x: Rows, weight: Matrix, b: int, o: int, t: float) -> tuple[fl
         peaks = maximum(peaks, as_bits(run_minus(x, b, i, load(weight, o, i, LINE))) & MAGNITUDE)
     peak = lane_maximum(as_floats(peaks))
     for i in range(0, weight.shape[1], LINE):
-        rising, falling = _terms(x, weight, b, o, i, t, peak)
-        sums = sums + rising + falling
+        d = run_minus(x, b, i, load(weight, o, i, LINE))
+        if _matters(d, t, peak):
+            rising, falling = _terms(d, t, peak)
+            sums = sums + rising + falling
     return peak, lane_sum(sums)
 
 
@@ -86,7 +105,9 @@ def slopes(
                 if b % threads == np.int64(thread) and (o + turn) % threads == np.int64(thread):
                     peak, total = _peak_and_sum(x, weight, b, o, t)
                     for i in range(0, weight.shape[1], LINE):
-                        rising, falling = _terms(x, weight, b, o, i, t, peak)
-                        slope = (rising - falling) * (item(grad, b, o) / total)
-                        store(grad_x, b, i, load(grad_x, b, i, LINE) + slope)
-                        store(grad_weight, o, i, load(grad_weight, o, i, LINE) - slope)
+                        d = run_minus(x, b, i, load(weight, o, i, LINE))
+                        if _matters(d, t, peak):
+                            rising, falling = _terms(d, t, peak)
+                            slope = (rising - falling) * (item(grad, b, o) / total)
+                            store(grad_x, b, i, load(grad_x, b, i, LINE) + slope)
+                            store(grad_weight, o, i, load(grad_weight, o, i, LINE) - slope)

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from ..normalised import MAX_WHOLE, distance_from, gain_from, scale_from
-from ..reference import CEILING, FLOOR, scatter, smooth_entries, smooth_slopes
+from ..reference import CEILING, FLOOR, product, scatter, smooth_entries, smooth_slopes
 from . import kernels
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "exponentials",
     "forward",
     "largest",
+    "product",
     "ranked",
     "scatter",
     "smooth_entries",
