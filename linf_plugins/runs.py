@@ -118,6 +118,10 @@ class Run:
         return (self.folder / "results.json").is_file()
 
     @property
+    def imported(self) -> bool:
+        return self.finished and "imported_from" in self.results()
+
+    @property
     def model_name(self) -> str:
         return f"local-dir:{self.folder}"
 

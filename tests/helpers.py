@@ -8,7 +8,9 @@ from PIL import Image
 
 from linf_plugins.cli import main
 
-CERTIFIABLE = ["linf_dist_tiny", "linf_dist_hybrid_tiny", "relu_mlp_tiny", "groupsort_mlp_tiny"]
+CONNECTED = ["linf_dist_tiny", "linf_dist_hybrid_tiny", "linf_sortnet_tiny", "linf_sortnet_hybrid_tiny"]
+CONNECTED += ["relu_mlp_tiny", "groupsort_mlp_tiny"]
+CERTIFIABLE = [*CONNECTED, "linf_dist_conv_tiny"]
 
 
 def words(*parts):
@@ -58,7 +60,7 @@ def scrambled(name, **kwargs):
     model = timm.create_model(name, **{"in_chans": 1, "img_size": 2, "width": 8, "num_classes": 3, **kwargs})
     for key, tensor in model.state_dict().items():
         if not key.startswith("normalize"):
-            tensor.normal_()
+            tensor.uniform_(0.2, 3) if key.endswith("running_var") else tensor.normal_()
     return model.eval()
 
 

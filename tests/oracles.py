@@ -5,17 +5,27 @@ import math
 import torch
 
 
-def lp(x, weight, p):
-    size = (x.double()[:, None] - weight.double()).abs()
+def differences(x, weight, mask):
+    difference = x.double()[:, None] - weight.double()
+    return difference if mask is None else difference * mask[:, None]
+
+
+def lp(x, weight, p, mask=None):
+    size = differences(x, weight, mask).abs()
     if p == math.inf:
         return size.max(-1).values
     peak = size.amax(-1).detach()
     return peak * (size / peak[..., None]).pow(p).sum(-1).pow(1 / p)
 
 
-def lse(x, weight, t):
-    difference = x.double()[:, None] - weight.double()
+def lse(x, weight, t, mask=None):
+    difference = differences(x, weight, mask)
     return (t * torch.cat([difference, -difference], -1)).logsumexp(-1) / t
+
+
+def ranked(x, weight, coefficients):
+    terms = differences(x, weight, None).abs().sort(descending=True).values[..., : len(coefficients)]
+    return terms @ torch.tensor(coefficients, dtype=torch.float64)
 
 
 def bounds(lower, upper, weight):

@@ -76,3 +76,6 @@ def test_the_comparing_recipes(monkeypatch, small_data, capsys):
     assert [len(read_json(path)["rows"]) for path in sorted(Path("runs").glob("*/*/comparison.json"))] == [6, 5]
     recipe(monkeypatch, "compare_relaxations.py", "--depth 1 --epochs 1 --seeds 0 --data-dir", small_data)
     assert "lse, 2 epochs: clean" in capsys.readouterr().out
+    recipe(monkeypatch, "linf_dist_ablations.py", "--epochs 1 -b 32 --model-kwargs width=64 --data-dir", small_data)
+    weights = {path.read_bytes() for path in Path("runs/ablations").glob("*/model.safetensors")}
+    assert len(weights) == 7  # every change changes the result

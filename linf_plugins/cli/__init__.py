@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ..evaluation import BrokenCertificate
-from . import bench, compare, eval, plot, train
+from . import bench, compare, eval, import_, plot, train
 from .flags import Parser
 
 __all__ = ["main"]
@@ -17,8 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = Parser(prog="linf", description="Certified ℓ∞-dist nets and pyramid adversarial training.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, eval, compare, plot, bench):
-        name = command.__name__.rpartition(".")[2]
+    for command in (train, eval, compare, plot, import_, bench):
+        name = command.__name__.rpartition(".")[2].removesuffix("_")
         summary = str(command.__doc__).splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=command.__doc__)
         command.add_flags(subparser)

@@ -75,5 +75,5 @@ def run(args: argparse.Namespace) -> None:
         print_results(str(finished.folder), finished.results())
         if not (page := finished.folder / "report.html").exists():
             subject = load_subject(str(finished.folder), choose_device(settings.device))
-            write_text(page, report.run_page(finished, sample_of(subject, Suite(Protocol()))))
+            write_text(page, report.run_page(finished, subject, sample_of(subject, Suite(Protocol()))))
         print(f"Report: {page}")

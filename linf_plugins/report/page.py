@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from .. import analysis
 from ..certification import is_certifiable
-from ..evaluation import costs
+from ..evaluation import Subject, costs
 from ..runs import Run
 from .table import Table
 
@@ -39,14 +39,14 @@ def _page(title: str, table: Table, samples: Sequence[analysis.Sample], command:
     )
 
 
-def run_page(run: Run, sample: analysis.Sample) -> str:
-    results, subject = run.results(), sample.subject
+def run_page(run: Run, subject: Subject, sample: analysis.Sample | None) -> str:
+    results = run.results()
     table = Table.of([{**results, **costs(subject), "model": subject.label}])
     classes = dict(enumerate(subject.bare.pretrained_cfg.get("label_names") or ()))
     settings = {
         f"--{name.replace('_', '-')}": value for name, value in results["settings"].items() if value is not None
     }
-    return _page(subject.label, table, [sample], run.command(), Classes=classes, Settings=settings)
+    return _page(subject.label, table, [sample] if sample else [], run.command(), Classes=classes, Settings=settings)
 
 
 def comparison_page(table: Table, samples: Sequence[analysis.Sample], command: str) -> str:

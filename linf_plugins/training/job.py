@@ -45,11 +45,11 @@ def _processes(device: str | None) -> Iterator[tuple[torch.device, Shard]]:
         distributed.destroy_process_group()
 
 
-def _absolute(path: str | None) -> str | None:
+def absolute(path: str | None) -> str | None:
     return path and str(Path(path).expanduser().resolve())
 
 
-def _name_run(settings: Settings, shard: Shard) -> Run:
+def name_run(settings: Settings, shard: Shard) -> Run:
     """The first process picks the folder, and checks that nothing in it would be overwritten."""
     names = [settings.experiment]
     if shard.rank == 0:
@@ -99,9 +99,9 @@ def _finish(trainer: Trainer, run: Run) -> None:
 def train(settings: Settings, command: str) -> Run | None:
     """Start a run. The first process gets it back, and the others None."""
     with _processes(settings.device) as (device, shard):
-        run = _name_run(settings, shard)
+        run = name_run(settings, shard)
         trainer = Trainer(
-            replace(settings, data_dir=_absolute(settings.data_dir), experiment=settings.experiment or run.folder.name),
+            replace(settings, data_dir=absolute(settings.data_dir), experiment=settings.experiment or run.folder.name),
             device,
             shard,
         )
@@ -132,6 +132,6 @@ def resume(run: Run, flags: dict[str, Any]) -> Run | None:
         if not run.finished:
             trainer = Trainer(settings, device, shard, run.checkpoint())
             if shard.rank == 0 and settings.data_dir != saved.data_dir:
-                run.write_args(asdict(replace(saved, data_dir=_absolute(settings.data_dir))))
+                run.write_args(asdict(replace(saved, data_dir=absolute(settings.data_dir))))
             _finish(trainer, run)
     return None if shard.rank else run

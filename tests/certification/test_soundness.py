@@ -12,7 +12,18 @@ from torch import nn
 from linf_plugins import certified_radius, certify, with_normalization
 from linf_plugins.certification import Interval, intervals, propagate
 from linf_plugins.certification.margins import margin_bounds
-from linf_plugins.layers import ClassSubset, Dense, Distance, DistanceHead, GroupSort, MeanShift, Normalize, UnitDense
+from linf_plugins.layers import (
+    ClassSubset,
+    Dense,
+    Distance,
+    DistanceConv,
+    DistanceHead,
+    GroupSort,
+    MeanShift,
+    Normalize,
+    Standardize,
+    UnitDense,
+)
 
 each_family = pytest.mark.parametrize("name", CERTIFIABLE)
 CORNERS = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=4))).reshape(16, 1, 2, 2)
@@ -40,21 +51,14 @@ def test_bounds_contain_every_reachable_logit_and_margin(name, seed, eps):
 @each_family
 def test_a_point_has_tight_bounds(name):
     model, images = scrambled(name), torch.rand(5, 1, 2, 2)
-    slack = 0 if name == "linf_dist_tiny" else 1e-4
+    slack = 0 if name in ("linf_dist_tiny", "linf_dist_conv_tiny") else 1e-4
     for bound in propagate(model, Interval.around(images, 0)):
         assert_same(bound, model(images), rtol=0, atol=slack)
 
 
-LAYERS = [
-    ClassSubset([2, 0]),
-    Dense(4, 3),
-    Distance(4, 1),
-    DistanceHead(4, 1),
-    GroupSort(),
-    MeanShift(4),
-    Normalize(0.2, 0.3, 1),
-]
-LAYERS += [UnitDense(4, 3), nn.Flatten(), nn.ReLU(), nn.Tanh()]
+LAYERS = [ClassSubset([2, 0]), Dense(4, 3), Distance(4, 1), DistanceHead(4, 1), GroupSort(), MeanShift(4)]
+LAYERS += [Distance(4, 1, keep=0.6), DistanceHead(4, 1, keep=0.6), DistanceConv(1, 1, (2, 2)), Standardize(4)]
+LAYERS += [Normalize(0.2, 0.3, 1), UnitDense(4, 3), nn.Flatten(), nn.ReLU(), nn.Tanh()]
 
 
 def test_every_rule_is_tested():
@@ -64,17 +68,21 @@ def test_every_rule_is_tested():
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
 @torch.no_grad()
 def test_each_rule_is_sound_and_attained(layer):
-    for tensor in layer.eval().state_dict().values():
+    for key, tensor in layer.eval().state_dict().items():
         if tensor.is_floating_point():
-            tensor.normal_()
+            tensor.uniform_(1, 3) if key == "running_var" else tensor.normal_()
     centre = torch.randn(1, 4)
     box, points = Interval(centre - 0.3, centre + 0.3), centre + 0.3 * CORNERS.flatten(1)
     if isinstance(layer, Distance):
         points = torch.cat([points, layer.weight.clamp(*box)])
+    if isinstance(layer, DistanceConv):
+        box, points = Interval(*(end.reshape(1, 1, 2, 2) for end in box)), points.reshape(-1, 1, 2, 2)
     outputs = layer(points).reshape(len(points), -1)
     lower, upper = (bound.flatten() for bound in propagate(layer, box))
     assert (lower <= outputs).all() and (outputs <= upper).all()
-    assert_same((lower, upper), tuple(outputs.aminmax(dim=0)), rtol=0, atol=3e-6)
+    assert_same(
+        (lower, upper), tuple(outputs.aminmax(dim=0)), rtol=0, atol=1e-5 if getattr(layer, "keep", 1) < 1 else 3e-6
+    )
 
 
 @each_family
@@ -85,6 +93,28 @@ def test_no_point_at_the_edge_of_a_claimed_radius_changes_the_prediction(name, s
     prediction = model(image).argmax(1)
     for radius in (certify(model, image, prediction, 0.01).radius, certified_radius(model, image, 1e-8)):
         assert (model(within(image, radius)).argmax(1) == prediction).all()
+
+
+@given(seed=seeds)
+def test_a_net_with_batch_norm_is_proved_by_intervals_alone(seed):
+    torch.manual_seed(seed)
+    model, image = scrambled("linf_dist_tiny", centring="batch-norm"), torch.rand(1, 1, 2, 2)
+    prediction = model(image).argmax(1)
+    assert certify(model, image, prediction, 0).radius == 0
+    assert (model(within(image, certified_radius(model, image, 1e-8))).argmax(1) == prediction).all()
+
+
+def test_sortnet_holds_at_a_radius_that_is_the_true_one():
+    """Every feature lies between the two centres, so every term moves with the image, and only rounding is in doubt."""
+    model = timm.create_model("linf_sortnet_tiny", depth=2, width=12, img_size=1, num_classes=2, keep=0.3).eval()
+    with torch.no_grad():
+        model.blocks[0][0].weight.uniform_(-9, -3)
+        ends = model.forward_features(torch.tensor([0.0, 1.0]).reshape(2, 1, 1, 1))
+        model.head.weight.copy_(ends + torch.tensor([[-1.0], [1.0]]) * torch.rand(12))
+    images = 0.55 + 0.4 * torch.rand(2000, 1, 1, 1)
+    for radius in (certify(model, images, [1] * 2000, 0).radius, certified_radius(model, images, 1e-8)):
+        assert (model(images - radius.view_as(images)).argmax(1) == 1).all()
+        assert (radius > images.flatten() - 0.5 - 1e-4).all()
 
 
 @torch.no_grad()

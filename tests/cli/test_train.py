@@ -51,6 +51,9 @@ def test_the_main_job():
         "--relaxation lse --torchcompile aot_eager",
         "--relaxation none",
         "--model linf_dist_hybrid_tiny --amp --amp-dtype bfloat16",
+        "--model linf_sortnet_tiny --relaxation lse",
+        "--model linf_sortnet_hybrid_tiny",
+        "--model linf_dist_conv_tiny --model-kwargs width=4 head_width=32",
         "--model relu_mlp_tiny",
         "--model relu_mlp_tiny --loss crown-ibp",
         "--model groupsort_mlp_tiny",
@@ -73,7 +76,7 @@ def test_every_method_learns_to_certify(small_data, flags):
     "flags",
     [
         DISTANCE,
-        f"{DISTANCE} --model linf_dist_hybrid_tiny --relaxation lse",
+        f"{DISTANCE} --model linf_sortnet_hybrid_tiny --relaxation lse",
         f"{VIT} --mixup 0.5 --cutmix 1 --aa rand-m9-n2 --reprob 0.5 --model-ema --model-ema-decay 0.9 --amp "
         "--grad-accum-steps 2",
         f"{RESNET} --adversary universal-pyramid --channels-last",

@@ -3,7 +3,7 @@ import json
 import pytest
 import timm
 import torch
-from helpers import CERTIFIABLE, assert_same, scrambled, tiny_vit
+from helpers import CERTIFIABLE, CONNECTED, assert_same, scrambled, tiny_vit
 from safetensors.torch import save_file
 from timm.data import resolve_input_data_config
 from timm.models import save_for_hf
@@ -17,7 +17,11 @@ IMAGES = torch.rand(3, 1, 2, 2, generator=torch.Generator().manual_seed(0))
 
 
 def test_names():
-    families = [f"linf_dist{family}_{size}" for family in ("", "_hybrid") for size in ("tiny", "small", "base")]
+    families = [
+        f"linf_{family}_{size}"
+        for family in ("dist", "dist_hybrid", "dist_conv", "sortnet", "sortnet_hybrid")
+        for size in ("tiny", "small", "base")
+    ]
     assert set(families) <= set(timm.list_models("linf_*"))
     base = timm.create_model("linf_dist_base", device="meta")
     assert [tuple(p.shape) for p in base.parameters()] == [(5120, 3072), *[(5120, 5120)] * 4, (10, 5120), (10,)]
@@ -37,7 +41,15 @@ def test_features_head_and_classifier(name):
     assert scrambled(name, num_classes=0)(IMAGES).shape == pre_logits.shape
 
 
-@each_family
+def test_the_papers_convolutional_net():
+    model = timm.create_model("linf_dist_conv_base", features_only=True, head_width=8)
+    maps = [tuple(features.shape[1:]) for features in model(torch.rand(1, 3, 32, 32))]
+    assert maps == [(96, 32, 32)] * 2 + [(192, 16, 16)] * 3 + [(8, 1, 1)]
+    assert model.feature_info.reduction() == [1, 1, 2, 2, 2, 32]
+    assert scrambled("linf_dist_conv_tiny", img_size=(5, 3))(torch.rand(2, 1, 5, 3)).shape == (2, 3)
+
+
+@pytest.mark.parametrize("name", CONNECTED)
 @pytest.mark.parametrize(("kwargs", "count"), [({}, 2), ({"out_indices": (0,)}, 1)])
 def test_features_only(name, kwargs, count):
     model = timm.create_model(name, features_only=True, img_size=2, width=8, **kwargs)

@@ -9,7 +9,7 @@ import oracles
 import torch
 
 from linf_plugins import linf_distance_bounds, lp_distance, lse_distance
-from linf_plugins.ops import distance, smooth
+from linf_plugins.ops import distance, ranked, smooth, sorted_distance
 
 
 def check_against_formulas(shape, orders):
@@ -19,6 +19,8 @@ def check_against_formulas(shape, orders):
         oracles.assert_matches(partial(lp_distance, p=p), partial(oracles.lp, p=p), x, weight, 2e-6, 3e-4)
     assert torch.equal(lp_distance(x, weight), (x[:, None] - weight).abs().amax(-1))
     assert all(map(torch.equal, linf_distance_bounds(x - 1, x + 1, weight), oracles.bounds(x - 1, x + 1, weight)))
+    shares = {"coefficients": [0.6, 0.3, 0.1]}
+    oracles.assert_matches(partial(sorted_distance, **shares), partial(oracles.ranked, **shares), x, weight, 2e-6)
     return x, weight
 
 
@@ -37,8 +39,11 @@ def avx512_tiles():
 def triton_interpreter():
     from linf_plugins.ops import cuda
 
-    distance.back_end_for = smooth.back_end_for = lambda *_: cuda
+    distance.back_end_for = ranked.back_end_for = smooth.back_end_for = lambda *_: cuda
     x, weight = check_against_formulas((19, 35, 37), (1, 2, 8, 38, 38.5, 1000, math.inf))
+    mask = torch.rand(x.shape) < 0.6
+    for p in (8, math.inf):
+        oracles.assert_matches(partial(lp_distance, p=p, mask=mask), partial(oracles.lp, p=p, mask=mask), x, weight)
     for t in (3, 60):
         oracles.assert_matches(
             partial(lse_distance, temperature=t, bfloat16=False), partial(oracles.lse, t=t), x, weight, 3e-5, 3e-4

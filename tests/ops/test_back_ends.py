@@ -28,7 +28,9 @@ def test_triton_kernels_in_the_interpreter():
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("name", ["largest", "bounds", "sum_powers", "sum_slopes", "exponentials", "contract"])
+@pytest.mark.parametrize(
+    "name", ["largest", "bounds", "ranked", "sum_powers", "sum_slopes", "exponentials", "contract"]
+)
 def test_triton_kernels_compile_ahead_of_time(name, capability, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
@@ -39,17 +41,18 @@ def test_triton_kernels_compile_ahead_of_time(name, capability, tmp_path, monkey
     kernel = getattr(cuda.kernels, name)
     tuned = isinstance(kernel, triton.runtime.Autotuner)
     function, config = (kernel.fn, kernel.configs[0]) if tuned else (kernel, triton.Config(cuda.ELEMENTWISE_TILE))
-    types = dict.fromkeys(("rows", "columns", "depth", "whole", "top_bit"), "i32") | dict.fromkeys(
+    types = dict.fromkeys(("rows", "columns", "depth", "terms", "whole", "top_bit"), "i32") | dict.fromkeys(
         ("exponent", "t", "ceiling", "floor"), "fp32"
     )
     types |= {"places": "*i32", "factors": "*bf16", "products": "*bf16"}
-    for variant in ({"WHOLE": True}, {"WHOLE": False}) if "WHOLE" in function.arg_names else ({},):
-        constants = config.kwargs | variant
+    variants = {"WHOLE": True, "mask": None, "mask_t": None}, {"WHOLE": False}
+    for variant in variants if {"WHOLE", "mask_t"} & set(function.arg_names) else ({},):
+        constants = config.kwargs | {arg: value for arg, value in variant.items() if arg in function.arg_names}
         signature = {arg: "constexpr" if arg in constants else types.get(arg, "*fp32") for arg in function.arg_names}
         source = triton.compiler.ASTSource(function, signature, constants)
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": config.num_warps})
         assert compiled.asm["cubin"] and f"sm_{capability}" in compiled.asm["ptx"]
-        if name in ("largest", "bounds"):
+        if name in ("largest", "bounds", "ranked"):
             assert ".ftz" not in compiled.asm["ptx"]  # flushing denormals would break bit-exactness
 
 

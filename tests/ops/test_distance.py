@@ -11,7 +11,8 @@ from helpers import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
 
-from linf_plugins import linf_distance_bounds, lp_distance
+from linf_plugins import linf_distance_bounds, lp_distance, lse_distance
+from linf_plugins.ops import sorted_distance, sorted_distance_bounds
 
 ORDERS = [1, 1.01, 1.3, 1.5, 2, 3, 8, 11, 38, 38.5, 64.5, 129, 1000, 5000, math.inf]
 DISTRIBUTIONS = {
@@ -40,6 +41,58 @@ def test_values_and_gradients_match_the_formula(p, shape, dtype):
     x, weight = torch.randn(batch, inputs, dtype=dtype), torch.randn(outputs, inputs, dtype=dtype)
     slack = 1e-5 + (p * 2e-7 if p < math.inf else 0)  # a difference's rounding is raised to the power too
     oracles.assert_matches(partial(lp_distance, p=p), partial(oracles.lp, p=p), x, weight, 2e-6, slack)
+
+
+@pytest.mark.parametrize("p", [1, 2, 7, 48, 50, 200, math.inf])
+@pytest.mark.parametrize("shape", [(5, 3, 17), (37, 70, 200)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_masked_differences_count_as_zero(p, shape, dtype):
+    batch, outputs, inputs = shape
+    x, weight = torch.randn(batch, inputs, dtype=dtype), torch.randn(outputs, inputs, dtype=dtype)
+    mask = torch.rand(batch, inputs) < 0.6
+    layer, oracle = partial(lp_distance, p=p, mask=mask), partial(oracles.lp, p=p, mask=mask)
+    oracles.assert_matches(layer, oracle, x, weight, 2e-6, 1e-4)
+    assert not lp_distance(x, weight, p, mask=torch.zeros_like(mask)).any()
+
+
+@pytest.mark.parametrize("p", [2, 9, 48])
+@pytest.mark.parametrize("sizes", [(1e-9, 1e-9), (1e9, 1e9), (1e-3, 1), (1e-20, 1), (1e20, 1)], ids=str)
+def test_small_p_keeps_its_precision_where_distances_differ_in_size(p, sizes):
+    scales = torch.tensor(sizes).repeat(4)[:, None]
+    x, weight = (scales * torch.randn(8, 40)).requires_grad_(), scales * torch.randn(8, 40)
+    ours, exact = lp_distance(x, weight, p), oracles.lp(x, weight, p)
+    assert_same(ours.double(), exact, rtol=2e-6, atol=0)
+    assert_same(torch.autograd.grad(ours.sum(), x), torch.autograd.grad(exact.sum(), x), rtol=0, atol=2e-4)
+
+
+def test_kernels_leave_denormals_switched_on():
+    x = torch.randn(64, 64, requires_grad=True)
+    (lp_distance(x, x + 1, 8) + lse_distance(x, x + 1, 3)).sum().backward()
+    assert (torch.full((1 << 20,), 1e-30) * 1e-10).view(torch.int32).all()  # large enough for every thread
+
+
+@pytest.mark.parametrize("terms", [1, 3, 10, 17])
+@pytest.mark.parametrize("shape", [(1, 1, 17), (37, 70, 200), (5, 18, 1100)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sorted_values_and_gradients_match_the_formula(terms, shape, dtype):
+    batch, outputs, inputs = shape
+    x, weight = torch.randn(batch, inputs, dtype=dtype), torch.randn(outputs, inputs, dtype=dtype)
+    shares = {"coefficients": [0.7**rank for rank in range(terms)]}
+    oracles.assert_matches(partial(sorted_distance, **shares), partial(oracles.ranked, **shares), x, weight, 2e-6)
+
+
+@cases
+def test_each_rank_and_its_bounds_are_bit_exact(batch, outputs, inputs, of_x, of_weight, seed):
+    torch.manual_seed(seed)
+    x, weight = DISTRIBUTIONS[of_x](batch, inputs), DISTRIBUTIONS[of_weight](outputs, inputs)
+    lower, upper, rank = x - seed / 50, x + seed / 50, seed % min(10, inputs)
+    nearest = (weight.clamp(lower[:, None], upper[:, None]) - weight).abs()
+    farthest = (upper[:, None] - weight).abs().maximum((lower[:, None] - weight).abs())
+    only = [0.0] * rank + [1.0]
+    assert_same(
+        [sorted_distance(x, weight, only), *sorted_distance_bounds(lower, upper, weight, only)],
+        [terms.topk(rank + 1).values[..., -1] for terms in ((x[:, None] - weight).abs(), nearest, farthest)],
+    )
 
 
 @cases
@@ -107,7 +160,7 @@ def test_nan_and_infinity_reach_exactly_their_entries(p):
     x, weight = torch.randn(30, 50), torch.randn(30, 50)
     x[3, 7], weight[5, 49], x[9, 0] = math.nan, math.nan, math.inf
     expected = (torch.arange(30) == 3)[:, None] | (torch.arange(30) == 5)
-    for result in (lp_distance(x, weight, p), *linf_distance_bounds(x, x, weight)):
+    for result in (lp_distance(x, weight, p), *linf_distance_bounds(x, x, weight), sorted_distance(x, weight, [1, 1])):
         assert_same(result.isnan(), expected)
         assert result[9, 0] == math.inf
 
@@ -149,6 +202,9 @@ def test_half_precision_keeps_its_type_and_autocast_changes_nothing():
         (lambda x: lp_distance(x, x, torch.tensor(math.nan)), "at least 1"),
         (lambda x: lp_distance(x, x[:, :2]), r"\(3, 4\) and \(3, 2\)"),
         (lambda x: lp_distance(x.long(), x), "floating-point"),
+        (lambda x: lp_distance(x, x, mask=x), "bool mask"),
+        (lambda x: lp_distance(x, x, mask=x[:1] > 0), r"shape \(3, 4\)"),
+        (lambda x: sorted_distance(x, x, [0.2] * 5), "1 to 4 coefficients"),
         (lambda x: linf_distance_bounds(x + 1, x, x), "must not exceed"),
     ],
 )
@@ -160,11 +216,12 @@ def test_bad_operands_are_named(call, message):
 def test_opcheck():
     ops = torch.ops.linf_plugins
     x, weight = torch.randn(5, 20, requires_grad=True), torch.randn(7, 20, requires_grad=True)
-    torch.library.opcheck(ops.linf_distance, (x, weight))
+    torch.library.opcheck(ops.linf_distance, (x, weight, None))
+    torch.library.opcheck(ops.sorted_distance, (x.detach(), x.detach(), weight, [0.75, 0.25]))
     torch.library.opcheck(ops.linf_distance_bounds, (x.detach() - 1, x.detach(), weight.detach()))
-    torch.library.opcheck(ops.lse_distance, (x, weight, torch.tensor(3.0), torch.float32))
-    for p in (38.0, math.inf):
-        torch.library.opcheck(ops.lp_distance, (x, weight, torch.tensor(p)))
+    torch.library.opcheck(ops.lse_distance, (x, weight, x > 0, torch.tensor(3.0), torch.float32))
+    for p, mask in ((38.0, None), (100.0, x > 0), (math.inf, None)):
+        torch.library.opcheck(ops.lp_distance, (x, weight, mask, torch.tensor(p)))
 
 
 def test_compiles_once_for_every_p():

@@ -21,6 +21,14 @@ def test_matches_the_formula_at_every_temperature(t, inputs, dtype, bfloat16, to
     oracles.assert_matches(layer, partial(oracles.lse, t=t), x, weight, tolerance / 10, tolerance)
 
 
+@pytest.mark.parametrize("t", [0.5, 25, 2000])
+@pytest.mark.parametrize("inputs", [21, 64])
+def test_masked_differences_count_as_zero(t, inputs):
+    x, weight, mask = torch.randn(21, inputs), torch.randn(35, inputs), torch.rand(21, inputs) < 0.6
+    layer = partial(lse_distance, temperature=t, bfloat16=False, mask=mask)
+    oracles.assert_matches(layer, partial(oracles.lse, t=t, mask=mask), x, weight, 3e-5, 3e-4)
+
+
 def test_close_rows_far_from_the_origin_do_not_underflow():
     x, weight = 100 + torch.randn(4, 32), 100 + torch.randn(6, 32)
     oracles.assert_matches(partial(lse_distance, temperature=4, bfloat16=False), partial(oracles.lse, t=4), x, weight)

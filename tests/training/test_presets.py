@@ -38,6 +38,14 @@ def test_the_papers_numbers():
     )
 
 
+def test_the_later_papers_numbers():
+    scaled, sortnet = resolve("scaled-cifar10-e16", {}), resolve("sortnet-cifar10-e2", {})
+    assert (scaled.loss, scaled.eps, scaled.train_eps, scaled.ce_end) == ("scaled", 16 / 255, 0.15685, 0.0002)
+    assert (scaled.lr, scaled.weight_decay, scaled.epochs, scaled.lr_hold) == (0.03, 0, 1300, 0)
+    assert sortnet.model_kwargs == {"depth": 6, "diagonal": -10, "keep": 0.75}
+    assert (sortnet.train_eps, sortnet.ce_start, sortnet.epochs, sortnet.p_start) == (0.03137, 1, 3000, 8)
+
+
 def test_flags_win_and_model_arguments_stay_with_their_architecture():
     smaller = resolve("pyramid-vit-b16", {"model": "vit_tiny_patch16_224", "epochs": 2, "model_kwargs": {"depth": 1}})
     assert (smaller.epochs, smaller.model_kwargs) == (2, {"proj_drop_rate": 0.1, "pos_drop_rate": 0.1, "depth": 1})

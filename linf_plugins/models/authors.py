@@ -1,0 +1,87 @@
+"""The checkpoints of the papers' own code, as this package's models."""
+
+import pickle
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .linf_dist import DistanceNet, HybridNet
+
+_DISTANCE_WEIGHT = re.compile(r"fc_dist\.(\d+)\.weight")
+_IN_SEQUENTIAL = re.compile(r"^(fc_linear|fc_final)\.0\.")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    tensors: dict[str, Tensor]
+    """By their keys without `module.`, and without the index of an MLP layer that is alone in a container."""
+    spelling: dict[str, str]
+    """Each key as the file has it."""
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        with path.open("rb") as file:
+            try:
+                content = torch.load(file, "cpu", weights_only=True)
+            except (EOFError, IndexError, KeyError, OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
+                raise ValueError(f"{path} is truncated, is not a checkpoint, or holds more than tensors") from error
+        state = content.get("state_dict", content) if isinstance(content, dict) else None
+        if not isinstance(state, dict):
+            raise ValueError(f"{path} has no state_dict")
+        spelling: dict[str, str] = {}
+        for key, value in state.items():
+            if not isinstance(value, Tensor) or not value.is_floating_point() or not value.isfinite().all():
+                raise ValueError(f"{path}: {key} is not a tensor of finite floating-point numbers")
+            if (first := spelling.setdefault(_IN_SEQUENTIAL.sub(r"\1.", str(key).removeprefix("module.")), key)) != key:
+                raise ValueError(f"{path}: {first} and {key} are the same weights twice")
+        return cls(path, {name: state[key] for name, key in spelling.items()}, spelling)
+
+    @property
+    def is_hybrid(self) -> bool:
+        return any(key.startswith(("fc_linear.", "fc_final.")) for key in self.tensors)
+
+    @property
+    def depth(self) -> int:
+        return 1 + max((int(match[1]) for key in self.tensors if (match := _DISTANCE_WEIGHT.fullmatch(key))), default=0)
+
+    @property
+    def loss_scale(self) -> float | None:
+        """The scale that the cross-entropy learned. It is no part of the network."""
+        return float(self._get("scalar", (1,))) if "scalar" in self.tensors else None
+
+    def _get(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """With no shape, any matrix."""
+        if key not in self.tensors:
+            raise ValueError(f"{self.path} has no {key}")
+        tensor = torch.atleast_1d(self.tensors[key])
+        if tensor.shape != shape if shape else tensor.ndim != 2 or not tensor.numel():
+            wanted = shape or "that of a matrix"
+            raise ValueError(f"{self.path}: {self.spelling[key]} has the shape {tuple(tensor.shape)}, not {wanted}")
+        return tensor
+
+    def sizes(self) -> dict[str, int]:
+        """The arguments of the model that the weights fit."""
+        outputs = [len(self._get(f"fc_dist.{n}.weight")) for n in range(self.depth)]
+        sizes = {"depth": self.depth, "width": outputs[0], "num_classes": outputs[-1]}
+        if self.is_hybrid:
+            sizes["head_width"], sizes["num_classes"] = (len(self._get(f"fc_{n}.weight")) for n in ("linear", "final"))
+        return sizes
+
+    def load_into(self, model: DistanceNet) -> None:
+        """Every weight of the model must be in the file, and every key of the file must be used."""
+        last = "fc_final" if isinstance(model, HybridNet) else f"fc_dist.{self.depth - 1}"
+        layers: dict[str, Any] = {last: model.head}
+        if isinstance(model, HybridNet):
+            layers["fc_linear"] = next(model.pre_logits.children())
+        for n, block in enumerate(model.blocks):
+            layers[f"fc_dist.{n}"], layers[f"fc_dist.{n}.mean_shift"] = block.children()
+        targets = {f"{at}.{name}": own for at, layer in layers.items() for name, own in layer.state_dict().items()}
+        for key in sorted(targets):
+            targets[key].copy_(self._get(key, tuple(targets[key].shape)))
+        if unused := sorted(self.tensors.keys() - targets.keys() - {"scalar"}):
+            raise ValueError(f"{self.path}: {self.spelling[unused[0]]} is no part of an ℓ∞-dist net or a SortNet")
