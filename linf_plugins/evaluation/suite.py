@@ -56,8 +56,8 @@ class Suite:
         if subject.run and subject.run.imported:  # it has no training images, and no claim to the packaged sample
             if not (named or args["data_dir"] or args["dataset"]):
                 raise ValueError(f"give --data-dir or --dataset: {subject.name} was imported without any")
-            place = (self.data_dir, self.dataset) if named else (args["data_dir"], args["dataset"])
-            return subject.facing(Source(*place, self.dataset_download).for_evaluation(self.split))
+            data_dir, dataset = (self.data_dir, self.dataset) if named else (args["data_dir"], args["dataset"])
+            return subject.facing(Source(data_dir, dataset, self.dataset_download).for_evaluation(self.split))
         if args and (not named or (self.dataset, folder) == (args["dataset"], args["data_dir"])):
             own = Source(args["data_dir"], args["dataset"], self.dataset_download, args["holdout"])
             if self.split or (named and not own.lacks_test_images()):

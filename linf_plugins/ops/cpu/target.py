@@ -30,7 +30,7 @@ _INTERNAL: dict[str, Any] = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
-INLINE = {"forceinline": True, **_INTERNAL}
+INLINE: Any = {"forceinline": True, **_INTERNAL}
 inline: Any = numba.njit(**INLINE)
 routine: Any = numba.njit(**_INTERNAL)
 # The cache watches only a kernel's own file: after editing a helper elsewhere, delete this folder's __pycache__.
