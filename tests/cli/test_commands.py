@@ -83,5 +83,5 @@ def test_compare_never_writes_into_a_run(distance_run, capsys):
 def test_bench_measures_every_part():
     assert linf("bench kernels steps pyramid proofs --quick --json out.json") == 0
     results = read_json(Path("out.json"))
-    assert [len(results[part]["rows"]) for part in ("kernels", "steps", "pyramid", "proofs")] == [6, 4, 3, 4]
+    assert [len(results[part]["rows"]) for part in ("kernels", "steps", "pyramid", "proofs")] == [6, 4, 3, 6]
     assert all(row["× faster than cdist"] > 0 for row in results["kernels"]["rows"][:4])
