@@ -13,7 +13,7 @@ from statistics import fmean
 from linf_plugins.cli import main
 from linf_plugins.runs import Run
 
-FULL = "--model linf_dist_tiny --relaxation lp --epochs 2 --weight-decay 0.005 --attacks none"
+FULL = "--model linf_dist_tiny --relaxation lp --epochs 2 --attacks none"
 # A name, flags, and arguments of the model.
 CHANGES = [
     ("full", "", ""),

@@ -80,7 +80,7 @@ def _backward(
         return x.new_zeros(x.shape), weight.new_zeros(weight.shape)
     back_end = back_end_for(x, len(weight))
     scale = grad.abs().amax().clamp_min(1e-30) / _LIFT
-    shares = (grad / scale).div_(sums)
+    shares = (grad / scale).div_(sums).to(of_x.dtype)
     grad_x = back_end.contract(of_x, back_end.product(shares, of_weight), scale) if for_x else x.new_zeros(x.shape)
     grad_weight = back_end.contract(of_weight, back_end.product(shares.T, of_x), -scale)
     if sums.max() == math.inf:

@@ -7,6 +7,7 @@ import torch
 from helpers import assert_same
 
 from linf_plugins import lp_distance, lse_distance
+from linf_plugins.ops import cpu
 
 
 @pytest.mark.parametrize("t", [0.5, 8, 25, 60, 2000])  # from no sum lost to all of them
@@ -27,6 +28,12 @@ def test_masked_differences_count_as_zero(t, inputs):
     x, weight, mask = torch.randn(21, inputs), torch.randn(35, inputs), torch.rand(21, inputs) < 0.6
     layer = partial(lse_distance, temperature=t, bfloat16=False, mask=mask)
     oracles.assert_matches(layer, partial(oracles.lse, t=t, mask=mask), x, weight, 3e-5, 3e-4)
+
+
+def test_bfloat16_factors_are_rounded_as_torch_rounds():
+    x = torch.randn(200, 512)
+    full, half = (cpu.exponentials(x, 20.0, dtype)[0] for dtype in (torch.float32, torch.bfloat16))
+    assert torch.equal(half, full.bfloat16())
 
 
 def test_close_rows_far_from_the_origin_do_not_underflow():

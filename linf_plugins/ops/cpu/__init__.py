@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import reference
 from ..normalised import MAX_WHOLE, distance_from, gain_from, scale_from
 from . import denormals, finite, infinity, ranking, small_p, smooth, support
+from .bfloat16 import as_matrix
 from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, thread_count, zeros
 from .power import Power
 from .target import LINE, PANEL, ROWS, STRIP, Matrix
@@ -141,9 +142,9 @@ def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tenso
     if not _whole_lines(x):
         return reference.exponentials(x, t, dtype)
     thread_count()
-    factors, shifts = empty(len(x), 2 * x.shape[1]), empty(1, len(x))
-    smooth.exponentials(padded(x, 1, 1), t, factors, shifts)
-    return torch.from_numpy(factors).to(dtype), torch.from_numpy(shifts[0])
+    factors, shifts = torch.empty(len(x), 2 * x.shape[1], dtype=dtype), empty(1, len(x))
+    smooth.exponentials(padded(x, 1, 1), t, as_matrix(factors), shifts)
+    return factors, torch.from_numpy(shifts[0])
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -156,7 +157,7 @@ def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
         return reference.contract(factors, products, scale)
     result = empty(len(factors), factors.shape[1] // 2)
     with denormals.flushed():
-        smooth.contract(padded(factors.float(), 1, 1), padded(products.float(), 1, 1), float(scale), result)
+        smooth.contract(as_matrix(factors), as_matrix(products), float(scale), result)
     return torch.from_numpy(result)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numba import prange
 
 from ..reference import CEILING, FLOOR
+from .bfloat16 import load_line, store_line
 from .masking import Rows, run_minus
 from .power import exp2
 from .target import LINE, Matrix, inline, kernel, routine
@@ -44,8 +45,8 @@ def exponentials(x: Matrix, t: float, factors: Matrix, shifts: Matrix) -> None:
         store(shifts, 0, row, abs(t) * peak - CEILING)
         for i in range(0, inputs, LINE):
             line = load(x, row, i, LINE) * sign
-            store(factors, row, i, _exp((line - peak) * abs(t) + CEILING, FLOOR))
-            store(factors, row, inputs + i, _exp(CEILING - (line + peak) * abs(t), FLOOR))
+            store_line(factors, row, i, _exp((line - peak) * abs(t) + CEILING, FLOOR))
+            store_line(factors, row, inputs + i, _exp(CEILING - (line + peak) * abs(t), FLOOR))
 
 
 @kernel
@@ -53,13 +54,9 @@ def contract(factors: Matrix, products: Matrix, scale: float, result: Matrix) ->
     inputs = result.shape[1]
     for row in prange(len(result)):
         for i in range(0, inputs, LINE):
-            left = load(factors, row, i, LINE) * load(products, row, i, LINE)
-            store(
-                result,
-                row,
-                i,
-                (left - load(factors, row, inputs + i, LINE) * load(products, row, inputs + i, LINE)) * scale,
-            )
+            left = load_line(factors, row, i) * load_line(products, row, i)
+            right = load_line(factors, row, inputs + i) * load_line(products, row, inputs + i)
+            store(result, row, i, (left - right) * scale)
 
 
 @inline

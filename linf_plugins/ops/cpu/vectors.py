@@ -57,13 +57,17 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: typ
     return builder.bitcast(pointer, context.get_value_type(pointee).as_pointer())
 
 
+def _alignment(matrix: Any) -> int:
+    return min(4, matrix.dtype.bitwidth // 8)
+
+
 @_intrinsic
 def load(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
     """`matrix[row, column : column + lanes]`."""
     vector = Vector(matrix.dtype, lanes.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args, vector), align=4)
+        return builder.load(_address(context, builder, signature, args, vector), align=_alignment(matrix))
 
     return vector(matrix, row, column, lanes), emit
 
@@ -74,7 +78,7 @@ def store(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     stored = value if isinstance(value, Vector) else matrix.dtype
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[3], _address(context, builder, signature, args, stored), align=4)
+        builder.store(args[3], _address(context, builder, signature, args, stored), align=_alignment(matrix))
 
     return types.void(matrix, row, column, stored), emit
 
@@ -217,6 +221,8 @@ def _conversion(dtype: types.Type, instruction: str) -> Any:
 as_bits = _conversion(types.int32, "bitcast")
 as_floats = _conversion(types.float32, "bitcast")
 to_floats = _conversion(types.float32, "sitofp")
+to_halves = _conversion(types.int16, "trunc")
+from_halves = _conversion(types.int32, "zext")
 
 _Emit = Callable[[Any, Any, Any], Any]
 

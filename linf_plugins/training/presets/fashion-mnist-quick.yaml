@@ -4,4 +4,7 @@ input-size: [1, 28, 28]
 mean: [0.286]
 std: [0.352]
 eps: 0.1
-epochs: 8
+relaxation: lse
+epochs: 12
+val-interval: 4
+lp: {epochs: 8}

@@ -18,5 +18,6 @@ relaxed-fraction: 50/400
 exact-fraction: 50/400
 lr-hold: 50/400
 batch-size: 512
+opt-betas: [0.9, 0.99]
 lr: 0.02
 weight-decay: 0.005
