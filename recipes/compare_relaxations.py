@@ -19,7 +19,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--depth", default="3")
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--speed-up", type=float, default=2, help="epochs of log-sum-exp in the time of one of ℓp")
+    parser.add_argument("--speed-up", type=float, default=2.5, help="epochs of log-sum-exp in the time of one of ℓp")
     parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
     parser.add_argument("--output", type=Path, default=Path("runs/relaxations"))
     args, training_flags = parser.parse_known_args()
