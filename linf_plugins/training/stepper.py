@@ -10,6 +10,7 @@ from timm.utils import dispatch_clip_grad
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..ops.cpu import denormals
 from .task import Task
 
 
@@ -52,8 +53,10 @@ class Stepper:
             self.scaler.unscale_(self.optimizer)
             parameters = self.task.get_clip_parameters(exclude_head=self.clip_mode == "agc")
             dispatch_clip_grad(list(parameters), self.clip_grad, self.clip_mode)
-        self.task.after_backward(self.lr)
-        self.scaler.step(self.optimizer)
+        # Most distance weights get no gradient, so their moments decay to denormals, and rounding keeps them there.
+        with denormals.flushed() if self.task.device.type == "cpu" else nullcontext():
+            self.task.after_backward(self.lr)
+            self.scaler.step(self.optimizer)
         self.scaler.update()
         self.task.update_ema(step + 1)
 

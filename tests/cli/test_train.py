@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -100,6 +101,15 @@ def test_ctrl_c_and_resume_end_with_the_same_weights(small_data, flags, monkeypa
     assert_same(weights("broken"), weights("whole"))
     whole, broken = ([row["train_loss"] for row in Run(Path("runs", name)).summary()] for name in ("whole", "broken"))
     assert whole == broken
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="denormals are only slow, and only flushed, on x86")
+def test_moments_of_idle_weights_decay_to_zero_and_not_to_denormals(small_data):
+    flags = "--model-kwargs width=64 --relaxation none --epochs 3 -b 16 --opt-betas 0.001 0.001 --attacks none"
+    assert linf("train --experiment idle", flags, "--data-dir", small_data) == 0
+    states = torch.load("runs/idle/last.pth.tar")["optimizer"]["state"].values()
+    moments = torch.cat([state[key].flatten() for state in states for key in ("exp_avg", "exp_avg_sq")]).abs()
+    assert moments[moments > 0].min() >= torch.finfo(torch.float32).tiny
 
 
 def test_a_killed_run_resumes_to_the_same_weights(small_data):
