@@ -26,6 +26,7 @@ class Augmentation:
 
     train_crop_mode: str = "pad"
     crop_pad: int = 0
+    crop_prob: float = 1.0
     pad_mode: str = "edge"
     scale: tuple[float, float] | None = None
     ratio: tuple[float, float] | None = None
@@ -77,6 +78,9 @@ class Augmentation:
         if images.shape[2:] != (height, width):
             windows = images.unfold(2, height, 1).unfold(3, width, 1)
             top, left = (torch.randint(choices, (count,)) for choices in windows.shape[2:4])
+            if self.crop_prob < 1:
+                moved = torch.rand(count) < self.crop_prob
+                top, left = top.where(moved, windows.shape[2] // 2), left.where(moved, windows.shape[3] // 2)
             images = windows[torch.arange(count), :, top, left]
         for chance, axis in ((self.hflip, 3), (self.vflip, 2)):
             if chance:

@@ -112,6 +112,7 @@ class Augmenting:
         "rrc", one_of("pad", "rrc", "rkrc", "rkrr"), "pad is a random window of the padded image; the others are timm's"
     )
     crop_pad: int = flag(0, whole(0), "pixels of padding on each side")
+    crop_prob: float = flag(1.0, share, "the chance that pad's window is random, and not the central one")
     pad_mode: str = flag("edge", one_of("edge", "zeros"), "what the padding holds")
     scale: list[float] | None = flag(None, several(number(), 2), "the range of a random crop's area")
     ratio: list[float] | None = flag(None, several(number(), 2), "the range of a random crop's aspect")

@@ -22,6 +22,14 @@ def test_crops_and_flips_are_every_window_of_the_padded_image(mode, padding):
     assert_same(crops.unique(dim=0), torch.stack(windows + [window.flip(2) for window in windows]).unique(dim=0))
 
 
+@pytest.mark.parametrize("chance", [0, 0.4, 1])
+def test_crop_prob_leaves_the_other_images_centred(chance):
+    image = torch.rand(1, 1, 8, 8)
+    crops = Augmentation(crop_pad=1, crop_prob=chance).on_batch(image.expand(4000, -1, -1, -1), CONFIG)
+    moved = (crops != image).flatten(1).any(1).float().mean()
+    assert moved == pytest.approx(chance * 8 / 9, abs=0.03)  # one random window in nine is the central one
+
+
 def test_a_crop_pct_trains_on_random_windows_and_tests_on_the_centre(train):
     config = CONFIG | {"input_size": (1, 6, 6), "crop_pct": 0.75}
     whole, centre = (next(eval_batches(train, size, 128))[0] for size in (CONFIG, config))
