@@ -7,7 +7,7 @@ train-eps-factor: 3
 crop-pad: 2
 hflip: 0.5
 relaxation: lse
-epochs: 220
+epochs: 170
 val-interval: 1000  # only at the end
 batch-size: 512
 lr: 0.03

@@ -1,0 +1,19 @@
+# Fashion-MNIST at 0.1, for two cores. Give --data-dir.
+model: linf_dist_tiny
+model-kwargs: {depth: 4, diagonal: -4}
+input-size: [1, 28, 28]
+mean: [0.286]
+std: [0.352]
+eps: 0.1
+train-eps-factor: 2.25
+crop-pad: 1
+crop-prob: 0.4
+relaxation: lse
+p-end: 200
+exact-fraction: 0.15
+epochs: 64
+val-interval: 1000  # only at the end
+lr: 0.04
+lr-hold: 0.4
+opt-betas: [0.8, 0.95]
+weight-decay: 0.06
