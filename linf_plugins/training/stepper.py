@@ -1,7 +1,7 @@
 """One update of the weights. It never asks which method it is running."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,16 @@ from timm.utils import dispatch_clip_grad
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..ops.cpu import denormals
 from .task import Task
+
+
+def _without_denormals(device: torch.device) -> AbstractContextManager[None]:
+    """Most distance weights get no gradient, so their moments decay to denormals, and rounding keeps them there."""
+    if device.type != "cpu":
+        return nullcontext()
+    from ..ops.cpu import denormals  # at first use, so that start-up does not wait for Numba
+
+    return denormals.flushed()
 
 
 @dataclass
@@ -53,8 +61,7 @@ class Stepper:
             self.scaler.unscale_(self.optimizer)
             parameters = self.task.get_clip_parameters(exclude_head=self.clip_mode == "agc")
             dispatch_clip_grad(list(parameters), self.clip_grad, self.clip_mode)
-        # Most distance weights get no gradient, so their moments decay to denormals, and rounding keeps them there.
-        with denormals.flushed() if self.task.device.type == "cpu" else nullcontext():
+        with _without_denormals(self.task.device):
             self.task.after_backward(self.lr)
             self.scaler.step(self.optimizer)
         self.scaler.update()
