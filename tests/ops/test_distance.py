@@ -257,7 +257,7 @@ def test_obeys_the_thread_count(threads):
 
 def test_import_compiles_nothing_and_first_use_keeps_the_thread_count():
     code = """
-import sys, torch, linf_plugins
+import sys, torch, linf_plugins.cli
 assert "numba" not in sys.modules and "linf_plugins.ops.cuda" not in sys.modules
 torch.set_num_threads(1)
 linf_plugins.lp_distance(torch.ones(1, 2), torch.ones(1, 2))
