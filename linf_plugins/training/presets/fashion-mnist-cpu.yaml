@@ -7,13 +7,13 @@ std: [0.352]
 eps: 0.1
 train-eps-factor: 2.25
 crop-pad: 1
-crop-prob: 0.4
-relaxation: lse
+crop-prob: 0.5
+relaxation: lp
 p-end: 200
 exact-fraction: 0.15
-epochs: 64
+epochs: 120
 val-interval: 1000  # only at the end
 lr: 0.04
 lr-hold: 0.4
 opt-betas: [0.8, 0.95]
-weight-decay: 0.06
+weight-decay: 0.02

@@ -13,7 +13,7 @@ relaxation: lp
 p-start: 5
 p-end: 400
 exact-fraction: 0.14
-epochs: 160
+epochs: 110
 val-interval: 1000  # only at the end
 lr: 0.035
 lr-hold: 0.4
