@@ -11,12 +11,12 @@ loss: hinge
 hinge-mix: 0.75
 relaxation: lp
 p-start: 5
-p-end: 213.6
-relaxed-fraction: 0.066
-exact-fraction: 0.18
-epochs: 100
+p-end: 106.4
+relaxed-fraction: 0.0776
+exact-fraction: 0.2
+epochs: 85
 val-interval: 1000  # only at the end
 lr: 0.035
-lr-hold: 0.44
+lr-hold: 0.42
 opt-betas: [0.8, 0.95]
 weight-decay: 0.01
