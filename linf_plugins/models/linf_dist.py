@@ -69,13 +69,16 @@ class HybridNet(DistanceNet):
 
 
 _WEIGHTS = Path(__file__).parent / "weights"
-TAG_RADII = {"e01_fmnist": 0.1}
+TAG_RADII = {"e01_fmnist": 0.1, "e01_fmnist_cpu": 0.1}
 """The radius that each tag's weights were trained to certify."""
 
 default_cfgs = generate_default_cfgs(
     {
         "linf_dist_tiny.e01_fmnist": config(
             (1, 28, 28), file=str(_WEIGHTS / "linf_dist_tiny.e01_fmnist.safetensors"), license="mit"
+        ),
+        "linf_dist_mini.e01_fmnist_cpu": config(
+            (1, 28, 28), file=str(_WEIGHTS / "linf_dist_mini.e01_fmnist_cpu.safetensors"), license="mit"
         ),
         "linf_dist_small.untrained": config((3, 32, 32)),
         "linf_dist_base.untrained": config((3, 32, 32)),
@@ -89,6 +92,11 @@ default_cfgs = generate_default_cfgs(
 @register_model
 def linf_dist_tiny(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
     return build(DistanceNet, "linf_dist_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})
+
+
+@register_model
+def linf_dist_mini(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
+    return build(DistanceNet, "linf_dist_mini", pretrained, **{"depth": 4, "width": 1024, **kwargs})
 
 
 @register_model
