@@ -1,6 +1,6 @@
 # Fashion-MNIST at 0.1, for two cores. Give --data-dir.
-model: linf_dist_tiny
-model-kwargs: {depth: 4, diagonal: -4}
+model: linf_dist_mini
+model-kwargs: {diagonal: -4}
 input-size: [1, 28, 28]
 mean: [0.286]
 std: [0.352]

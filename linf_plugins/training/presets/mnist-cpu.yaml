@@ -1,6 +1,6 @@
 # MNIST at 0.3, for two cores. Give --data-dir.
-model: linf_dist_tiny
-model-kwargs: {depth: 4, diagonal: -6}
+model: linf_dist_mini
+model-kwargs: {diagonal: -6}
 input-size: [1, 28, 28]
 mean: [0.1307]
 std: [0.3081]
