@@ -55,6 +55,15 @@ def test_masked_differences_count_as_zero(p, shape, dtype):
     assert not lp_distance(x, weight, p, mask=torch.zeros_like(mask)).any()
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_each_whole_p_has_a_right_kernel(masked):
+    x, weight = torch.randn(9, 50), torch.randn(18, 50)
+    mask = torch.rand(9, 50) < 0.8 if masked else None
+    for p in range(1, 60):
+        layer, oracle = partial(lp_distance, p=p, mask=mask), partial(oracles.lp, p=p, mask=mask)
+        oracles.assert_matches(layer, oracle, x, weight, 2e-6, 3e-5)
+
+
 @pytest.mark.parametrize("p", [2, 9, 48])
 @pytest.mark.parametrize("sizes", [(1e-9, 1e-9), (1e9, 1e9), (1e-3, 1), (1e-20, 1), (1e20, 1)], ids=str)
 def test_small_p_keeps_its_precision_where_distances_differ_in_size(p, sizes):

@@ -7,12 +7,15 @@ scaling and clamping of each term. Powers that underflow are flushed to zero.
 import numpy as np
 from numba import prange
 
+from .constants import specialised
 from .denormals import flush_denormals, restore_mode
 from .masking import Rows, item_minus, run_minus
-from .target import PANEL, Matrix, inline, kernel, routine
+from .target import PANEL, Matrix, inline, kernel
 from .tiling import pack, rectangle, share
 from .vectors import MAGNITUDE, Lanes, as_bits, as_floats, fused, item, join, leading_zeros, load, splat, split, store
 
+EXPONENTS = range(2, 49)
+"""Each has its own inner loops: a loop over the bits of p would cost as much as the multiplications."""
 OUTPUTS = 4
 """Outputs in a tile of gradients."""
 WIDTH = PANEL // 2
@@ -37,8 +40,8 @@ def _power(t: Lanes, exponent: int) -> Lanes:
     return result
 
 
-@routine
-def _sum_panel(x: Rows, top: int, bottom: int, panel: Matrix, o: int, p: int, total: Matrix) -> None:
+@inline
+def _sum_panel(p: int, x: Rows, top: int, bottom: int, panel: Matrix, o: int, total: Matrix) -> None:
     for start in range(0, len(panel), _BLOCK):
         for b in range(top, bottom, 2):
             sums = splat(0.0, _TWO_PANELS)
@@ -52,9 +55,9 @@ def _sum_panel(x: Rows, top: int, bottom: int, panel: Matrix, o: int, p: int, to
             store(total, b + 1, o, load(total, b + 1, o, PANEL) + second)
 
 
-@routine
+@inline
 def _slope_tile(
-    x: Rows, weight: Matrix, gain_t: Matrix, p: int, strip: int, o: int, top: int, bottom: int,
+    p: int, x: Rows, weight: Matrix, gain_t: Matrix, strip: int, o: int, top: int, bottom: int,
     grad_x: Matrix, grad_weight: Matrix,
 ) -> None:  # fmt: skip
     """The weights' gradients stay in registers while the rows go by."""
@@ -76,16 +79,19 @@ def _slope_tile(
     store(grad_weight, at, 0, sums)
 
 
+_any_panel, _any_tile = specialised(_sum_panel, EXPONENTS), specialised(_slope_tile, EXPONENTS)
+
+
 @kernel
 def sum_powers(x: Rows, weight: Matrix, p: int, total: Matrix, panels: Matrix) -> None:
-    """Add Σ |x − w|^p to `total`, for p ≥ 2. Each thread has a panel."""
+    """Add Σ |x − w|^p to `total`, for p in EXPONENTS. Each thread has a panel."""
     threads = len(panels)
     for thread in prange(threads):
         mode = flush_denormals()
         top, bottom, left, right = rectangle(len(total), len(weight), PANEL, np.int64(thread), threads)
         for o in range(left, right, PANEL):
             pack(weight, o, panels[thread])
-            _sum_panel(x, top, bottom, panels[thread], o, p, total)
+            _any_panel(p, (x, top, bottom, panels[thread], o, total))
         restore_mode(mode)
 
 
@@ -104,5 +110,5 @@ def sum_slopes(
         for strip in range(first, end):
             for top in range(0, rows, _BLOCK):
                 for o in range(0, outputs, OUTPUTS):
-                    _slope_tile(x, weight, gain_t, p, strip, o, top, min(top + _BLOCK, rows), grad_x, grad_weight)
+                    _any_tile(p, (x, weight, gain_t, strip, o, top, min(top + _BLOCK, rows), grad_x, grad_weight))
         restore_mode(mode)

@@ -9,14 +9,13 @@ from . import direct
 from .buffers import cropped, empty, masked_rows, padded, thread_count, zeros
 from .target import LINE, PANEL, ROWS, Matrix
 
-_LARGEST_P = 48
 _RANGE = 80
 """In bits. No term is above 2^80 and no sum below 2^−80, which leaves room for the gradients' own range."""
 
 
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Tensor, Tensor] | None:
     """The distances, the unit of the differences and the sums of their powers, or None where this does not apply."""
-    if not (p.is_integer() and 2 <= p <= _LARGEST_P):
+    if not (p.is_integer() and int(p) in direct.EXPONENTS):
         return None
     (x_low, x_high), (weight_low, weight_high) = (map(float, operand.aminmax()) for operand in (x, weight))
     widest = max(x_high - weight_low, weight_high - x_low)
