@@ -1,8 +1,5 @@
-import os
-import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,21 +7,19 @@ import torch
 from linf_plugins import bench, ops
 from linf_plugins.ops import operands, reference
 
-HERE = Path(__file__).parent
+
+def assert_succeeds(process):
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
 
 
-def run_alone(check, **environment):
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parent), **environment}
-    subprocess.run([sys.executable, HERE / "other_back_ends.py", check], env=environment, check=True)
+def test_avx512_tile_sizes(side_checks):
+    assert_succeeds(side_checks["test_avx512_tile_sizes"])
 
 
-def test_avx512_tile_sizes(tmp_path):
-    run_alone("avx512_tiles", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_NUM_THREADS="3", OMP_NUM_THREADS="3")
-
-
-def test_triton_kernels_in_the_interpreter():
+def test_triton_kernels_in_the_interpreter(side_checks):
     pytest.importorskip("triton")
-    run_alone("triton_interpreter", TRITON_INTERPRET="1")
+    assert_succeeds(side_checks["test_triton_kernels_in_the_interpreter"])
 
 
 @pytest.mark.parametrize("capability", [80, 90])
