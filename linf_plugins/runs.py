@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -18,25 +17,10 @@ from safetensors import SafetensorError
 from timm.models import save_for_hf
 from torch import nn
 
+from .errors import UsageError
+from .files import atomic, write_text
+
 FORMAT_VERSION = 1
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Write to the path that this yields. `path` then changes all at once, or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as partial:
-        partial.write_text(text, "utf-8", newline="")
 
 
 def as_json(content: dict[str, Any]) -> str:
@@ -49,9 +33,9 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def _versioned(path: Path, content: Any) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
-        raise ValueError(f"{path} was not written by linf: it has no format_version")
+        raise UsageError(f"{path} was not written by linf: it has no format_version")
     if content["format_version"] > FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {content['format_version']}; upgrade linf-plugins to read it")
+        raise UsageError(f"{path} has format version {content['format_version']}; upgrade linf-plugins to read it")
     return content
 
 
@@ -60,7 +44,7 @@ def _reading(path: Path) -> Iterator[bytes]:
     try:
         yield path.read_bytes()
     except (json.JSONDecodeError, UnicodeDecodeError, yaml.YAMLError) as error:
-        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+        raise UsageError(f"{path} is truncated or damaged: {error}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -76,7 +60,7 @@ def architecture_of(name: str) -> str:
     with _reading(path) as content:
         config = json.loads(content)
     if not isinstance(config, dict) or "architecture" not in config:
-        raise ValueError(f"{path} is not a timm config: it names no architecture")
+        raise UsageError(f"{path} is not a timm config: it names no architecture")
     return config["architecture"]
 
 
@@ -84,16 +68,16 @@ def create_model(name: str, **kwargs: Any) -> Any:
     """`timm.create_model`, with errors that name the model."""
     architecture = architecture_of(name)
     if ":" not in architecture and not timm.is_model(architecture):
-        raise ValueError(f"{name} is neither a run folder nor a timm model")
+        raise UsageError(f"{name} is neither a run folder nor a timm model")
     if (path := kwargs.get("checkpoint_path")) and not Path(path).is_file():
-        raise ValueError(f"the checkpoint {path} does not exist")
+        raise UsageError(f"the checkpoint {path} does not exist")
     try:
         return timm.create_model(name, **kwargs)
     except (EOFError, SafetensorError) as error:
         file = path or f"{name.removeprefix('local-dir:')}/model.safetensors"
-        raise ValueError(f"{file} is truncated or damaged: {error}") from error
+        raise UsageError(f"{file} is truncated or damaged: {error}") from error
     except (AssertionError, RuntimeError, TypeError, pickle.UnpicklingError) as error:
-        raise ValueError(f"cannot create {name}{f' from {path}' if path else ''}: {error}") from error
+        raise UsageError(f"cannot create {name}{f' from {path}' if path else ''}: {error}") from error
 
 
 def has_fixed_size(name: str, **kwargs: Any) -> bool:
@@ -143,7 +127,7 @@ class Run:
         with _reading(self.folder / "args.yaml") as content:
             args = yaml.safe_load(content)
         if not isinstance(args, dict) or "workers" not in args:  # the keys are sorted, and this is the last
-            raise ValueError(f"{self.folder / 'args.yaml'} is truncated, or was not written by linf")
+            raise UsageError(f"{self.folder / 'args.yaml'} is truncated, or was not written by linf")
         return args
 
     def write_summary(self, rows: Sequence[dict[str, float]]) -> None:
@@ -159,7 +143,7 @@ class Run:
                     {key: float(value) for key, value in row.items() if value != ""} for row in csv.DictReader(file)
                 ]
             except (TypeError, ValueError) as error:
-                raise ValueError(f"{file.name} is truncated or has been edited: {error}") from error
+                raise UsageError(f"{file.name} is truncated or has been edited: {error}") from error
 
     def write_checkpoint(self, state: dict[str, Any]) -> None:
         with atomic(self.checkpoint_path) as partial:
@@ -171,7 +155,7 @@ class Run:
         try:
             state = torch.load(self.checkpoint_path, "cpu", weights_only=True)
         except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
-            raise ValueError(f"{self.checkpoint_path} is truncated, damaged, or holds more than tensors") from error
+            raise UsageError(f"{self.checkpoint_path} is truncated, damaged, or holds more than tensors") from error
         return _versioned(self.checkpoint_path, state)
 
     def write_model(self, model: nn.Module, data_config: dict[str, Any], names: Sequence[str] | None) -> None:

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,10 @@ import torch
 from helpers import linf, write_idx
 from hypothesis import settings
 
+from linf_plugins.cache import cache_folder
+
+# Each test has a cache folder of its own, but all share the user's compiled kernels.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("test-kernels") or tempfile.mkdtemp()))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

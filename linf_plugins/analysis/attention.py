@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from timm.models import VisionTransformer
 from torch import Tensor
 
+from ..errors import UsageError
 from .canvas import Sample, grid, literal, show
 
 _IMAGES = 4
@@ -18,7 +19,7 @@ def attention(sample: Sample, images: Tensor) -> Tensor:
     """The class token's attention to each patch, or without one all tokens', averaged over heads."""
     vit = sample.subject.bare
     if not isinstance(vit, VisionTransformer):
-        raise ValueError(
+        raise UsageError(
             f"attention maps need a timm VisionTransformer, but {sample.subject.name} is a {type(vit).__name__}"
         )
     layer: Any = vit.blocks[-1].attn

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from ..certification import certified_radius, is_certifiable
+from ..errors import UsageError
 from ..evaluation import Subject
 from .canvas import Sample, finish_plot, grid
 
@@ -17,7 +18,7 @@ from .canvas import Sample, finish_plot, grid
 def _radii(sample: Sample) -> Tensor:
     """−1 for a wrong prediction."""
     if not is_certifiable(sample.model):
-        raise ValueError(f"{sample.subject.name} has no certificates, so it has no certified radius to plot")
+        raise UsageError(f"{sample.subject.name} has no certificates, so it has no certified radius to plot")
     model = sample.model
     return torch.cat(
         [
@@ -43,7 +44,7 @@ def radius_curves(samples: Sequence[Sample], eps: float | None) -> Figure:
 
 def training_curves(subjects: Sequence[Subject]) -> Figure:
     if strangers := [subject.name for subject in subjects if not subject.history]:
-        raise ValueError(f"{strangers[0]} is not a run that was trained here, so it has no training curves")
+        raise UsageError(f"{strangers[0]} is not a run that was trained here, so it has no training curves")
     histories = [subject.history for subject in subjects]
     relaxed = any(row.get("p", math.inf) < math.inf for history in histories for row in history)
     figure, ((loss, accuracy, schedule),) = grid(1, 3, 3.6, 3.2)

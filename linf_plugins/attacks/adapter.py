@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchattacks.attack import Attack
 
+from ..errors import UsageError
 from ..layers import DualStatistics, check_pixels
 from .pyramid import Pyramid, random_targets
 from .state import frozen, kept_modes
@@ -78,10 +79,10 @@ class PyramidAttack(Attack):
         images, pyramid = images.clamp(0, 1), self._pyramid()
         if labels is not None:
             if len(labels) != len(images):
-                raise ValueError(f"there are {len(images)} images, but {len(labels)} labels")
+                raise UsageError(f"there are {len(images)} images, but {len(labels)} labels")
             labels = labels.detach().to(images.device, torch.float32 if labels.ndim == 2 else torch.int64, copy=True)
         elif self.attack_mode == "targeted(label)":
-            raise ValueError("in by-label mode the labels are the targets, and must be given")
+            raise UsageError("in by-label mode the labels are the targets, and must be given")
         at_random = self.attack_mode == "targeted(random)"
         goal = self.get_target_label(images, labels) if self.targeted and not at_random else None
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..errors import UsageError
+
 
 def random_targets(labels: Tensor, classes: int) -> Tensor:
     """For each image, a class that is not its own.
@@ -39,15 +41,15 @@ class Pyramid:
     ) -> None:
         limits = [eps] * len(scales) if isinstance(eps, Real) else list(eps)  # type: ignore[arg-type]
         if not len(scales) or not len(scales) == len(multipliers) == len(limits):
-            raise ValueError(
+            raise UsageError(
                 f"expected a multiplier and an eps for each scale, but got {scales=}, {multipliers=}, {eps=}"
             )
         if not all(scale >= 1 and scale == int(scale) for scale in scales):
-            raise ValueError(f"scales are block sizes in whole pixels, but are {scales}")
+            raise UsageError(f"scales are block sizes in whole pixels, but are {scales}")
         if not all(0 <= value <= 1 for value in (*limits, alpha)):  # type: ignore[operator]
-            raise ValueError(f"eps and alpha are in [0, 1] pixel units, such as 6 / 255, but got {eps=}, {alpha=}")
+            raise UsageError(f"eps and alpha are in [0, 1] pixel units, such as 6 / 255, but got {eps=}, {alpha=}")
         if not all(0 <= value < math.inf for value in (*multipliers, steps)) or steps != int(steps):
-            raise ValueError(
+            raise UsageError(
                 f"multipliers and a whole number of steps must not be negative, but got {multipliers=}, {steps=}"
             )
         self.scales, self.multipliers = [int(scale) for scale in scales], [float(value) for value in multipliers]

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..ops import linf_distance_bounds, lp_distance, lse_distance
+from ..ops import linf_distance_bounds, lp_distance, lse_distance, sorted_distance, sorted_distance_bounds
 from .timing import Row, Work, median_seconds, peak_bytes
 
 Layer = Callable[[Tensor, Tensor], Tensor]
@@ -33,6 +33,10 @@ def _work(layer: Layer, batch: int, width: int, device: torch.device, backward: 
     return lambda: torch.autograd.grad(layer(*operands), operands, grad)
 
 
+def _masked(layer: Callable[..., Tensor], mask: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return layer(x, weight, mask=mask.to(x.device))
+
+
 def check_kernels(device: torch.device) -> None:
     """Raise unless the kernels agree with the float64 reference, on a shape that fits no tile."""
     generator = torch.Generator().manual_seed(0)
@@ -49,20 +53,28 @@ def check_kernels(device: torch.device) -> None:
         f"p = {p}": (partial(lp_distance, p=p), 2e-4) for p in (math.inf, 1, 8, 38, 38.5, 1000)
     }
     layers |= {f"log-sum-exp at t = {t}": (partial(lse_distance, temperature=t), 2e-2) for t in (_TEMPERATURE, 100)}
+    mask = torch.rand(x.shape, generator=generator) < 0.7
+    layers |= {f"{name}, masked": (partial(_masked, layer, mask), slack) for name, (layer, slack) in layers.items()}
+    layers["SortNet"] = partial(sorted_distance, coefficients=[0.7**rank for rank in range(10)]), 2e-4
     for name, (layer, tolerance) in layers.items():
         for ours, exact in zip(run(layer, device), run(layer, torch.float64), strict=True):
             if not (error := float((ours - exact).abs().max() / exact.abs().max())) <= tolerance:
                 raise FloatingPointError(f"the kernel for {name} is off by {error:.1e} on {device}")
     lower, upper = x - 0.25, x + 0.25
-    computed = [
-        *linf_distance_bounds(lower.to(device), upper.to(device), weight.to(device)),
-        lp_distance(x.to(device), weight.to(device)),
-    ]
-    rounded = [
-        *linf_distance_bounds(lower.double(), upper.double(), weight.double()),
-        lp_distance(x.double(), weight.double()),
-    ]
-    if not all(torch.equal(a.cpu(), b.float()) for a, b in zip(computed, rounded, strict=True)):
+    tenth_largest = [0.0] * 9 + [1.0]
+
+    def exact_results(place: torch.device | torch.dtype) -> list[Tensor]:
+        low, middle, high, rows = (tensor.to(place) for tensor in (lower, x, upper, weight))
+        results = [
+            lp_distance(middle, rows),
+            _masked(lp_distance, mask, middle, rows),
+            *linf_distance_bounds(low, high, rows),
+            sorted_distance(middle, rows, tenth_largest),
+            *sorted_distance_bounds(low, high, rows, tenth_largest),
+        ]
+        return [result.cpu().float() for result in results]
+
+    if not all(map(torch.equal, exact_results(device), exact_results(torch.float64))):
         raise FloatingPointError(f"the ℓ∞ kernels are not bit-exact on {device}")
 
 

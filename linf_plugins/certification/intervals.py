@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..errors import UsageError
 from ..layers import (
     ClassSubset,
     Dense,
@@ -116,9 +117,9 @@ def provable_layers(model: nn.Module) -> list[nn.Module]:
     """The model's layers, or an error that says why nothing can be proved about it."""
     layers = layers_of(model)
     if unknown := [type(layer).__name__ for layer in layers if type(layer) not in RULES]:
-        raise ValueError(f"cannot certify a model that contains a {unknown[0]}: there is no sound bound for that type")
+        raise UsageError(f"cannot certify a model that contains a {unknown[0]}: there is no sound bound for that type")
     if model.training or any(layer.training for layer in layers):
-        raise ValueError(
+        raise UsageError(
             "cannot certify a model in training mode, where the output depends on the batch; call model.eval()"
         )
     return layers

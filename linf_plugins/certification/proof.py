@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..errors import UsageError
 from ..layers import check_pixels
 from ..models import ChainNet
 from . import lipschitz
@@ -38,7 +39,7 @@ def _predict(model: nn.Module, images: Tensor) -> tuple[list[nn.Module], Tensor,
     else:
         logits, radius = model(images.float()), images.new_zeros(len(images), dtype=torch.float32)
     if logits.ndim != 2 or logits.shape[1] < 2:
-        raise ValueError(
+        raise UsageError(
             f"expected logits for two or more classes, but the model's output has shape {tuple(logits.shape)}"
         )
     return layers, logits, radius
@@ -57,16 +58,16 @@ def certify(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Pro
     Raises ValueError for a model in training mode, a layer with no known bound, or pixels outside [0, 1].
     """
     if not 0 <= eps <= 1:
-        raise ValueError(f"eps is in [0, 1] pixel units, such as 8 / 255, but is {eps}")
+        raise UsageError(f"eps is in [0, 1] pixel units, such as 8 / 255, but is {eps}")
     layers, logits, radius = _predict(model, images)
     labels = torch.as_tensor(labels, device=logits.device)
     if labels.shape != radius.shape or labels.is_floating_point():
-        raise ValueError(
+        raise UsageError(
             f"expected one class index for each of {len(images)} images, "
             f"but labels are {labels.dtype} {tuple(labels.shape)}"
         )
     if ((labels < 0) | (labels >= logits.shape[1])).any():
-        raise ValueError(
+        raise UsageError(
             f"labels must lie in 0 to {logits.shape[1] - 1}, but range over {labels.min()} to {labels.max()}"
         )
     prediction = logits.argmax(1)
@@ -81,7 +82,7 @@ def certify(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Pro
 def certified_radius(model: nn.Module, images: Tensor, tolerance: float = 1e-4) -> Tensor:
     """The largest radius, to within `tolerance`, at which each prediction can be proved to hold. It bisects."""
     if not 0 < tolerance < 1:
-        raise ValueError(f"tolerance must lie between 0 and 1, but is {tolerance}")
+        raise UsageError(f"tolerance must lie between 0 and 1, but is {tolerance}")
     layers, logits, proved = _predict(model, images)
     prediction, failed = logits.argmax(1), torch.ones_like(proved)
     for _ in range(math.ceil(-math.log2(tolerance))):

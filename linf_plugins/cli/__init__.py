@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Sequence
 
+from ..errors import UsageError
 from ..evaluation import BrokenCertificate
 from . import bench, compare, eval, import_, plot, train
 from .flags import Parser
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args._run(args)
     except KeyboardInterrupt:
         return 130
-    except (BrokenCertificate, FloatingPointError, OSError, ValueError) as error:
+    except (BrokenCertificate, FloatingPointError, OSError, UsageError) as error:
         print("linf: error:", " ".join(str(error).split()), file=sys.stderr)
         return 3 if isinstance(error, BrokenCertificate) else 1 if isinstance(error, FloatingPointError) else 2
     return 0

@@ -8,6 +8,7 @@ import argparse
 import torch
 
 from .. import bench
+from ..errors import UsageError
 from ..runs import write_json
 from ..training import values
 from ..training.job import choose_device
@@ -39,7 +40,7 @@ def _cell(value: str | float | None) -> str:
 
 def run(args: argparse.Namespace) -> None:
     if unknown := [part for part in args.parts if part not in _PARTS]:
-        raise ValueError(f"unknown part {unknown[0]}; expected any of {', '.join(_PARTS)}")
+        raise UsageError(f"unknown part {unknown[0]}; expected any of {', '.join(_PARTS)}")
     device = choose_device(args.device)
     if args.threads:
         torch.set_num_threads(args.threads)

@@ -15,6 +15,7 @@ from typing import Any
 from .. import report
 from ..certification import is_certifiable
 from ..data.corruptions import stored_corruptions
+from ..errors import UsageError
 from ..evaluation import Subject, costs, has_relaxation
 from ..evaluation.published import guess_dataset, published_figures
 from ..runs import Run, write_text
@@ -44,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def _shared_radius(subjects: Sequence[Subject]) -> float | None:
     radii = sorted({subject.eps for subject in subjects if subject.eps is not None})
     if radii and not math.isclose(radii[0], radii[-1]):
-        raise ValueError(
+        raise UsageError(
             f"the models were made for different radii, {radii[0]:.4g} and {radii[-1]:.4g}; choose one with --eps"
         )
     return radii[0] if radii else None
@@ -54,7 +55,7 @@ def _published(args: argparse.Namespace, subjects: Sequence[Subject], eps: float
     if args.published is None and not args.published_csv:
         return []
     if eps is None:
-        raise ValueError("published figures need a radius: give --eps")
+        raise UsageError("published figures need a radius: give --eps")
     data = vars(args) if args.data_dir or args.dataset or not subjects[0].run else subjects[0].run.args()
     dataset = args.published or guess_dataset(data["data_dir"], data["dataset"])
     if not (rows := published_figures(dataset, eps, args.published_csv)):
@@ -68,9 +69,9 @@ def run(args: argparse.Namespace) -> None:
     published = _published(args, subjects, eps)
     folder = (args.output or Path("runs", f"compare-{time.strftime('%Y%m%d-%H%M%S')}")).expanduser()
     if Run(folder).started or folder.is_file():
-        raise ValueError(f"--output {folder} is a file or a run, which would be overwritten")
+        raise UsageError(f"--output {folder} is a file or a run, which would be overwritten")
     if args.audit and not any(is_certifiable(subject.model) for subject in subjects):
-        raise ValueError("--audit checks certificates, and none of these models has any")
+        raise UsageError("--audit checks certificates, and none of these models has any")
     stored = bool(stored_corruptions(args.data_dir))
     attacks = args.attacks or ["pgd", "relaxed", "autoattack"] * (eps is not None and not stored)
     suites = [

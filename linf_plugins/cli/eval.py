@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.corruptions import stored_corruptions
+from ..errors import UsageError
 from ..evaluation import ATTACKS, Outcomes, Protocol, Subject, Suite, has_relaxation, load_subject
 from ..runs import write_json, write_text
 from ..training import values
@@ -92,6 +93,6 @@ def run(args: argparse.Namespace) -> None:
         write_json(args.json, results)
     if args.per_image:
         if outcomes is None:
-            raise ValueError("--per-image does not apply to a corrupted copy of a dataset")
+            raise UsageError("--per-image does not apply to a corrupted copy of a dataset")
         _write_verdicts(args.per_image, outcomes)
     suite.discard_journals()

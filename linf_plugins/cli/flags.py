@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..errors import UsageError
 from ..training.settings import FIELDS, suggestion
 from ..training.values import boolean
 
@@ -14,7 +15,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **kwargs)  # a new flag must not break an old abbreviation
 
     def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
+        raise UsageError(message)
 
     def reject(self, word: str) -> NoReturn:
         self.error(f"unknown argument {word}{suggestion(word.partition('=')[0], self._option_string_actions)}")
@@ -38,7 +39,7 @@ def output_file(value: str) -> Path:
     """Checked before the work starts, so that a typo loses no results."""
     path = Path(value).expanduser()
     if path.is_dir() or not path.parent.is_dir():
-        raise ValueError("that is a folder" if path.is_dir() else f"the folder {path.parent} does not exist")
+        raise UsageError("that is a folder" if path.is_dir() else f"the folder {path.parent} does not exist")
     return path
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import report, training
 from ..data import Shard
+from ..errors import UsageError
 from ..evaluation import Protocol, Subject, Suite
 from ..models.authors import Checkpoint
 from ..runs import write_text
@@ -34,7 +35,7 @@ def _settings(args: argparse.Namespace, checkpoint: Checkpoint) -> training.Sett
     flags = {name: value for name, value in vars(args).items() if name in FIELDS}
     given = training.resolve(args.preset, flags if args.preset else {"model": "linf_dist_base", "eps": None, **flags})
     if missing := [f"--{name.replace('_', '-')}" for name in ("input_size", "mean", "std") if not getattr(given, name)]:
-        raise ValueError(f"the checkpoint does not describe its images: give --preset, or {', '.join(missing)}")
+        raise UsageError(f"the checkpoint does not describe its images: give --preset, or {', '.join(missing)}")
     keep = (given.model_kwargs or {}).get("keep", 1.0) if args.keep is None else args.keep
     sizes = checkpoint.sizes()
     return replace(

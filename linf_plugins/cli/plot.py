@@ -14,6 +14,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from .. import analysis
+from ..errors import UsageError
 from ..evaluation import Protocol, Subject, Suite
 from ..runs import atomic
 from ..training import values
@@ -33,7 +34,7 @@ _OF_SAMPLES: dict[str, Callable[[list[analysis.Sample], float | None], Figure]] 
 
 def _figure_file(value: str) -> Path:
     if (path := output_file(value)).suffix[1:].lower() not in analysis.FORMATS:
-        raise ValueError(f"expected a name that ends in {', '.join(analysis.FORMATS)}")
+        raise UsageError(f"expected a name that ends in {', '.join(analysis.FORMATS)}")
     return path
 
 
@@ -61,7 +62,7 @@ def sample_of(subject: Subject, suite: Suite, limit: int | None = None) -> analy
 
 def run(args: argparse.Namespace) -> None:
     if args.figure == "pyramid" and len(args.models) > 1:
-        raise ValueError("the pyramid figure shows one model")
+        raise UsageError("the pyramid figure shows one model")
     subjects = [subject_from(args, name) for name in args.models]
     if args.figure == "training":
         figure = analysis.training_curves(subjects)

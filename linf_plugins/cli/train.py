@@ -13,6 +13,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from .. import report, training
+from ..errors import UsageError
 from ..evaluation import Protocol, Suite, load_subject
 from ..runs import Run, write_text
 from ..training.job import choose_device
@@ -50,7 +51,7 @@ def _run_to_resume(given: str, settings: training.Settings) -> Run:
         return Run(output / settings.experiment)
     runs = [Run(path.parent) for path in sorted(output.glob("*/args.yaml"), key=lambda path: path.stat().st_mtime)]
     if not (unfinished := [run for run in runs if not run.finished]):
-        raise ValueError(f"there is no unfinished run to resume in {output}")
+        raise UsageError(f"there is no unfinished run to resume in {output}")
     return unfinished[-1]
 
 

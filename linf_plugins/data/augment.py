@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms import Compose
 
+from ..errors import UsageError
+
 
 def eval_transform(config: dict[str, Any]) -> Callable:
     """From a PIL image to uint8 pixels, resized and cropped as the timm data config says."""
@@ -68,7 +70,7 @@ class Augmentation:
                 separate=True,
             )
         except (AssertionError, ValueError) as error:
-            raise ValueError(f"timm does not understand --aa {self.aa}: {error}") from error
+            raise UsageError(f"timm does not understand --aa {self.aa}: {error}") from error
         return Compose([colour, to_pixels] if pads else [crop, colour, to_pixels])
 
     def on_batch(self, images: Tensor, config: dict[str, Any]) -> Tensor:

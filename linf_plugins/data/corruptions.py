@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..errors import UsageError
 from . import folders
 from .augment import eval_transform
 from .split import ArrayImages, Split
@@ -57,7 +58,7 @@ def _array(path: Path) -> np.ndarray:
     try:
         return np.load(path, mmap_mode="r", allow_pickle=False)
     except (EOFError, ValueError) as error:
-        raise ValueError(f"{path} is truncated, or is not a plain NumPy array: {error}") from error
+        raise UsageError(f"{path} is truncated, or is not a plain NumPy array: {error}") from error
 
 
 def read_stored(places: dict[str, Path], severities: Sequence[int]) -> Corrupted:
@@ -74,7 +75,7 @@ def read_stored(places: dict[str, Path], severities: Sequence[int]) -> Corrupted
                 or len(pixels) % len(SEVERITIES)
                 or labels.shape not in ((count,), (len(pixels),))
             ):
-                raise ValueError(
+                raise UsageError(
                     f"{place} must hold five severities of uint8 images, and labels.npy a label for each, "
                     f"but they are {pixels.dtype} {pixels.shape} and {labels.shape}"
                 )
@@ -86,7 +87,7 @@ def _corrupt() -> Callable[..., np.ndarray]:
     try:
         from imagecorruptions import corrupt
     except ImportError as error:
-        raise ValueError(
+        raise UsageError(
             f"--corrupt needs the corruptions extra: pip install imagecorruptions-imaug ({error})"
         ) from error
     return corrupt
@@ -120,7 +121,7 @@ def corrupt_on_the_fly(split: Split, config: dict[str, Any], severities: Sequenc
     """As in ImageNet-C, images are resized and cropped first."""
     _corrupt()  # fail now, not after the clean evaluation
     if split.streamed:
-        raise ValueError("--corrupt cannot work on a streamed dataset")
+        raise UsageError("--corrupt cannot work on a streamed dataset")
     return (
         (name, severity, replace(split, items=_CorruptedImages(split.items, eval_transform(config), name, severity)))
         for name in ALEXNET_ERRORS

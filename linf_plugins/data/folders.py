@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from timm.utils import natural_key
 
+from ..errors import UsageError
 from .split import Split
 
 _EXTENSIONS = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
@@ -30,7 +31,7 @@ class FileImages:
             with Image.open(path) as stored:
                 image = ImageOps.exif_transpose(stored)
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise ValueError(f"{path} cannot be read as an image: {error}") from error
+            raise UsageError(f"{path} cannot be read as an image: {error}") from error
         if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
             return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)), label
         return image if image.mode in ("L", "RGB") else image.convert("RGBA").convert("RGB"), label
@@ -58,13 +59,13 @@ def _annotated(root: Path) -> dict[str, list[str]]:
     for number, line in enumerate((root / _ANNOTATIONS).read_text("utf-8-sig", "replace").splitlines(), 1):
         if fields := line.split():
             if len(fields) < 2 or not (root / "images" / fields[0]).is_file():
-                raise ValueError(
+                raise UsageError(
                     f"{root / _ANNOTATIONS}, line {number}: expected a file of images/ and its class, "
                     f"but found {line[:80]!r}"
                 )
             classes.setdefault(fields[1], []).append(str(root / "images" / fields[0]))
     if unlisted := set(_images_under(root / "images")).difference(*classes.values()):
-        raise ValueError(f"{root / _ANNOTATIONS} is truncated: it has no line for {Path(min(unlisted)).name}")
+        raise UsageError(f"{root / _ANNOTATIONS} is truncated: it has no line for {Path(min(unlisted)).name}")
     return dict(sorted(classes.items(), key=lambda entry: natural_key(entry[0])))
 
 
@@ -99,5 +100,5 @@ def read(root: Path) -> Split:
     else:
         classes = {folder.name: images for folder in subfolders(root) if (images := list(_images_under(folder)))}
     if not classes:
-        raise ValueError(f"{root} holds neither IDX files nor class folders with images in them")
+        raise UsageError(f"{root} holds neither IDX files nor class folders with images in them")
     return Split(FileImages(_in_order(list(classes.values()))), len(classes), list(classes))

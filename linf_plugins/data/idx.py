@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..errors import UsageError
 from .split import ArrayImages, Split
 
 MAX_BYTES = 4 << 30
@@ -21,16 +22,16 @@ def _read(path: Path, dimensions: int) -> np.ndarray:
         with gzip.open(path) if zipped else path.open("rb") as file:
             header = file.read(4 + 4 * dimensions)
             if header[:4] != bytes([0, 0, 8, dimensions]) or len(header) < 4 + 4 * dimensions:
-                raise ValueError(f"{path} is truncated, or is not an IDX file of bytes in {dimensions} dimension(s)")
+                raise UsageError(f"{path} is truncated, or is not an IDX file of bytes in {dimensions} dimension(s)")
             shape = np.frombuffer(header[4:], ">u4").tolist()
             size = math.prod(shape)
             if not 0 < size <= MAX_BYTES:
-                raise ValueError(f"{path} declares {size:,} bytes; an IDX file may hold from 1 byte to 4 GiB")
+                raise UsageError(f"{path} declares {size:,} bytes; an IDX file may hold from 1 byte to 4 GiB")
             body = bytearray(file.read(size + 1))
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+        raise UsageError(f"{path} is truncated or damaged: {error}") from error
     if len(body) != size:
-        raise ValueError(
+        raise UsageError(
             f"{path} is {'truncated' if len(body) < size else 'too long'}: its header declares {size:,} bytes"
         )
     return np.frombuffer(body, np.uint8).reshape(shape)
@@ -44,7 +45,7 @@ def find(root: Path) -> dict[tuple[str, str], Path]:
             if (match := _NAME.fullmatch(path.name)) and path.is_file():
                 first = found.setdefault(("train" if match[1].lower() == "train" else "test", match[2].lower()), path)
                 if _dataset(first) != _dataset(path):
-                    raise ValueError(f"{root} holds more than one dataset, {first} and {path}; give the folder of one")
+                    raise UsageError(f"{root} holds more than one dataset, {first} and {path}; give the folder of one")
         if found:
             return found
     return {}
@@ -57,12 +58,12 @@ def _dataset(path: Path) -> str:
 def read(root: Path, files: dict[tuple[str, str], Path], split: str) -> Split:
     for kind, dimensions in (("images", 3), ("labels", 1)):
         if (split, kind) not in files:
-            raise ValueError(
+            raise UsageError(
                 f"{root} has no {'t10k' if split == 'test' else split}-{kind}-idx{dimensions}-ubyte, gzipped or not"
             )
     pixels, labels = _read(files[split, "images"], 3), _read(files[split, "labels"], 1)
     if len(pixels) != len(labels):
-        raise ValueError(
+        raise UsageError(
             f"{files[split, 'images']} has {len(pixels)} images, but {files[split, 'labels']} has {len(labels)} labels"
         )
     return Split(ArrayImages(pixels, labels), int(labels.max()) + 1)

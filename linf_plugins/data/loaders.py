@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose
 
+from ..errors import UsageError
 from .augment import Augmentation, eval_transform
 from .split import ArrayImages, Split
 
@@ -47,7 +48,7 @@ class _Prepare:
 
     def __call__(self, image: Image.Image) -> Tensor:
         if self.channels not in (1, 3):
-            raise ValueError(f"images can be read with 1 or 3 channels, but the model takes {self.channels}")
+            raise UsageError(f"images can be read with 1 or 3 channels, but the model takes {self.channels}")
         return self.transform(image.convert("L" if self.channels == 1 else "RGB"))
 
 

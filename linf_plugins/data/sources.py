@@ -9,6 +9,7 @@ from urllib.error import URLError
 import numpy as np
 from timm.data import create_dataset
 
+from ..errors import UsageError
 from . import folders, idx
 from .split import Split
 
@@ -57,7 +58,7 @@ class Source:
     def _root(self) -> Path:
         root = Path(self.data_dir).expanduser() if self.data_dir else SAMPLE
         if not root.is_dir():
-            raise ValueError(f"the data folder {root} {'is not a folder' if root.exists() else 'does not exist'}")
+            raise UsageError(f"the data folder {root} {'is not a folder' if root.exists() else 'does not exist'}")
         # An archive often unpacks into one folder of its own name.
         while len(inner := folders.subfolders(root)) == 1 and _find(inner[0], _TRAIN) and not idx.find(root):
             root = inner[0]
@@ -72,17 +73,17 @@ class Source:
         root = self._root
         if files := idx.find(root):
             if names[0].lower() not in _TRAIN + _VALIDATION + _TEST:
-                raise ValueError(f"the IDX files in {root} have the splits train and test, but no {names[0]!r}")
+                raise UsageError(f"the IDX files in {root} have the splits train and test, but no {names[0]!r}")
             return idx.read(root, files, "train" if names[0].lower() in _TRAIN else "test")
         if folder := _find(root, names):
             return folders.read(folder)
         if not whole or names[0] not in _TRAIN + _TEST or _find(root, _TRAIN + _VALIDATION + _TEST):
-            raise ValueError(f"{root} has no folder named {names[0]} with class folders in it")
+            raise UsageError(f"{root} has no folder named {names[0]} with class folders in it")
         return folders.read(root)
 
     def _from_timm(self, names: Sequence[str], **stream: Any) -> Split:
         if not self.data_dir and str(self.dataset).lower().startswith(("torch/", "wds/")):
-            raise ValueError(f"--dataset {self.dataset} needs a --data-dir to keep its files in")
+            raise UsageError(f"--dataset {self.dataset} needs a --data-dir to keep its files in")
         errors = []
         for name in [name for name in names if name in ("train", "validation", "test")] or names[:1]:
             try:
@@ -99,7 +100,7 @@ class Source:
             except (AssertionError, ImportError, KeyError, RuntimeError, URLError, ValueError) as error:
                 errors.append(str(error).replace("You can use download=True", "Pass --dataset-download"))
         else:
-            raise ValueError(f"--dataset {self.dataset} cannot be opened: {errors[0]}")
+            raise UsageError(f"--dataset {self.dataset} cannot be opened: {errors[0]}")
         classes = getattr(items, "classes", None) or getattr(getattr(items, "reader", None), "class_to_idx", None)
         return Split(items, len(classes) if classes else None)
 
@@ -119,7 +120,7 @@ def _find(root: Path, names: Sequence[str]) -> Path | None:
 
 def _divide(split: Split, share: float) -> tuple[Split, Split]:
     if len(split) < 3:
-        raise ValueError(f"{len(split)} image(s) are too few to train on and hold some out")
+        raise UsageError(f"{len(split)} image(s) are too few to train on and hold some out")
     order = np.random.default_rng(0).permutation(len(split))  # the same for every seed, so that runs compare
     held = min(max(1, round(share * len(split))), len(split) - 2)
     return split.subset(np.sort(order[held:])), split.subset(np.sort(order[:held]))

@@ -9,6 +9,8 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import IterableDataset
 
+from ..errors import UsageError
+
 _LARGEST_NATIVE = 64
 _USUAL_SIDE = 32
 
@@ -50,14 +52,14 @@ class Split:
 
     def subset(self, indices: np.ndarray) -> "Split":
         if self.streamed:
-            raise ValueError("a streamed dataset cannot be divided; name a split for evaluation with --val-split")
+            raise UsageError("a streamed dataset cannot be divided; name a split for evaluation with --val-split")
         return replace(self, chosen=self.positions(indices))
 
     def labelled_as(self, names: Sequence[str], owner: str) -> "Split":
         """Number the classes as `names` does."""
         numbers = {name: n for n, name in enumerate(names)}
         if unknown := [name for name in self.names or () if name not in numbers]:
-            raise ValueError(f"the class folder {unknown[0]!r} is not a class of {owner}")
+            raise UsageError(f"the class folder {unknown[0]!r} is not a class of {owner}")
         return replace(
             self, num_classes=len(names), names=names, relabel=np.array([numbers[name] for name in self.names or ()])
         )

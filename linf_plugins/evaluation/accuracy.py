@@ -10,6 +10,7 @@ from torch import Tensor, distributed, nn
 
 from ..attacks.state import frozen
 from ..certification import certify, is_certifiable
+from ..errors import UsageError
 from .adversaries import ATTACKS, has_relaxation
 
 
@@ -27,15 +28,15 @@ class Protocol:
 
     def __post_init__(self) -> None:
         if self.attacks and self.eps is None:
-            raise ValueError("attacks need a radius: give --eps, such as 0.1 or 8/255")
+            raise UsageError("attacks need a radius: give --eps, such as 0.1 or 8/255")
         if self.audit and not self.attacks:
-            raise ValueError("--audit needs at least one attack")
+            raise UsageError("--audit needs at least one attack")
 
     def check(self, model: nn.Module) -> None:
         if self.audit and not is_certifiable(model):
-            raise ValueError("--audit checks certificates, and this model has none")
+            raise UsageError("--audit checks certificates, and this model has none")
         if "relaxed" in self.attacks and not has_relaxation(model):
-            raise ValueError("the relaxed attack is for ℓ∞-dist nets, and this model is not one")
+            raise UsageError("the relaxed attack is for ℓ∞-dist nets, and this model is not one")
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Outcomes:
             distributed.all_reduce(totals)
         images, *counts = totals.tolist()
         if not images:
-            raise ValueError("there are no images to evaluate")
+            raise UsageError("there are no images to evaluate")
         return {
             "images": images,
             **{name: 100 * count / images for name, count in zip(self.flags, counts, strict=True)},
@@ -69,7 +70,7 @@ class Outcomes:
 def _is_correct(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     logits = model(images)
     if labels.min() < 0 or labels.max() >= logits.shape[1]:
-        raise ValueError(
+        raise UsageError(
             f"the model has {logits.shape[1]} classes, but labels range over {labels.min()} to {labels.max()}"
         )
     return logits.argmax(1) == labels

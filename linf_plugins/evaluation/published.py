@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..errors import UsageError
+
 BUILT_IN = Path(__file__).with_name("published.csv")
 MAX_BYTES = 1 << 20
 _REQUIRED = ("method", "dataset", "eps", "source")
@@ -27,14 +29,14 @@ def guess_dataset(data_dir: str | None, dataset: str | None) -> str:
         return "fashionmnist"
     name = _plain(Path(dataset or data_dir or "").name)
     if not (found := [known for known in _DATASETS if name.startswith(known)]):
-        raise ValueError(f"cannot tell which dataset {dataset or data_dir} is; name it, as in --published cifar10")
+        raise UsageError(f"cannot tell which dataset {dataset or data_dir} is; name it, as in --published cifar10")
     return found[0]
 
 
 def _lines(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """The rows below the header, which may follow a title, and be separated by commas, semicolons or tabs."""
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the 1 MiB that a table of published figures may have")
+        raise UsageError(f"{path} is larger than the 1 MiB that a table of published figures may have")
     text = path.read_text("utf-8-sig")
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -42,13 +44,13 @@ def _lines(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         if header := next((names for names in headers if set(_REQUIRED) <= set(names)), None):
             break
     else:
-        raise ValueError(f"{path} has no header with the columns {', '.join(_REQUIRED)}")
+        raise UsageError(f"{path} has no header with the columns {', '.join(_REQUIRED)}")
     if twice := [name for name in _REQUIRED + _FIGURES if header.count(name) > 1]:
-        raise ValueError(f"{path} has two columns named {twice[0]}")
+        raise UsageError(f"{path} has two columns named {twice[0]}")
     for row in reader:
         cells = [re.sub(r"[\s\x00-\x1f]+", " ", cell).strip() for cell in row]
         if any(cells[len(header) :]):
-            raise ValueError(
+            raise UsageError(
                 f"{path}, line {reader.line_num}: more cells than columns; quote cells that contain {delimiter!r}"
             )
         if any(cells) and [_SYNONYMS.get(_plain(cell), _plain(cell)) for cell in cells] != header:
@@ -62,7 +64,7 @@ def _number(cell: str, most: float, where: str) -> float:
     except (ValueError, ZeroDivisionError):
         value = math.nan
     if not 0 <= value <= most or (most == 1 and "%" in cell):
-        raise ValueError(f"{where} is {cell!r}, but must be a number from 0 to {most:g}")
+        raise UsageError(f"{where} is {cell!r}, but must be a number from 0 to {most:g}")
     return value
 
 
@@ -70,13 +72,13 @@ def _read(path: Path) -> Iterator[dict[str, Any]]:
     for line, row in _lines(path):
         where = f"{path}, line {line}:"
         if missing := [name for name in _REQUIRED if not row.get(name)]:
-            raise ValueError(f"{where} {missing[0]} is empty")
+            raise UsageError(f"{where} {missing[0]} is empty")
         given = {name: row[name] for name in _FIGURES if row.get(name, "").casefold() not in _BLANKS}
         figures = {name: _number(cell, 100, f"{where} {name}") for name, cell in given.items()}
         if not figures:
-            raise ValueError(f"{where} there is no figure under any of {', '.join(_FIGURES)}")
+            raise UsageError(f"{where} there is no figure under any of {', '.join(_FIGURES)}")
         if 0 < max(figures.values()) <= 1 and not any("%" in cell for cell in given.values()):
-            raise ValueError(f"{where} the figures look like fractions; give percentages, such as 79.2 or 0.8%")
+            raise UsageError(f"{where} the figures look like fractions; give percentages, such as 79.2 or 0.8%")
         eps = _number(row["eps"], 1, f"{where} eps")
         yield {
             "model": row["method"],
@@ -99,8 +101,8 @@ def published_figures(dataset: str, eps: float, files: Sequence[Path] = ()) -> l
                 if _plain(row["dataset"]) == _plain(dataset) and math.isclose(row["eps"], eps, rel_tol=0.02)
             ]
         except (UnicodeDecodeError, csv.Error) as error:
-            raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from error
+            raise UsageError(f"{path} is not a CSV file in UTF-8: {error}") from error
         if not same and path != BUILT_IN:
-            raise ValueError(f"{path} has no row for the dataset {dataset} at eps {eps:.4g}")
+            raise UsageError(f"{path} has no row for the dataset {dataset} at eps {eps:.4g}")
         rows += same
     return rows

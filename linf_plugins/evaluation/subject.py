@@ -12,6 +12,7 @@ from timm.utils import unwrap_model
 from torch import nn
 
 from ..data import Split
+from ..errors import UsageError
 from ..layers import ClassSubset
 from ..models import TAG_RADII, ChainNet, with_normalization
 from ..runs import Run, create_model, has_fixed_size
@@ -75,7 +76,7 @@ class Subject:
         names = self.class_names(split.names)
         if names is None:
             if len(split.names) != self.bare.num_classes:
-                raise ValueError(
+                raise UsageError(
                     f"{self.name} has {self.bare.num_classes} unnamed classes, "
                     f"so the {len(split.names)} class folders cannot be matched to them"
                 )
@@ -94,14 +95,14 @@ def load_subject(
     """A run folder, or a timm name with its pretrained weights or those of `checkpoint`."""
     run = Run(Path(name.removeprefix("local-dir:")).expanduser())
     if run.started and not run.finished:
-        raise ValueError(f"{run.folder} is an unfinished run; finish it with linf train --resume {run.folder}")
+        raise UsageError(f"{run.folder} is an unfinished run; finish it with linf train --resume {run.folder}")
     is_folder = run.folder.is_dir() and (run.finished or (run.folder / "config.json").is_file())
     source = run.model_name if is_folder else name
     if (size := (data or {}).get("img_size")) and has_fixed_size(source, **kwargs):
         kwargs["img_size"] = size
     model = create_model(source, pretrained=not checkpoint, checkpoint_path=checkpoint, **kwargs)
     if not checkpoint and model.num_classes != model.pretrained_cfg["num_classes"]:
-        raise ValueError(
+        raise UsageError(
             f"the weights of {name} have {model.pretrained_cfg['num_classes']} classes, not {model.num_classes}"
         )
     config = resolve_input_data_config(model, data)

@@ -11,6 +11,7 @@ from timm.data import infer_imagenet_subset
 from torch import nn
 
 from ..data import Source, Split, corruptions, eval_batches
+from ..errors import UsageError
 from .accuracy import Outcomes, Protocol, evaluate
 from .adversaries import skipped_by_autoattack
 from .journal import Journal
@@ -55,7 +56,7 @@ class Suite:
         folder = self.data_dir and str(Path(self.data_dir).expanduser().resolve())
         if subject.run and subject.run.imported:  # it has no training images, and no claim to the packaged sample
             if not (named or args["data_dir"] or args["dataset"]):
-                raise ValueError(f"give --data-dir or --dataset: {subject.name} was imported without any")
+                raise UsageError(f"give --data-dir or --dataset: {subject.name} was imported without any")
             data_dir, dataset = (self.data_dir, self.dataset) if named else (args["data_dir"], args["dataset"])
             return subject.facing(Source(data_dir, dataset, self.dataset_download).for_evaluation(self.split))
         if args and (not named or (self.dataset, folder) == (args["dataset"], args["data_dir"])):
@@ -65,7 +66,7 @@ class Suite:
             held_out = own.for_training(args["train_split"], args["val_split"], args["batch_size"], args["seed"])[1]
             return subject.facing(held_out, mask=False)
         if not named and tuple(subject.config["input_size"]) != (1, 28, 28):
-            raise ValueError(
+            raise UsageError(
                 f"give --data-dir or --dataset: {subject.name} is not a model for the packaged Fashion-MNIST sample"
             )
         return subject.facing(Source(self.data_dir, self.dataset, self.dataset_download).for_evaluation(self.split))
@@ -123,7 +124,7 @@ class Suite:
         tail = {"settings": {key: value for key, value in settings.items() if key not in ("protocol", "_journals")}}
         if places := corruptions.stored_corruptions(self.data_dir):
             if protocol.attacks or self.corrupt:
-                raise ValueError(f"{self.data_dir} holds corrupted images, which take neither --attacks nor --corrupt")
+                raise UsageError(f"{self.data_dir} holds corrupted images, which take neither --attacks nor --corrupt")
             shifted = self._corrupted(subject, corruptions.read_stored(places, self.severities), "stored")
             return {
                 **head,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..errors import UsageError
 from ..ops import lp_distance, lse_distance, sorted_distance
 
 _SORTED_TERMS = 10
@@ -25,7 +26,7 @@ class Distance(nn.Module):
     def __init__(self, in_features: int, out_features: int, diagonal: float = -10.0, keep: float = 1.0) -> None:
         super().__init__()
         if not 0 < keep <= 1:
-            raise ValueError(f"keep is the chance that an input is kept, above 0 and at most 1, but is {keep}")
+            raise UsageError(f"keep is the chance that an input is kept, above 0 and at most 1, but is {keep}")
         self.in_features, self.out_features, self.diagonal, self.keep = in_features, out_features, diagonal, keep
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
         self.reset_parameters()

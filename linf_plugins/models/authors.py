@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import UsageError
 from .linf_dist import DistanceNet, HybridNet
 
 _DISTANCE_WEIGHT = re.compile(r"fc_dist\.(\d+)\.weight")
@@ -29,16 +30,16 @@ class Checkpoint:
             try:
                 content = torch.load(file, "cpu", weights_only=True)
             except (EOFError, IndexError, KeyError, OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
-                raise ValueError(f"{path} is truncated, is not a checkpoint, or holds more than tensors") from error
+                raise UsageError(f"{path} is truncated, is not a checkpoint, or holds more than tensors") from error
         state = content.get("state_dict", content) if isinstance(content, dict) else None
         if not isinstance(state, dict):
-            raise ValueError(f"{path} has no state_dict")
+            raise UsageError(f"{path} has no state_dict")
         spelling: dict[str, str] = {}
         for key, value in state.items():
             if not isinstance(value, Tensor) or not value.is_floating_point() or not value.isfinite().all():
-                raise ValueError(f"{path}: {key} is not a tensor of finite floating-point numbers")
+                raise UsageError(f"{path}: {key} is not a tensor of finite floating-point numbers")
             if (first := spelling.setdefault(_IN_SEQUENTIAL.sub(r"\1.", str(key).removeprefix("module.")), key)) != key:
-                raise ValueError(f"{path}: {first} and {key} are the same weights twice")
+                raise UsageError(f"{path}: {first} and {key} are the same weights twice")
         return cls(path, {name: state[key] for name, key in spelling.items()}, spelling)
 
     @property
@@ -57,11 +58,11 @@ class Checkpoint:
     def _get(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """With no shape, any matrix."""
         if key not in self.tensors:
-            raise ValueError(f"{self.path} has no {key}")
+            raise UsageError(f"{self.path} has no {key}")
         tensor = torch.atleast_1d(self.tensors[key])
         if tensor.shape != shape if shape else tensor.ndim != 2 or not tensor.numel():
             wanted = shape or "that of a matrix"
-            raise ValueError(f"{self.path}: {self.spelling[key]} has the shape {tuple(tensor.shape)}, not {wanted}")
+            raise UsageError(f"{self.path}: {self.spelling[key]} has the shape {tuple(tensor.shape)}, not {wanted}")
         return tensor
 
     def sizes(self) -> dict[str, int]:
@@ -84,4 +85,4 @@ class Checkpoint:
         for key in sorted(targets):
             targets[key].copy_(self._get(key, tuple(targets[key].shape)))
         if unused := sorted(self.tensors.keys() - targets.keys() - {"scalar"}):
-            raise ValueError(f"{self.path}: {self.spelling[unused[0]]} is no part of an ℓ∞-dist net or a SortNet")
+            raise UsageError(f"{self.path}: {self.spelling[unused[0]]} is no part of an ℓ∞-dist net or a SortNet")

@@ -5,6 +5,7 @@ from typing import Any
 from timm.models import generate_default_cfgs, register_model
 from torch import nn
 
+from ..errors import UsageError
 from ..layers import Dense, GroupSort, UnitDense
 from .chain import ChainNet, build, config
 
@@ -24,7 +25,7 @@ class ReluNet(ChainNet):
 class GroupSortNet(ChainNet):
     def new_block(self, inputs: int, outputs: int, first: bool) -> nn.Sequential:
         if outputs % 2:
-            raise ValueError(f"GroupSort sorts pairs, so the width must be even, not {outputs}")
+            raise UsageError(f"GroupSort sorts pairs, so the width must be even, not {outputs}")
         return nn.Sequential(UnitDense(inputs, outputs), GroupSort())
 
     def new_head(self, classes: int) -> nn.Module:

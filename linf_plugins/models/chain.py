@@ -9,6 +9,7 @@ from timm.models import build_model_with_cfg, checkpoint
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
+from ..errors import UsageError
 from ..layers import Normalize
 
 
@@ -45,12 +46,12 @@ class ChainNet(nn.Module):
     ) -> None:
         super().__init__()
         if drop_rate or drop_path_rate:
-            raise ValueError("certifiable models have no dropout: drop_rate and drop_path_rate must be 0")
+            raise UsageError("certifiable models have no dropout: drop_rate and drop_path_rate must be 0")
         self.img_size, self.in_chans, self.num_classes = tuple(to_2tuple(img_size)), in_chans, num_classes
         if min(width, in_chans, *self.img_size) < 1 or num_classes < 0:
-            raise ValueError(f"sizes must be positive: {width=}, {in_chans=}, {img_size=}, {num_classes=}")
+            raise UsageError(f"sizes must be positive: {width=}, {in_chans=}, {img_size=}, {num_classes=}")
         if depth < 1:
-            raise ValueError(f"depth must be at least 1, but is {depth}")
+            raise UsageError(f"depth must be at least 1, but is {depth}")
         self.num_pixels = in_chans * self.img_size[0] * self.img_size[1]
         stages = list(self.stages(depth - self.head_depth, width))
         self.num_features = self.head_hidden_size = stages[-1].channels if stages else self.num_pixels
@@ -99,7 +100,7 @@ class ChainNet(nn.Module):
 
     def check_shape(self, x: Tensor) -> None:
         if x.shape[1:] != (shape := (self.in_chans, *self.img_size)):
-            raise ValueError(f"expected a batch of images of shape {shape}, but got {tuple(x.shape)}")
+            raise UsageError(f"expected a batch of images of shape {shape}, but got {tuple(x.shape)}")
 
     def _run_blocks(self, x: Tensor, count: int, **relaxation: Any) -> list[Tensor]:
         self.check_shape(x)
@@ -128,7 +129,7 @@ class ChainNet(nn.Module):
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
         """Each block's output. A fully connected block's is a feature map of one pixel."""
         if output_fmt != "NCHW":
-            raise ValueError(f"output_fmt must be NCHW, not {output_fmt}")
+            raise UsageError(f"output_fmt must be NCHW, not {output_fmt}")
         taken, last = feature_take_indices(len(self.blocks), indices)
         outputs = self._run_blocks(x, last + 1 if stop_early else len(self.blocks))
         maps = [output if output.ndim == 4 else output[..., None, None] for output in (outputs[n + 1] for n in taken)]
@@ -178,9 +179,9 @@ def _check_fit(state_dict: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     """timm would load 8 × 8 weights for 4 × 16 images, and after a change of head, weights of any depth."""
     trained, wanted = tuple(model.pretrained_cfg["input_size"]), (model.in_chans, *model.img_size)
     if trained != wanted:
-        raise ValueError(f"the weights were trained on images of shape {trained}, and cannot serve {wanted}")
+        raise UsageError(f"the weights were trained on images of shape {trained}, and cannot serve {wanted}")
     if odd := sorted(key for key in state_dict.keys() ^ model.state_dict().keys() if not key.startswith("head.")):
-        raise ValueError(f"the weights are for a different depth or architecture: only one of the two has {odd[0]}")
+        raise UsageError(f"the weights are for a different depth or architecture: only one of the two has {odd[0]}")
     return state_dict
 
 

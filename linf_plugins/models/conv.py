@@ -6,6 +6,7 @@ from typing import Any
 from timm.models import generate_default_cfgs, register_model
 from torch import nn
 
+from ..errors import UsageError
 from ..layers import DistanceConv
 from .chain import Stage, build, config
 from .linf_dist import DistanceNet
@@ -21,11 +22,11 @@ class DistanceConvNet(DistanceNet):
 
     def __init__(self, *, head_width: int = 1024, **kwargs: Any) -> None:
         if kwargs["depth"] < 3 or head_width < 1:
-            raise ValueError(
+            raise UsageError(
                 f"depth must be at least 3 and head_width positive: depth={kwargs['depth']}, {head_width=}"
             )
         if kwargs.get("keep", 1) != 1:
-            raise ValueError("there is no convolutional SortNet: keep must be 1")
+            raise UsageError("there is no convolutional SortNet: keep must be 1")
         self.head_width = head_width
         super().__init__(**kwargs)
 

@@ -11,6 +11,8 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, load_state_
 from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
+from ..errors import UsageError
+
 
 class VQEncoder(nn.Module):
     """From normalised images to the nearest of `codes` unit vectors, one for each patch."""
@@ -18,7 +20,7 @@ class VQEncoder(nn.Module):
     def __init__(self, in_chans: int = 3, patch_size: int = 16, codes: int = 1024, code_dim: int = 256) -> None:
         super().__init__()
         if patch_size < 2 or patch_size & (patch_size - 1):
-            raise ValueError(f"the VQ encoder needs a patch size that is a power of 2, not {patch_size}")
+            raise UsageError(f"the VQ encoder needs a patch size that is a power of 2, not {patch_size}")
         widths = [in_chans] + [min(32 << n, 256) for n in range(patch_size.bit_length() - 1)]
         halvings = (
             layer for n in range(len(widths) - 1) for layer in (nn.Conv2d(widths[n], widths[n + 1], 4, 2, 1), nn.GELU())
@@ -42,7 +44,7 @@ class DiscretePatchEmbed(PatchEmbed):
 
     def __init__(self, *, embed_dim: int, in_chans: int, codes: int, code_dim: int, **kwargs: Any) -> None:
         if not 0 < code_dim < embed_dim:
-            raise ValueError(f"code_dim must be positive and below embed_dim {embed_dim}, but is {code_dim}")
+            raise UsageError(f"code_dim must be positive and below embed_dim {embed_dim}, but is {code_dim}")
         super().__init__(embed_dim=embed_dim - code_dim, in_chans=in_chans, **kwargs)
         self.encoder = VQEncoder(in_chans, self.patch_size[0], codes, code_dim).requires_grad_(False)
         self.embedding = nn.Embedding(codes, code_dim)
@@ -51,7 +53,7 @@ class DiscretePatchEmbed(PatchEmbed):
     @torch.no_grad()
     def load_encoder(self, path: str) -> None:
         if not Path(path).is_file():
-            raise ValueError(f"the VQ encoder {path} does not exist")
+            raise UsageError(f"the VQ encoder {path} does not exist")
         self.encoder.load_state_dict(load_state_dict(path))
         self.embedding.weight.copy_(self.encoder.vectors())
 

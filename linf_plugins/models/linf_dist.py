@@ -6,6 +6,7 @@ from typing import Any
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from ..errors import UsageError
 from ..layers import Dense, Distance, DistanceHead, MeanShift, Standardize
 from .chain import ChainNet, build, config
 
@@ -29,7 +30,7 @@ class DistanceNet(ChainNet):
         **kwargs: Any,
     ) -> None:
         if centring not in _CENTRINGS:
-            raise ValueError(f"centring must be one of {', '.join(_CENTRINGS)}, but is {centring!r}")
+            raise UsageError(f"centring must be one of {', '.join(_CENTRINGS)}, but is {centring!r}")
         self.diagonal, self.keep, self.centring, self.momentum = diagonal, keep, centring, bn_momentum
         super().__init__(**kwargs)
 

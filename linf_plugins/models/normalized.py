@@ -6,6 +6,7 @@ from typing import Any
 from timm.data import resolve_input_data_config
 from torch import Tensor, nn
 
+from ..errors import UsageError
 from ..layers import Normalize
 from .chain import ChainNet
 
@@ -32,11 +33,11 @@ def with_normalization(
     """
     if isinstance(model, ChainNet | Normalized):
         if mean is not None or std is not None:
-            raise ValueError("this model normalises its own input, so mean and std cannot be given")
+            raise UsageError("this model normalises its own input, so mean and std cannot be given")
         return model
     if mean is None or std is None:
         if not hasattr(model, "pretrained_cfg"):
-            raise ValueError(f"{type(model).__name__} has no pretrained_cfg to take them from, so pass mean and std")
+            raise UsageError(f"{type(model).__name__} has no pretrained_cfg to take them from, so pass mean and std")
         config = resolve_input_data_config(model, {"mean": mean, "std": std})
         mean, std = config["mean"], config["std"]
     return Normalized(model, mean, std)

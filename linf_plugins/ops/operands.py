@@ -1,17 +1,31 @@
 """What the operators share: checking and shaping their operands, and choosing a back end for them."""
 
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from ..errors import UsageError
 from . import reference
+from .back_end import BackEnd
 
 
 @cache
-def _gpu_back_end() -> ModuleType:
+def _cpu_back_end() -> BackEnd:
+    try:
+        from . import cpu
+    except (ImportError, OSError) as error:  # llvmlite raises OSError if its library does not load
+        warnings.warn(
+            f"Numba cannot load, so distances on the CPU run in plain PyTorch, far slower ({error})", stacklevel=1
+        )
+        return reference
+    return cpu
+
+
+@cache
+def _gpu_back_end() -> BackEnd:
     try:
         from . import cuda
     except ImportError as error:
@@ -22,15 +36,22 @@ def _gpu_back_end() -> ModuleType:
     return cuda
 
 
-def back_end_for(like: Tensor, outputs: int) -> ModuleType:
+def back_end_for(like: Tensor, outputs: int) -> BackEnd:
     """They are imported at first use, so that importing the package waits for neither Numba nor Triton."""
     if like.dtype != torch.float32 or not len(like) or not outputs:
         return reference
     if like.device.type == "cpu":
-        from . import cpu
-
-        return cpu
+        return _cpu_back_end()
     return _gpu_back_end() if like.is_cuda else reference
+
+
+def denormals_flushed(device: torch.device) -> AbstractContextManager[None]:
+    """Inside, torch's operations on a CPU take denormal numbers for 0, where computing with them would be slow."""
+    if device.type != "cpu" or _cpu_back_end() is reference:
+        return nullcontext()
+    from .cpu import denormals
+
+    return denormals.flushed()
 
 
 def entries(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -41,17 +62,17 @@ def as_rows(x: Tensor, weight: Tensor) -> Tensor:
     """Check a pair of operands, and flatten the first to a matrix of at least float32's precision."""
     if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1] or weight.shape[1] == 0:
         shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
-        raise ValueError(f"expected inputs (..., I) and weights (O, I) with I ≥ 1, but got {shapes}")
+        raise UsageError(f"expected inputs (..., I) and weights (O, I) with I ≥ 1, but got {shapes}")
     if not (x.is_floating_point() and weight.is_floating_point()):
         raise TypeError(f"expected floating-point inputs and weights, but got {x.dtype} and {weight.dtype}")
     if x.device != weight.device:
-        raise ValueError(f"the inputs are on {x.device}, but the weights are on {weight.device}")
+        raise UsageError(f"the inputs are on {x.device}, but the weights are on {weight.device}")
     return x.reshape(-1, x.shape[-1]).to(torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32))
 
 
 def as_box(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     if lower.shape != upper.shape or lower.dtype != upper.dtype:
-        raise ValueError(
+        raise UsageError(
             f"lower is {lower.dtype} {tuple(lower.shape)}, but upper is {upper.dtype} {tuple(upper.shape)}"
         )
     return as_rows(lower.detach(), weight), as_rows(upper.detach(), weight)
@@ -62,7 +83,7 @@ def as_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
     if mask is None:
         return None
     if mask.dtype != torch.bool or mask.shape != x.shape or mask.device != x.device:
-        raise ValueError(
+        raise UsageError(
             f"expected a bool mask of shape {tuple(x.shape)} on {x.device}, "
             f"but got {mask.dtype} {tuple(mask.shape)} on {mask.device}"
         )

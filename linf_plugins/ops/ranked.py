@@ -1,7 +1,4 @@
-"""SortNet's neuron at inference: a weighted sum of the largest |x − w|, in order of size.
-
-A back end's `ranked` does that for max(0, high − w, w − low), and gives the places too, as (batch, k, outputs).
-"""
+"""SortNet's neuron at inference: a weighted sum of the largest |x − w|, in order of size."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .distance import scatter
+from ..errors import UsageError
+from .lp import scatter
 from .operands import as_box, as_rows, back_end_for, entries, shaped
 
 
@@ -44,7 +42,7 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 def _checked(coefficients: Sequence[float], inputs: int) -> list[float]:
     if not 0 < len(coefficients) <= inputs or not all(value >= 0 for value in coefficients):
-        raise ValueError(f"expected 1 to {inputs} coefficients, none of them negative, but got {coefficients}")
+        raise UsageError(f"expected 1 to {inputs} coefficients, none of them negative, but got {coefficients}")
     return list(coefficients)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .back_end import Route, Saved
+
 _BLOCK = 1 << 21
 """Differences held at once, unless a single row is longer."""
 CEILING, FLOOR = 36.0, -87.0
@@ -47,29 +49,23 @@ def scatter(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple
     return grad_x, grad.new_zeros(grad.shape[1], inputs).scatter_add_(1, at.T, -step.T)
 
 
-def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
     peak, total = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight))
     for b, o, difference in _differences(x, weight, mask):
         peak[b, o] = difference.abs().amax(-1)
         total[b, o] = _shares(difference, peak[b, o]).pow(p).sum(-1)
     # fmax discards the NaN sum of an infinite distance.
-    return peak * total.pow(1 / p).fmax(total.new_ones(())), peak, total, torch.zeros_like(peak, dtype=torch.int64)
+    distance = peak * total.pow(1 / p).fmax(total.new_ones(()))
+    return distance, Saved(Route.OWN_PEAK, peak, total, torch.zeros_like(peak, dtype=torch.int64))
 
 
 def backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    mask: Tensor | None,
-    p: float,
-    peak: Tensor,
-    total: Tensor,
-    supports: Tensor,
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
 ) -> tuple[Tensor, Tensor]:
     grad_x, grad_weight = x.new_zeros(x.shape), weight.new_zeros(weight.shape)
-    gain = grad * total.clamp_min(1).pow(1 / p - 1)
+    gain = grad * saved.total.clamp_min(1).pow(1 / p - 1)
     for b, o, difference in _differences(x, weight, mask):
-        slope = difference.sign() * _shares(difference, peak[b, o]).pow(p - 1) * gain[b, o, None]
+        slope = difference.sign() * _shares(difference, saved.divisor[b, o]).pow(p - 1) * gain[b, o, None]
         grad_x[b] += slope.sum(1)
         grad_weight[o] -= slope.sum(0)
     return grad_x, grad_weight
@@ -108,7 +104,6 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
-    """scale · (the left half of factors · products, less the right half)."""
     left, right = (factors.to(scale.dtype) * products).chunk(2, 1)
     return (left - right) * scale
 
@@ -120,7 +115,6 @@ def _listed(x: Tensor, weight: Tensor, mask: Tensor | None, pairs: Tensor) -> It
 
 
 def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, pairs: Tensor, distance: Tensor) -> None:
-    """Set the listed entries of the log-sum-exp distance, from the differences themselves."""
     for b, o, difference in _listed(x, weight, mask, pairs):
         distance[b, o] = (t * torch.cat([difference, -difference], 1)).logsumexp(1) / t
 
@@ -135,7 +129,6 @@ def smooth_slopes(
     grad_x: Tensor,
     grad_weight: Tensor,
 ) -> None:
-    """Add the gradients of the listed entries."""
     for b, o, difference in _listed(x, weight, mask, pairs):
         rising, falling = (t * torch.cat([difference, -difference], 1)).softmax(1).chunk(2, 1)
         slope = grad[b, o, None] * (rising - falling)

@@ -11,6 +11,7 @@ from timm.optim import create_optimizer_v2
 
 from ..attacks import Pyramid
 from ..data import Augmentation, Shard, Split, TrainLoader, describe_images
+from ..errors import UsageError
 from ..models import ChainNet, with_normalization
 from ..runs import create_model, has_fixed_size
 from .adversarial import AdversarialTask, UniversalTask
@@ -37,18 +38,18 @@ def fit_to_data(settings: Settings, train: Split, shard: Shard) -> Settings:
     kwargs = settings.model_kwargs or {}
     classes = settings.num_classes or kwargs.get("num_classes") or train.num_classes
     if not classes:
-        raise ValueError("the dataset does not say how many classes it has; give --num-classes")
+        raise UsageError("the dataset does not say how many classes it has; give --num-classes")
     if classes < max(2, train.num_classes or 0):
-        raise ValueError(
+        raise UsageError(
             f"the data has {train.num_classes} class(es), and the model {classes}: it needs one for each, "
             "and two at least"
         )
     if train.streamed and not len(train):
-        raise ValueError("the streamed dataset does not say how long it is; give --train-num-samples")
+        raise UsageError("the streamed dataset does not say how long it is; give --train-num-samples")
     fitting = len(train) // (settings.grad_accum_steps * (1 if train.streamed else shard.world_size))
     batch_size = min(settings.batch_size, fitting - fitting % 2)
     if not batch_size:
-        raise ValueError(f"{len(train)} training image(s) are too few for one update")
+        raise UsageError(f"{len(train)} training image(s) are too few for one update")
     settings = replace(settings, num_classes=classes, batch_size=batch_size)
     if not family_defaults(settings.model) or settings.pretrained or settings.model.startswith("local-dir:"):
         return settings
@@ -140,9 +141,9 @@ def build_task(model: Any, settings: Settings, config: dict[str, Any]) -> Task:
     mixes = bool(settings.mixup or settings.cutmix)
     if isinstance(model, ChainNet):
         if settings.adversary != "none":
-            raise ValueError(f"--adversary is for ordinary timm models; {settings.model} is trained for certificates")
+            raise UsageError(f"--adversary is for ordinary timm models; {settings.model} is trained for certificates")
         if mixes or settings.smoothing:
-            raise ValueError(
+            raise UsageError(
                 "certified training needs one true class for each image: no --mixup, --cutmix or --smoothing"
             )
         return CertifiedTask(model, settings, settings.eps or 0.0, settings.weight_decay)
@@ -184,12 +185,12 @@ def build_stepper(
             task.optimised(), settings.opt, settings.lr, settings.weight_decay, settings.momentum, **kwargs
         )
     except (TypeError, ValueError) as error:
-        raise ValueError(f"cannot create --opt {settings.opt}: {error}") from error
+        raise UsageError(f"cannot create --opt {settings.opt}: {error}") from error
     if settings.model_ema:
         task.setup_ema(settings.model_ema_decay, settings.model_ema_warmup)
     if settings.torchcompile:
         if settings.torchcompile not in torch.compiler.list_backends(exclude_tags=()):
-            raise ValueError(f"--torchcompile {settings.torchcompile} is not a back end of torch.compile")
+            raise UsageError(f"--torchcompile {settings.torchcompile} is not a back end of torch.compile")
         task.compile(settings.torchcompile)
     if shard.world_size > 1:
         task.prepare_distributed([device] if device.type == "cuda" else None, forward_sync_buffers=False)

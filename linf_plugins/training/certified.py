@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..certification import Interval
+from ..errors import UsageError
 from ..layers import Distance, MeanShift
 from ..models import ChainNet, DistanceNet, HybridNet, ReluNet
 from ..ops import lp_distance
@@ -70,7 +71,7 @@ class CertifiedTask(Task):
         suitable = _LOSSES.get(type(model), _LIPSCHITZ_LOSSES)
         self.loss = settings.loss or suitable[0]
         if self.loss not in suitable:
-            raise ValueError(f"--loss {self.loss} does not suit this model, which takes {' or '.join(suitable)}")
+            raise UsageError(f"--loss {self.loss} does not suit this model, which takes {' or '.join(suitable)}")
         super().__init__(margins := _Margins(model, learns_scale=self.loss == "scaled"))
         self.settings, self.weight_decay, self.scale = settings, weight_decay, margins.scale
         self.relaxes = isinstance(model, DistanceNet) and settings.relaxation != "none"

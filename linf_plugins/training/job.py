@@ -14,6 +14,7 @@ from timm.utils.distributed import init_distributed_device_so
 from torch import distributed
 
 from ..data import Shard
+from ..errors import UsageError
 from ..runs import Run, architecture_of
 from .display import Display
 from .loop import Trainer
@@ -27,7 +28,7 @@ def choose_device(name: str | None) -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.empty(1, device=device)
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
+        raise UsageError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
     return device
 
 
@@ -59,13 +60,13 @@ def name_run(settings: Settings, shard: Shard) -> Run:
             names[0] = None if (output / name).exists() else name
         run = Run(output / names[0])
         if run.finished:
-            raise ValueError(
+            raise UsageError(
                 f"{run.folder} holds a finished run, which is never overwritten; choose another --experiment"
             )
         if run.started:
-            raise ValueError(f"{run.folder} holds an unfinished run; add --resume, or choose another --experiment")
+            raise UsageError(f"{run.folder} holds an unfinished run; add --resume, or choose another --experiment")
         if run.folder.exists() and any(not path.name.startswith(".") for path in run.folder.iterdir()):
-            raise ValueError(f"{run.folder} is not empty; choose another --experiment")
+            raise UsageError(f"{run.folder} is not empty; choose another --experiment")
     if shard.world_size > 1:
         distributed.broadcast_object_list(names)
     return Run(Path(settings.output).expanduser() / str(names[0]))
@@ -120,13 +121,13 @@ def settings_of(run: Run) -> Settings:
 def resume(run: Run, flags: dict[str, Any]) -> Run | None:
     """Go on with a run, under the settings that it started with."""
     if not run.started:
-        raise ValueError(f"there is no run to resume in {run.folder}")
+        raise UsageError(f"there is no run to resume in {run.folder}")
     saved = settings_of(run)
     for name, value in flags.items():
         kept = getattr(saved, name)
         agrees = value.items() <= (kept or {}).items() if isinstance(value, dict) else value == kept
         if not agrees and name not in _FREE_ON_RESUME and not (name == "batch_size" and value > kept):
-            raise ValueError(f"--{name.replace('_', '-')} was {kept} when the run started, and cannot become {value}")
+            raise UsageError(f"--{name.replace('_', '-')} was {kept} when the run started, and cannot become {value}")
     settings = replace(saved, **{name: flags[name] for name in flags.keys() & _FREE_ON_RESUME})
     with _processes(settings.device) as (device, shard):
         if not run.finished:

@@ -16,6 +16,7 @@ from timm.utils import distribute_bn, unwrap_model
 from torch import Tensor, distributed
 
 from ..data import Shard, Source, eval_batches
+from ..errors import UsageError
 from ..evaluation import Protocol, evaluate
 from ..layers import recompute_means
 from ..models import ChainNet, with_normalization
@@ -91,7 +92,7 @@ class Trainer:
         self.record = _Record()
         if checkpoint:
             if checkpoint["steps"] != self.steps:
-                raise ValueError(
+                raise UsageError(
                     f"the run had {checkpoint['steps']} steps, and would now have {self.steps}: "
                     "the data or the number of processes has changed"
                 )

@@ -6,6 +6,7 @@ from typing import Any
 import timm
 import yaml
 
+from ..errors import UsageError
 from ..runs import architecture_of
 from .settings import FIELDS, Settings, parse, suggestion
 
@@ -46,24 +47,24 @@ def _locate(preset: str) -> Path:
     if preset in preset_names():
         return _HERE / "presets" / f"{preset}.yaml"
     if not (path := Path(preset).expanduser()).is_file():
-        raise ValueError(f"{preset} is neither a preset nor a file{suggestion(preset, preset_names())}")
+        raise UsageError(f"{preset} is neither a preset nor a file{suggestion(preset, preset_names())}")
     return path
 
 
 def _read(path: Path) -> list[tuple[str | None, Values]]:
     """A file's layers, lowest first: those of its `base`, its own keys, and its keys for one relaxation."""
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the 64 KiB that a preset may have")
+        raise UsageError(f"{path} is larger than the 64 KiB that a preset may have")
     try:
         content = yaml.load(path.read_bytes(), _Loader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
+        raise UsageError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold lines such as 'epochs: 8'")
+        raise UsageError(f"{path} must hold lines such as 'epochs: 8'")
     layers = []
     if (base := content.pop("base", None)) is not None:
         if base not in preset_names():
-            raise ValueError(f"{path}: base {base!r} is not a preset{suggestion(str(base), preset_names())}")
+            raise UsageError(f"{path}: base {base!r} is not a preset{suggestion(str(base), preset_names())}")
         layers = _read(_locate(base))
     sections = {
         name: content.pop(name)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from ..errors import UsageError
 from ..evaluation import ATTACKS
 from .values import Parser, boolean, keywords, number, one_of, radius, several, share, text, whole
 
@@ -185,9 +186,9 @@ GROUPS = (Data, Model, Running, Optimisation, Augmenting, CertifiedTraining, Adv
 class Settings(Data, Model, Running, Optimisation, Augmenting, CertifiedTraining, AdversarialTraining):
     def __post_init__(self) -> None:
         if self.relaxed_fraction + self.exact_fraction > 1:
-            raise ValueError("--relaxed-fraction and --exact-fraction add up to more than the whole run")
+            raise UsageError("--relaxed-fraction and --exact-fraction add up to more than the whole run")
         if (self.mixup or self.cutmix) and self.batch_size % 2:
-            raise ValueError(f"mixup and cutmix need an even --batch-size, not {self.batch_size}")
+            raise UsageError(f"mixup and cutmix need an even --batch-size, not {self.batch_size}")
 
 
 FIELDS = {entry.name: entry for entry in fields(Settings)}
@@ -204,13 +205,13 @@ def parse(values: dict[Any, Any], origin: str) -> dict[str, Any]:
     for key, value in values.items():
         name = str(key).strip().lstrip("-").replace("-", "_")
         if name not in FIELDS:
-            raise ValueError(f"{origin}: unknown key {key!r}{suggestion(name, FIELDS)}")
+            raise UsageError(f"{origin}: unknown key {key!r}{suggestion(name, FIELDS)}")
         if name in parsed:
-            raise ValueError(f"{origin}: {name} is set twice")
+            raise UsageError(f"{origin}: {name} is set twice")
         try:
             parsed[name] = (
                 None if value is None and FIELDS[name].default is None else FIELDS[name].metadata["parse"](value)
             )
         except ValueError as error:
-            raise ValueError(f"{origin}: {key} is {reprlib.repr(value)}; {error}") from error
+            raise UsageError(f"{origin}: {key} is {reprlib.repr(value)}; {error}") from error
     return parsed

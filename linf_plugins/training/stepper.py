@@ -1,7 +1,7 @@
 """One update of the weights. It never asks which method it is running."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +10,9 @@ from timm.utils import dispatch_clip_grad
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..errors import UsageError
+from ..ops import denormals_flushed
 from .task import Task
-
-
-def _without_denormals(device: torch.device) -> AbstractContextManager[None]:
-    """Most distance weights get no gradient, so their moments decay to denormals, and rounding keeps them there."""
-    if device.type != "cpu":
-        return nullcontext()
-    from ..ops.cpu import denormals  # at first use, so that start-up does not wait for Numba
-
-    return denormals.flushed()
 
 
 @dataclass
@@ -53,7 +46,7 @@ class Stepper:
                 total += loss.detach()
             next(losses, None)  # let the task finish
         if left:
-            raise ValueError("the dataset ended before its stated length; check --train-num-samples")
+            raise UsageError("the dataset ended before its stated length; check --train-num-samples")
         return total
 
     def update(self, step: int) -> None:
@@ -61,7 +54,8 @@ class Stepper:
             self.scaler.unscale_(self.optimizer)
             parameters = self.task.get_clip_parameters(exclude_head=self.clip_mode == "agc")
             dispatch_clip_grad(list(parameters), self.clip_grad, self.clip_mode)
-        with _without_denormals(self.task.device):
+        # Most distance weights get no gradient, so their moments decay to denormals, and rounding keeps them there.
+        with denormals_flushed(self.task.device):
             self.task.after_backward(self.lr)
             self.scaler.step(self.optimizer)
         self.scaler.update()

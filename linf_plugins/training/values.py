@@ -8,18 +8,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..errors import UsageError
+
 Parser = Callable[[Any], Any]
 
 
 def text(value: Any) -> str:
     if isinstance(value, bool | list | dict | None) or value == "":
-        raise ValueError("expected some text")
+        raise UsageError("expected some text")
     return str(value)
 
 
 def boolean(value: Any) -> bool:
     if (word := str(value).strip().lower()) not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError("expected true or false")
+        raise UsageError("expected true or false")
     return word in ("true", "yes", "on", "1")
 
 
@@ -36,7 +38,7 @@ def number(low: float = 0.0, high: float = math.inf, hint: str = "") -> Parser:
             span = (
                 f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
             )
-            raise ValueError(f"expected a number{span}{hint}")
+            raise UsageError(f"expected a number{span}{hint}")
         return result
 
     return parse
@@ -49,7 +51,7 @@ def whole(low: int) -> Parser:
                 return int(result)
         except ValueError:
             pass
-        raise ValueError(f"expected a whole number of at least {low}")
+        raise UsageError(f"expected a whole number of at least {low}")
 
     return parse
 
@@ -57,7 +59,7 @@ def whole(low: int) -> Parser:
 def one_of(*choices: str) -> Parser:
     def parse(value: Any) -> str:
         if (word := str(value).strip().lower()) not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}")
+            raise UsageError(f"expected one of {', '.join(choices)}")
         return word
 
     parse.choices = choices  # type: ignore[attr-defined]
@@ -68,7 +70,7 @@ def several(parse: Parser, count: int | None = None) -> Parser:
     def parse_all(values: Any) -> list:
         values = values if isinstance(values, list) else text(values).split()
         if count and len(values) != count:
-            raise ValueError(f"expected {count} values")
+            raise UsageError(f"expected {count} values")
         return [parse(value) for value in values]
 
     parse_all.nargs = "+"  # type: ignore[attr-defined]
@@ -88,7 +90,7 @@ def keywords(values: Any) -> dict[str, Any]:
     if not isinstance(values, dict):
         pairs = [word.split("=", 1) for word in several(text)(values)]
         if any(len(pair) != 2 for pair in pairs):
-            raise ValueError("expected KEY=VALUE pairs")
+            raise UsageError("expected KEY=VALUE pairs")
         values = dict(pairs)
     return {str(key): _literal(value) for key, value in values.items()}
 

@@ -9,7 +9,7 @@ import oracles
 import torch
 
 from linf_plugins import linf_distance_bounds, lp_distance, lse_distance
-from linf_plugins.ops import distance, ranked, smooth, sorted_distance
+from linf_plugins.ops import log_sum_exp, lp, ranked, sorted_distance
 
 
 def check_against_formulas(shape, orders):
@@ -39,7 +39,7 @@ def avx512_tiles():
 def triton_interpreter():
     from linf_plugins.ops import cuda
 
-    distance.back_end_for = ranked.back_end_for = smooth.back_end_for = lambda *_: cuda
+    lp.back_end_for = ranked.back_end_for = log_sum_exp.back_end_for = lambda *_: cuda
     x, weight = check_against_formulas((19, 35, 37), (1, 2, 8, 38, 38.5, 1000, math.inf))
     mask = torch.rand(x.shape) < 0.6
     for p in (8, math.inf):

@@ -72,3 +72,17 @@ def test_the_benchmarks_check_catches_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(cpu, "_cutoff", lambda p, inputs: 0.9)
     with pytest.raises(FloatingPointError, match="is off by"):
         bench.check_kernels(torch.device("cpu"))
+
+
+@pytest.mark.parametrize("kernel", ["ranked", "masked_rows"])
+def test_the_benchmarks_check_covers_sortnet_and_masks(kernel, monkeypatch):
+    from linf_plugins.ops import cpu
+
+    right = getattr(cpu, kernel)
+    wrong = {
+        "ranked": lambda high, low, weight, shares: right(high, low, weight, shares.flip(0)),
+        "masked_rows": lambda x, mask, *sizes: right(x, None, *sizes),
+    }
+    monkeypatch.setattr(cpu, kernel, wrong[kernel])
+    with pytest.raises(FloatingPointError, match="SortNet|masked"):
+        bench.check_kernels(torch.device("cpu"))

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..normalised import MAX_WHOLE, distance_from, gain_from, scale_from
-from . import denormals, finite, infinity, ranking, small_p, smooth, support
+from ..back_end import Route, Saved
+from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
+from . import denormals, elementwise, finite, infinity, ranking, small_p, support
 from .bfloat16 import as_matrix
 from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, thread_count, zeros
 from .power import Power
@@ -70,11 +71,11 @@ def scatter(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple
     return torch.from_numpy(grad_x), torch.from_numpy(grad_weight)
 
 
-def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
     if not all_finite(x, weight):
         return reference.forward(x, weight, mask, p)
     if result := small_p.forward(x, weight, mask, p):
-        return *result, torch.zeros_like(result[0], dtype=torch.int64)  # no other route leaves a support empty
+        return result
     shape, threads = (len(x), len(weight)), thread_count()
     chunk, cutoff = chunk_size(x.shape[1]), _cutoff(p, x.shape[1])
     xs, ws = masked_rows(x, mask, ROWS, chunk), padded(weight, PANEL, chunk)
@@ -89,27 +90,20 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
         xs, ws, scale_from(torch.from_numpy(peaks)).numpy(), chunks, chunk, _power(p, x.shape[1]), sums, threads
     )
     peak, total = cropped(peaks, *shape), cropped(sums, *shape)
-    return distance_from(peak, total, p), peak, total, cropped(chunks, *shape)
+    return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, cropped(chunks, *shape))
 
 
 def backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    mask: Tensor | None,
-    p: float,
-    peak: Tensor,
-    total: Tensor,
-    supports: Tensor,
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
 ) -> tuple[Tensor, Tensor]:
+    if saved.route is Route.SHARED_UNIT:
+        return small_p.backward(grad, x, weight, mask, p, saved)
     if not all_finite(x, weight):
-        return reference.backward(grad, x, weight, mask, p, peak, total, supports)
-    if not supports[0, 0]:
-        return small_p.backward(grad, x, weight, mask, p, float(peak[0, 0]), total)
+        return reference.backward(grad, x, weight, mask, p, saved)
     chunk, power = chunk_size(x.shape[1]), _power(p, x.shape[1])
     xs, ws = masked_rows(x, mask, ROWS, chunk), padded(weight, LINE, chunk)
-    gain = gain_from(grad, total, p)
-    scales, gains, chunks = (padded(matrix, ROWS, LINE) for matrix in (scale_from(peak), gain, supports))
+    scale, gain = scale_from(saved.divisor), gain_from(grad, saved.total, p)
+    scales, gains, chunks = (padded(matrix, ROWS, LINE) for matrix in (scale, gain, saved.support))
     grad_x, grad_weight = zeros(len(scales), ws.shape[1]), zeros(*ws.shape)
     finite.sum_slopes(xs, ws, scales, gains, chunks, chunk, power, grad_x, grad_weight, thread_count())
     return cropped(grad_x, *x.shape), cropped(grad_weight, *weight.shape)
@@ -142,9 +136,9 @@ def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tenso
     if not _whole_lines(x):
         return reference.exponentials(x, t, dtype)
     thread_count()
-    factors, shifts = torch.empty(len(x), 2 * x.shape[1], dtype=dtype), empty(1, len(x))
-    smooth.exponentials(padded(x, 1, 1), t, as_matrix(factors), shifts)
-    return factors, torch.from_numpy(shifts[0])
+    result, shifts = torch.empty(len(x), 2 * x.shape[1], dtype=dtype), empty(1, len(x))
+    elementwise.exponentials(padded(x, 1, 1), t, as_matrix(result), shifts)
+    return result, torch.from_numpy(shifts[0])
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -157,13 +151,13 @@ def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
         return reference.contract(factors, products, scale)
     result = empty(len(factors), factors.shape[1] // 2)
     with denormals.flushed():
-        smooth.contract(as_matrix(factors), as_matrix(products), float(scale), result)
+        elementwise.contract(as_matrix(factors), as_matrix(products), float(scale), result)
     return torch.from_numpy(result)
 
 
 def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, pairs: Tensor, distance: Tensor) -> None:
     if _whole_lines(x, weight):
-        smooth.entries(masked_rows(x, mask, 1, 1), padded(weight, 1, 1), t, padded(pairs, 1, 1), distance.numpy())
+        elementwise.entries(masked_rows(x, mask, 1, 1), padded(weight, 1, 1), t, padded(pairs, 1, 1), distance.numpy())
     else:
         reference.smooth_entries(x, weight, mask, t, pairs, distance)
 
@@ -180,7 +174,7 @@ def smooth_slopes(
 ) -> None:
     if _whole_lines(x, weight):
         grads, ws, listed = (padded(matrix, 1, 1) for matrix in (grad, weight, pairs))
-        smooth.slopes(
+        elementwise.slopes(
             grads, masked_rows(x, mask, 1, 1), ws, t, listed, grad_x.numpy(), grad_weight.numpy(), thread_count()
         )
     else:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..back_end import Route, Saved
 from . import direct
 from .buffers import cropped, empty, masked_rows, padded, thread_count, zeros
 from .target import LINE, PANEL, ROWS, Matrix
@@ -13,8 +14,8 @@ _RANGE = 80
 """In bits. No term is above 2^80 and no sum below 2^−80, which leaves room for the gradients' own range."""
 
 
-def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Tensor, Tensor] | None:
-    """The distances, the unit of the differences and the sums of their powers, or None where this does not apply."""
+def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved] | None:
+    """None where this route does not apply."""
     if not (p.is_integer() and int(p) in direct.EXPONENTS):
         return None
     (x_low, x_high), (weight_low, weight_high) = (map(float, operand.aminmax()) for operand in (x, weight))
@@ -28,12 +29,19 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
     total = cropped(sums, len(x), len(weight))
     if not total.min() >= 2.0**-_RANGE:
         return None
-    return _root(total, unit, p), torch.full_like(total, unit), total
+    everywhere = torch.full_like(total, -1, dtype=torch.int64)
+    return _root(total, unit, p), Saved(Route.SHARED_UNIT, torch.full_like(total, unit), total, everywhere)
 
 
 def _root(total: Tensor, unit: float, p: float) -> Tensor:
     """In float64: the logarithm is far from 0, and float32 would keep too few of its digits."""
     return total.double().log_().div_(p).exp_().mul_(unit).float()
+
+
+def _with_whole_tiles(weight: Tensor) -> Tensor:
+    """Extra rows repeat the last. Their gain is 0, but a row of zeros may lie so far away that its power overflows."""
+    missing = -len(weight) % direct.OUTPUTS
+    return torch.cat([weight, weight[-1:].expand(missing, -1)]) if missing else weight
 
 
 def _strips(matrix: Matrix) -> Matrix:
@@ -46,13 +54,14 @@ def _joined(strips: Matrix, rows: int, like: Tensor, factor: float) -> Tensor:
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, unit: float, total: Tensor
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
 ) -> tuple[Tensor, Tensor]:
+    unit, total = float(saved.divisor[0, 0]), saved.total
     size = max(float(grad.abs().max()), 1e-30)
     gain_t = padded(((grad / size).mul_(total.log().div_(p).exp_()).div_(total)).T, direct.OUTPUTS, 1)
     rows = masked_rows(x / unit, mask, 1, direct.WIDTH)
     xs = (_strips(rows[0]), _strips(rows[1])) if isinstance(rows, tuple) else _strips(rows)
-    ws = _strips(padded(weight / unit, direct.OUTPUTS, direct.WIDTH))
+    ws = _strips(padded(_with_whole_tiles(weight) / unit, 1, direct.WIDTH))
     grad_x, grad_weight = zeros(len(ws) // len(gain_t) * len(x), direct.WIDTH), zeros(*ws.shape)
     direct.sum_slopes(xs, ws, gain_t, int(p), grad_x, grad_weight, thread_count())
     return _joined(grad_x, len(x), x, size), _joined(grad_weight, len(gain_t), weight, -size)

@@ -5,6 +5,8 @@ from typing import Any
 import numba
 from numba.core.codegen import get_host_cpu_features
 
+from .kernel_cache import KernelCache
+
 Matrix = Any
 """Annotates a C-contiguous 2-d NumPy array inside a kernel."""
 
@@ -33,5 +35,10 @@ _INTERNAL: dict[str, Any] = {
 INLINE: Any = {"forceinline": True, **_INTERNAL}
 inline: Any = numba.njit(**INLINE)
 routine: Any = numba.njit(**_INTERNAL)
-# The cache watches only a kernel's own file: after editing a helper elsewhere, delete this folder's __pycache__.
-kernel: Any = numba.njit(cache=True, nogil=True, parallel=True, error_model="numpy")
+
+
+def kernel(function: Any) -> Any:
+    """A function that Python calls, and whose `prange` loops run on all threads."""
+    dispatcher = numba.njit(nogil=True, parallel=True, error_model="numpy")(function)
+    dispatcher._cache = KernelCache(f"{function.__module__.rpartition('.')[2]}.{function.__name__}-{PANEL}")
+    return dispatcher

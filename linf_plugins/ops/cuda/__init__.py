@@ -6,7 +6,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..normalised import MAX_WHOLE, distance_from, gain_from, scale_from
+from ..back_end import Route, Saved
+from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
 from ..reference import CEILING, FLOOR, product, scatter, smooth_entries, smooth_slopes
 from . import kernels
 
@@ -74,25 +75,19 @@ def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> t
     return sums, places
 
 
-def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
     x_t, weight_t, mask_t = _transposed(x), _transposed(weight), _ones_where(mask, True)
     peak, places = _largest(x_t, weight_t, mask_t)
     total = torch.empty_like(peak)
     _launch(kernels.sum_powers, total, x_t, weight_t, mask_t, scale_from(peak), total, *_exponent(p), depth=len(x_t))
-    return distance_from(peak, total, p), peak, total, places.long()
+    return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, places.long())
 
 
 def backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    mask: Tensor | None,
-    p: float,
-    peak: Tensor,
-    total: Tensor,
-    supports: Tensor,
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
 ) -> tuple[Tensor, Tensor]:
-    x, weight, scale, gain = x.contiguous(), weight.contiguous(), scale_from(peak), gain_from(grad, total, p)
+    x, weight = x.contiguous(), weight.contiguous()
+    scale, gain = scale_from(saved.divisor), gain_from(grad, saved.total, p)
     grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
     for result, *operands in (
         (grad_x, x, weight, None, _transposed(scale), _transposed(gain)),

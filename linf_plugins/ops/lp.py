@@ -1,10 +1,4 @@
-"""`lp_distance` and its interval version, as `torch.library` operators.
-
-A back end is a module with the functions of `reference`. At infinity, `largest` gives the distances and
-their places, ±(i + 1) with the sign of x − w, and `scatter` turns those into gradients. At finite p, `forward`
-gives the distances and what its own `backward` needs: the largest |x − w|, the sum of (|x − w| / largest)^p,
-and an int64 for the back end's own use. All have the shape (batch, outputs). Where a mask is False, x − w is 0.
-"""
+"""`lp_distance` and its interval version, as `torch.library` operators."""
 
 import math
 from typing import Any
@@ -12,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import UsageError
+from .back_end import Route, Saved
 from .operands import as_box, as_mask, as_rows, back_end_for, entries, shaped
 
 _AS_INFINITY = 2.0**24
@@ -53,17 +49,28 @@ _largest.register_autograd(_differentiate_largest, setup_context=_save_places)
 
 def _is_infinite(p: float, dtype: torch.dtype) -> bool:
     if not p >= 1:
-        raise ValueError(f"p must be at least 1, or infinity, but is {p}")
+        raise UsageError(f"p must be at least 1, or infinity, but is {p}")
     return p >= (_AS_INFINITY if dtype == torch.float32 else math.inf)
 
 
 @torch.library.custom_op("linf_plugins::lp_distance", mutates_args=())
-def _forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _forward(
+    x: Tensor, weight: Tensor, mask: Tensor | None, p: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The distances, and the fields of `Saved`. An operator returns only tensors, so the route is a 0-d one."""
     back_end = back_end_for(x, len(weight))
     if _is_infinite(float(p), x.dtype):
         distance, places = back_end.largest(x, weight, mask)
-        return distance, distance.clone(), torch.ones_like(distance), places.long()
-    return back_end.forward(x, weight, mask, float(p))
+        saved = Saved(Route.LARGEST, distance.clone(), torch.ones_like(distance), places.long())
+    else:
+        distance, saved = back_end.forward(x, weight, mask, float(p))
+    return distance, torch.tensor(int(saved.route), device="cpu"), saved.divisor, saved.total, saved.support
+
+
+@_forward.register_fake
+def _(x: Tensor, weight: Tensor, mask: Tensor | None, p: Tensor) -> tuple[Tensor, ...]:
+    route = p.new_empty((), dtype=torch.int64, device="cpu")
+    return entries(x, weight), route, entries(x, weight), entries(x, weight), entries(x, weight, torch.int64)
 
 
 @torch.library.custom_op("linf_plugins::lp_distance_backward", mutates_args=())
@@ -73,14 +80,15 @@ def _backward(
     weight: Tensor,
     mask: Tensor | None,
     p: Tensor,
-    peak: Tensor,
+    route: Tensor,
+    divisor: Tensor,
     total: Tensor,
-    supports: Tensor,
+    support: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    back_end = back_end_for(x, len(weight))
-    if _is_infinite(float(p), x.dtype):
-        return back_end.scatter(grad, supports.int(), x.shape[1], True)
-    return back_end.backward(grad, x, weight, mask, float(p), peak, total, supports)
+    back_end, saved = back_end_for(x, len(weight)), Saved(Route(int(route)), divisor, total, support)
+    if saved.route is Route.LARGEST:
+        return back_end.scatter(grad, saved.support.int(), x.shape[1], True)
+    return back_end.backward(grad, x, weight, mask, float(p), saved)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -93,7 +101,6 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | No
     return (None,) * 4 if grad is None else (*_backward(grad, *ctx.saved_tensors), None, None)
 
 
-_forward.register_fake(lambda x, weight, *_: (*(entries(x, weight) for _ in range(3)), entries(x, weight, torch.int64)))
 _forward.register_autograd(_differentiate, setup_context=_save)
 _backward.register_fake(lambda grad, x, weight, *_: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
 
@@ -101,7 +108,7 @@ _backward.register_fake(lambda grad, x, weight, *_: (x.new_empty(x.shape), weigh
 @torch.library.custom_op("linf_plugins::linf_distance_bounds", mutates_args=())
 def _bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     if (lower > upper).any():
-        raise ValueError("lower must not exceed upper")
+        raise UsageError("lower must not exceed upper")
     return back_end_for(lower, len(weight)).bounds(lower, upper, weight)
 
 
@@ -109,11 +116,22 @@ _bounds.register_fake(lambda lower, upper, weight: (entries(lower, weight), entr
 
 
 def lp_distance(x: Tensor, weight: Tensor, p: float | Tensor = math.inf, *, mask: Tensor | None = None) -> Tensor:
-    """The ℓp distance from every row of `x`, (..., I), to every row of `weight`, (O, I), as (..., O).
+    """The ℓp distance from every row of `x` to every row of `weight`.
 
-    `p` is any number from 1 to infinity. Under `torch.compile`, pass a changing `p` as a 0-d CPU tensor.
-    At infinity the result is exact, and the gradient goes to one of several largest terms.
-    Where `mask`, of the shape of `x`, is False, the difference counts as 0. Autocast has no effect.
+    At infinity the result is exact, and the gradient goes to one of several largest terms. Autocast has no effect.
+
+    Args:
+        x: Inputs, of shape (..., I).
+        weight: Weights, of shape (O, I).
+        p: Any number from 1 to infinity. Under `torch.compile`, pass a changing `p` as a 0-d CPU tensor.
+        mask: Booleans in the shape of `x`. Where one is False, the difference counts as 0.
+
+    Returns:
+        Distances, of shape (..., O).
+
+    Example:
+        >>> linf_plugins.lp_distance(torch.tensor([[3.0, 4.0]]), torch.zeros(1, 2), p=2)
+        tensor([[5.]])
     """
     rows, mask = as_rows(x, weight), as_mask(mask, x)
     if not isinstance(p, Tensor):
@@ -124,10 +142,22 @@ def lp_distance(x: Tensor, weight: Tensor, p: float | Tensor = math.inf, *, mask
 
 
 def linf_distance_bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and greatest `lp_distance(x, weight)` over `lower ≤ x ≤ upper`. It has no gradient.
+    """The least and greatest ℓ∞ distance over the box `lower ≤ x ≤ upper`. It has no gradient.
 
     The ends go through the same rounded subtraction as `x` would, and rounding is monotone, so these bound
     the computed distance with no slack.
+
+    Args:
+        lower: The box's lower corner, of shape (..., I).
+        upper: Its upper corner.
+        weight: Weights, of shape (O, I).
+
+    Returns:
+        The nearest and the farthest distances, each of shape (..., O).
+
+    Example:
+        >>> linf_plugins.linf_distance_bounds(torch.ones(1, 2), torch.full((1, 2), 3.0), torch.zeros(1, 2))
+        (tensor([[1.]]), tensor([[3.]]))
     """
     low, high = as_box(lower, upper, weight)
     nearest, farthest = _bounds(low, high, weight.detach().to(low.dtype))

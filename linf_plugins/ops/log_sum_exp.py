@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import UsageError
 from .operands import as_mask, as_rows, back_end_for, entries, shaped
 from .reference import CEILING, FLOOR
 
@@ -38,7 +39,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     t, back_end = float(temperature), back_end_for(x, len(weight))
     if not 0 < t < math.inf:
-        raise ValueError(f"the temperature must be positive and finite, but is {t}")
+        raise UsageError(f"the temperature must be positive and finite, but is {t}")
     (of_x, row_shifts), (of_weight, column_shifts) = (
         back_end.exponentials(x, t, dtype),
         back_end.exponentials(weight, -t, dtype),
@@ -116,8 +117,19 @@ def lse_distance(
 ) -> Tensor:
     """A smooth ℓ∞ distance, above the exact one by at most log(2 · I) / temperature.
 
-    Shapes and the mask are as for `lp_distance`.
-    float32 operands are multiplied in bfloat16 where the hardware is fast at it, unless `bfloat16` says otherwise.
+    Args:
+        x: Inputs, of shape (..., I).
+        weight: Weights, of shape (O, I).
+        temperature: A positive number. Under `torch.compile`, pass a changing one as a 0-d CPU tensor.
+        bfloat16: Whether to multiply in bfloat16. By default float32 operands are, where the hardware is fast at it.
+        mask: As for `lp_distance`.
+
+    Returns:
+        Distances, of shape (..., O).
+
+    Example:
+        >>> linf_plugins.lse_distance(torch.randn(5, 16), torch.randn(7, 16), temperature=4).shape
+        torch.Size([5, 7])
     """
     rows = as_rows(x, weight)
     if bfloat16 is None:

@@ -1,0 +1,83 @@
+"""What a back end provides. `reference`, `cpu` and `cuda` are the modules that do.
+
+`x` is (batch, inputs) and `weight` is (outputs, inputs). An entry is one of the (batch, outputs) distances. A place
+is ±(i + 1) for input i, with the sign of x − w, or 0 where the distance is 0. Where a mask is False, x − w counts as 0.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Route(IntEnum):
+    """How a forward pass at a given p was computed, which decides how it is differentiated."""
+
+    LARGEST = 0
+    """p is as good as infinite, and `support` holds the places."""
+    OWN_PEAK = 1
+    """Each entry's differences were divided by their largest."""
+    SHARED_UNIT = 2
+    """All differences were divided by one power of two."""
+
+
+class Saved(NamedTuple):
+    """What a forward pass keeps for its backward pass. Each tensor has a value for each entry."""
+
+    route: Route
+    divisor: Tensor
+    """What the differences were divided by."""
+    total: Tensor
+    """The sum of (|x − w| / divisor)^p."""
+    support: Tensor
+    """int64: where the terms that matter lie, in the back end's own notation."""
+
+
+class BackEnd(Protocol):
+    def largest(self, x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The ℓ∞ distances, bit for bit, and their int32 places."""
+
+    def scatter(self, grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
+        """The gradients of `largest`. The weight's is empty unless it is asked for."""
+
+    def forward(self, x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
+        """The distances at a finite p."""
+
+    def backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `forward`, for `x` and `weight`."""
+
+    def bounds(self, lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and greatest ℓ∞ distance over a box, bit for bit."""
+
+    def ranked(self, high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+        """A weighted sum of the k largest of max(0, high − w, w − low), and their places, as (batch, k, outputs)."""
+
+    def exponentials(self, x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Log-sum-exp's factors, [e^(tx − s), e^(−tx − s)], and each row's s."""
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        """A matrix product in the type of `right`, which autocast does not reach."""
+
+    def contract(self, factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
+        """scale · (the left half of factors · products, less the right half)."""
+
+    def smooth_entries(
+        self, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, pairs: Tensor, distance: Tensor
+    ) -> None:
+        """Set the listed entries of the log-sum-exp distance, from the differences themselves."""
+
+    def smooth_slopes(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        mask: Tensor | None,
+        t: float,
+        pairs: Tensor,
+        grad_x: Tensor,
+        grad_weight: Tensor,
+    ) -> None:
+        """Add the gradients of the listed entries."""
