@@ -20,6 +20,8 @@ class Route(IntEnum):
     """Each entry's differences were divided by their largest."""
     SHARED_UNIT = 2
     """All differences were divided by one power of two."""
+    REFERENCE = 3
+    """The reference ran, so it also takes the backward pass."""
 
 
 class Saved(NamedTuple):
@@ -34,20 +36,31 @@ class Saved(NamedTuple):
     """int64: where the terms that matter lie, in the back end's own notation."""
 
 
+class Wanted(NamedTuple):
+    """Which gradients are asked for."""
+
+    x: bool
+    weight: bool
+
+
+Gradients = tuple[Tensor | None, Tensor | None]
+"""For `x` and for `weight`. One that is not wanted may be None."""
+
+
 class BackEnd(Protocol):
     def largest(self, x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The ℓ∞ distances, bit for bit, and their int32 places."""
 
-    def scatter(self, grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
-        """The gradients of `largest`. The weight's is empty unless it is asked for."""
+    def scatter(self, grad: Tensor, places: Tensor, inputs: int, wanted: Wanted) -> Gradients:
+        """The gradients of `largest`."""
 
     def forward(self, x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
         """The distances at a finite p."""
 
     def backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
-    ) -> tuple[Tensor, Tensor]:
-        """The gradients of `forward`, for `x` and `weight`."""
+        self, grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
+    ) -> Gradients:
+        """The gradients of `forward`."""
 
     def bounds(self, lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The least and greatest ℓ∞ distance over a box, bit for bit."""
@@ -65,19 +78,11 @@ class BackEnd(Protocol):
         """scale · (the left half of factors · products, less the right half)."""
 
     def smooth_entries(
-        self, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, pairs: Tensor, distance: Tensor
+        self, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor
     ) -> None:
-        """Set the listed entries of the log-sum-exp distance, from the differences themselves."""
+        """Set the log-sum-exp distance from the differences themselves, at the entries where `lost` is True."""
 
     def smooth_slopes(
-        self,
-        grad: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        mask: Tensor | None,
-        t: float,
-        pairs: Tensor,
-        grad_x: Tensor,
-        grad_weight: Tensor,
+        self, grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
     ) -> None:
-        """Add the gradients of the listed entries."""
+        """Add the gradients of those entries."""

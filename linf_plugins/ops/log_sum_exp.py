@@ -3,7 +3,8 @@
     y = log Σ (e^(t(x − w)) + e^(−t(x − w))) / t = log([e^(tx), e^(−tx)] · [e^(−tw), e^(tw)]ᵀ) / t
 
 Each row's factors are shifted to use both ends of float32's exponent. A sum too small to trust is lost:
-its entry is computed from the differences instead, forward and backward.
+its entry is computed from the differences instead, forward and backward. Only on a CPU does the host
+look whether any entry is lost. Elsewhere it would have to wait for the answer, so the back end is always called.
 """
 
 import math
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from .operands import as_mask, as_rows, back_end_for, entries, shaped
+from .back_end import Wanted
+from .operands import as_mask, as_results, as_rows, back_end_for, blank_gradients, entries, only_wanted, shaped
 from .reference import CEILING, FLOOR
 
 _LIFT = math.exp(8)
@@ -50,9 +52,9 @@ def _forward(
     if mask is not None:  # each masked input adds e^0 twice
         sums += (2 * (~mask).sum(1) * row_shifts.neg().exp())[:, None] * column_shifts.neg().exp()
     distance = sums.log().add_(row_shifts[:, None]).add_(column_shifts).div_(t)
-    if sums.numel() and not sums.min() >= _least_sum(x.shape[1]):
+    if sums.numel() and (x.device.type != "cpu" or not sums.min() >= _least_sum(x.shape[1])):
         lost = ~(sums >= _least_sum(x.shape[1]))
-        back_end.smooth_entries(x, weight, mask, t, lost.nonzero(), distance)
+        back_end.smooth_entries(x, weight, mask, t, lost, distance)
         sums.masked_fill_(lost, math.inf)  # takes them out of backward's products
     return distance, of_x, of_weight, sums
 
@@ -76,17 +78,24 @@ def _backward(
     of_weight: Tensor,
     sums: Tensor,
     for_x: bool,
+    for_weight: bool,
 ) -> tuple[Tensor, Tensor]:
+    wanted = Wanted(for_x, for_weight)
     if not grad.numel():
-        return x.new_zeros(x.shape), weight.new_zeros(weight.shape)
+        return as_results((x.new_zeros(x.shape), weight.new_zeros(weight.shape)), wanted, x, x.shape[1])
     back_end = back_end_for(x, len(weight))
     scale = grad.abs().amax().clamp_min(1e-30) / _LIFT
     shares = (grad / scale).div_(sums).to(of_x.dtype)
-    grad_x = back_end.contract(of_x, back_end.product(shares, of_weight), scale) if for_x else x.new_zeros(x.shape)
-    grad_weight = back_end.contract(of_weight, back_end.product(shares.T, of_x), -scale)
-    if sums.max() == math.inf:
-        back_end.smooth_slopes(grad, x, weight, mask, float(temperature), sums.isinf().nonzero(), grad_x, grad_weight)
-    return grad_x, grad_weight
+    grad_x = back_end.contract(of_x, back_end.product(shares, of_weight), scale) if for_x else None
+    grad_weight = back_end.contract(of_weight, back_end.product(shares.T, of_x), -scale) if for_weight else None
+    if x.device.type != "cpu" or sums.max() == math.inf:
+        back_end.smooth_slopes(grad, x, weight, mask, float(temperature), sums.isinf(), (grad_x, grad_weight))
+    return as_results((grad_x, grad_weight), wanted, x, x.shape[1])
+
+
+@_backward.register_fake
+def _(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return blank_gradients(x, x.shape[0], weight.shape[0], x.shape[1], Wanted(*rest[-2:]))
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -98,13 +107,11 @@ def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
 def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 5
-    for_x = ctx.needs_input_grad[0]
-    grad_x, grad_weight = _backward(grad, *ctx.saved_tensors, for_x)
-    return grad_x if for_x else None, grad_weight, None, None, None
+    wanted = Wanted(*ctx.needs_input_grad[:2])
+    return *only_wanted(_backward(grad, *ctx.saved_tensors, *wanted), wanted), None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_fake(lambda grad, x, weight, *_: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
 
 
 @torch.compiler.assume_constant_result

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from .back_end import Route, Saved
-from .operands import as_box, as_mask, as_rows, back_end_for, entries, shaped
+from . import reference
+from .back_end import Route, Saved, Wanted
+from .operands import as_box, as_mask, as_results, as_rows, back_end_for, blank_gradients, entries, only_wanted, shaped
 
 _AS_INFINITY = 2.0**24
 """From this p on, ℓp and ℓ∞ differ only by float32's rounding."""
@@ -20,13 +21,14 @@ def _largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Te
 
 
 @torch.library.custom_op("linf_plugins::linf_distance_backward", mutates_args=())
-def scatter(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
-    return back_end_for(grad, grad.shape[1]).scatter(grad, places, inputs, of_weight)
+def scatter(grad: Tensor, places: Tensor, inputs: int, for_x: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
+    wanted = Wanted(for_x, for_weight)
+    return as_results(back_end_for(grad, grad.shape[1]).scatter(grad, places, inputs, wanted), wanted, grad, inputs)
 
 
 @scatter.register_fake
-def _(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
-    return grad.new_empty(grad.shape[0], inputs), grad.new_empty(grad.shape[1] if of_weight else 0, inputs)
+def _(grad: Tensor, places: Tensor, inputs: int, for_x: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
+    return blank_gradients(grad, grad.shape[0], grad.shape[1], inputs, Wanted(for_x, for_weight))
 
 
 def _save_places(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -38,16 +40,15 @@ def _save_places(ctx: Any, inputs: tuple, output: tuple) -> None:
 def _differentiate_largest(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return None, None, None
-    of_weight = ctx.needs_input_grad[1]
-    grad_x, grad_weight = scatter(grad, ctx.saved_tensors[0], ctx.inputs, of_weight)
-    return grad_x, grad_weight if of_weight else None, None
+    wanted = Wanted(*ctx.needs_input_grad[:2])
+    return *only_wanted(scatter(grad, ctx.saved_tensors[0], ctx.inputs, *wanted), wanted), None
 
 
 _largest.register_fake(lambda x, weight, _: (entries(x, weight), entries(x, weight, torch.int32)))
 _largest.register_autograd(_differentiate_largest, setup_context=_save_places)
 
 
-def _is_infinite(p: float, dtype: torch.dtype) -> bool:
+def is_infinite(p: float, dtype: torch.dtype) -> bool:
     if not p >= 1:
         raise UsageError(f"p must be at least 1, or infinity, but is {p}")
     return p >= (_AS_INFINITY if dtype == torch.float32 else math.inf)
@@ -59,7 +60,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The distances, and the fields of `Saved`. An operator returns only tensors, so the route is a 0-d one."""
     back_end = back_end_for(x, len(weight))
-    if _is_infinite(float(p), x.dtype):
+    if is_infinite(float(p), x.dtype):
         distance, places = back_end.largest(x, weight, mask)
         saved = Saved(Route.LARGEST, distance.clone(), torch.ones_like(distance), places.long())
     else:
@@ -84,11 +85,21 @@ def _backward(
     divisor: Tensor,
     total: Tensor,
     support: Tensor,
+    for_x: bool,
+    for_weight: bool,
 ) -> tuple[Tensor, Tensor]:
-    back_end, saved = back_end_for(x, len(weight)), Saved(Route(int(route)), divisor, total, support)
+    saved, wanted = Saved(Route(int(route)), divisor, total, support), Wanted(for_x, for_weight)
+    back_end = reference if saved.route is Route.REFERENCE else back_end_for(x, len(weight))
     if saved.route is Route.LARGEST:
-        return back_end.scatter(grad, saved.support.int(), x.shape[1], True)
-    return back_end.backward(grad, x, weight, mask, float(p), saved)
+        gradients = back_end.scatter(grad, saved.support.int(), x.shape[1], wanted)
+    else:
+        gradients = back_end.backward(grad, x, weight, mask, float(p), saved, wanted)
+    return as_results(gradients, wanted, x, x.shape[1])
+
+
+@_backward.register_fake
+def _(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return blank_gradients(x, x.shape[0], weight.shape[0], x.shape[1], Wanted(*rest[-2:]))
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -98,11 +109,13 @@ def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    return (None,) * 4 if grad is None else (*_backward(grad, *ctx.saved_tensors), None, None)
+    if grad is None:
+        return None, None, None, None
+    wanted = Wanted(*ctx.needs_input_grad[:2])
+    return *only_wanted(_backward(grad, *ctx.saved_tensors, *wanted), wanted), None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_fake(lambda grad, x, weight, *_: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
 
 
 @torch.library.custom_op("linf_plugins::linf_distance_bounds", mutates_args=())
@@ -135,7 +148,7 @@ def lp_distance(x: Tensor, weight: Tensor, p: float | Tensor = math.inf, *, mask
     """
     rows, mask = as_rows(x, weight), as_mask(mask, x)
     if not isinstance(p, Tensor):
-        if _is_infinite(p, rows.dtype):
+        if is_infinite(p, rows.dtype):
             return shaped(_largest(rows, weight.to(rows.dtype), mask)[0], x, weight)
         p = torch.tensor(p, dtype=torch.float64, device="cpu")
     return shaped(_forward(rows, weight.to(rows.dtype), mask, p.detach())[0], x, weight)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import UsageError
 from . import reference
-from .back_end import BackEnd
+from .back_end import BackEnd, Gradients, Wanted
 
 
 @cache
@@ -56,6 +56,25 @@ def denormals_flushed(device: torch.device) -> AbstractContextManager[None]:
 
 def entries(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
+
+
+def blank_gradients(like: Tensor, batch: int, outputs: int, inputs: int, wanted: Wanted) -> tuple[Tensor, Tensor]:
+    """The shapes that a backward operator returns. It cannot return None, so an unwanted gradient has no rows."""
+    return like.new_empty(batch if wanted.x else 0, inputs), like.new_empty(outputs if wanted.weight else 0, inputs)
+
+
+def as_results(gradients: Gradients, wanted: Wanted, like: Tensor, inputs: int) -> tuple[Tensor, Tensor]:
+    """From a back end's gradients to those shapes."""
+    grad_x, grad_weight = (
+        gradient if is_wanted and gradient is not None else like.new_empty(0, inputs)
+        for gradient, is_wanted in zip(gradients, wanted, strict=True)
+    )
+    return grad_x, grad_weight
+
+
+def only_wanted(results: tuple[Tensor, Tensor], wanted: Wanted) -> Gradients:
+    """From those shapes to what autograd takes."""
+    return results[0] if wanted.x else None, results[1] if wanted.weight else None
 
 
 def as_rows(x: Tensor, weight: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
+from .back_end import Wanted
 from .lp import scatter
-from .operands import as_box, as_rows, back_end_for, entries, shaped
+from .operands import as_box, as_rows, back_end_for, entries, only_wanted, shaped
 
 
 @torch.library.custom_op("linf_plugins::sorted_distance", mutates_args=())
@@ -31,10 +32,13 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
     """Only for high = low = x, whose gradient goes to `high`."""
     if grad is None:
         return None, None, None, None
-    (places,), of_weight = ctx.saved_tensors, ctx.needs_input_grad[2]
+    (places,), wanted = ctx.saved_tensors, Wanted(ctx.needs_input_grad[0], ctx.needs_input_grad[2])
     shares = grad[:, None] * grad.new_tensor(ctx.coefficients)[:, None]
-    grad_x, grad_weight = scatter(shares.flatten(0, 1), places.flatten(0, 1), ctx.inputs, of_weight)
-    return grad_x.unflatten(0, places.shape[:2]).sum(1), None, grad_weight if of_weight else None, None
+    of_ranks, grad_weight = only_wanted(
+        scatter(shares.flatten(0, 1), places.flatten(0, 1), ctx.inputs, *wanted), wanted
+    )
+    grad_x = None if of_ranks is None else of_ranks.unflatten(0, places.shape[:2]).sum(1)
+    return grad_x, None, grad_weight, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,11 +1,13 @@
 """The distance operators in plain PyTorch, for any device and floating type."""
 
+import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
-from .back_end import Route, Saved
+from .back_end import Gradients, Route, Saved, Wanted
 
 _BLOCK = 1 << 21
 """Differences held at once, unless a single row is longer."""
@@ -41,12 +43,11 @@ def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Ten
     return peak, places
 
 
-def scatter(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
+def scatter(grad: Tensor, places: Tensor, inputs: int, wanted: Wanted) -> Gradients:
     at, step = (places.abs() - 1).clamp_min_(0).long(), grad * places.sign()
-    grad_x = grad.new_zeros(len(grad), inputs).scatter_add_(1, at, step)
-    if not of_weight:
-        return grad_x, grad.new_empty(0, inputs)
-    return grad_x, grad.new_zeros(grad.shape[1], inputs).scatter_add_(1, at.T, -step.T)
+    grad_x = grad.new_zeros(len(grad), inputs).scatter_add_(1, at, step) if wanted.x else None
+    grad_weight = grad.new_zeros(grad.shape[1], inputs).scatter_add_(1, at.T, -step.T) if wanted.weight else None
+    return grad_x, grad_weight
 
 
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
@@ -56,19 +57,40 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
         total[b, o] = _shares(difference, peak[b, o]).pow(p).sum(-1)
     # fmax discards the NaN sum of an infinite distance.
     distance = peak * total.pow(1 / p).fmax(total.new_ones(()))
-    return distance, Saved(Route.OWN_PEAK, peak, total, torch.zeros_like(peak, dtype=torch.int64))
+    return distance, Saved(Route.REFERENCE, peak, total, torch.zeros_like(peak, dtype=torch.int64))
+
+
+def _add_slopes(slopes: Tensor, b: slice, o: slice, into: Gradients) -> None:
+    grad_x, grad_weight = into
+    if grad_x is not None:
+        grad_x[b].add_(slopes.sum(1))
+    if grad_weight is not None:
+        grad_weight[o].sub_(slopes.sum(0))
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
-) -> tuple[Tensor, Tensor]:
-    grad_x, grad_weight = x.new_zeros(x.shape), weight.new_zeros(weight.shape)
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
+) -> Gradients:
+    if saved.route is not Route.REFERENCE:  # a kernel's sums are scaled and rounded in its own way
+        _, saved = forward(x, weight, mask, p)
+    gradients = x.new_zeros(x.shape) if wanted.x else None, weight.new_zeros(weight.shape) if wanted.weight else None
     gain = grad * saved.total.clamp_min(1).pow(1 / p - 1)
     for b, o, difference in _differences(x, weight, mask):
-        slope = difference.sign() * _shares(difference, saved.divisor[b, o]).pow(p - 1) * gain[b, o, None]
-        grad_x[b] += slope.sum(1)
-        grad_weight[o] -= slope.sum(0)
-    return grad_x, grad_weight
+        slopes = difference.sign() * _shares(difference, saved.divisor[b, o]).pow(p - 1) * gain[b, o, None]
+        _add_slopes(slopes, b, o, gradients)
+    return gradients
+
+
+def decay_direction(weight: Tensor, p: float) -> Tensor:
+    """(|w| / ‖w‖p)^(p − 2) · w for each row. At ∞ that is one largest weight, and zeros."""
+    if p == math.inf:
+        at = weight.abs().argmax(1, keepdim=True)
+        return torch.zeros_like(weight).scatter_(1, at, weight.gather(1, at))
+    peak = weight.abs().amax(1)
+    shares = _shares(weight, peak)
+    slopes = shares.pow(p - 1)
+    total = (slopes * shares).sum(1).clamp_min(1)
+    return weight.sign() * slopes * (peak * total.pow(2 / p - 1))[:, None]
 
 
 def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +121,8 @@ def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tenso
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    with torch.autocast(left.device.type, enabled=False):
+    kind = left.device.type
+    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
         return left.to(right.dtype) @ right
 
 
@@ -108,29 +131,43 @@ def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     return (left - right) * scale
 
 
-def _listed(x: Tensor, weight: Tensor, mask: Tensor | None, pairs: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    for part in pairs.split(max(1, _BLOCK // x.shape[1])):
+def _listed(x: Tensor, weight: Tensor, mask: Tensor | None, lost: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The differences of the lost entries alone. Only for a CPU: elsewhere the host would wait for the list."""
+    for part in lost.nonzero().split(max(1, _BLOCK // x.shape[1])):
         b, o = part.unbind(1)
         yield b, o, x[b] - weight[o] if mask is None else (x[b] - weight[o]).where(mask[b], 0)
 
 
-def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, pairs: Tensor, distance: Tensor) -> None:
-    for b, o, difference in _listed(x, weight, mask, pairs):
-        distance[b, o] = (t * torch.cat([difference, -difference], 1)).logsumexp(1) / t
+def _smooth_maximum(difference: Tensor, t: float) -> Tensor:
+    return (t * torch.cat([difference, -difference], -1)).logsumexp(-1) / t
+
+
+def _smooth_slope(difference: Tensor, t: float) -> Tensor:
+    rising, falling = (t * torch.cat([difference, -difference], -1)).softmax(-1).chunk(2, -1)
+    return rising - falling
+
+
+def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
+    if x.device.type == "cpu":
+        for rows, outputs, difference in _listed(x, weight, mask, lost):
+            distance[rows, outputs] = _smooth_maximum(difference, t)
+        return
+    for b, o, difference in _differences(x, weight, mask):
+        distance[b, o] = _smooth_maximum(difference, t).where(lost[b, o], distance[b, o])
 
 
 def smooth_slopes(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    mask: Tensor | None,
-    t: float,
-    pairs: Tensor,
-    grad_x: Tensor,
-    grad_weight: Tensor,
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
 ) -> None:
-    for b, o, difference in _listed(x, weight, mask, pairs):
-        rising, falling = (t * torch.cat([difference, -difference], 1)).softmax(1).chunk(2, 1)
-        slope = grad[b, o, None] * (rising - falling)
-        grad_x.index_add_(0, b, slope)
-        grad_weight.index_add_(0, o, slope, alpha=-1)
+    if x.device.type == "cpu":
+        grad_x, grad_weight = into
+        for rows, outputs, difference in _listed(x, weight, mask, lost):
+            slopes = grad[rows, outputs, None] * _smooth_slope(difference, t)
+            if grad_x is not None:
+                grad_x.index_add_(0, rows, slopes)
+            if grad_weight is not None:
+                grad_weight.index_add_(0, outputs, slopes, alpha=-1)
+        return
+    for b, o, difference in _differences(x, weight, mask):
+        slopes = grad[b, o, None] * _smooth_slope(difference, t)
+        _add_slopes(slopes.where(lost[b, o, None], 0), b, o, into)

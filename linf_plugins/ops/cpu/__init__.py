@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..back_end import Route, Saved
+from ..back_end import Gradients, Route, Saved, Wanted
 from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
 from . import denormals, elementwise, finite, infinity, ranking, small_p, support
 from .bfloat16 import as_matrix
@@ -64,9 +64,12 @@ def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Ten
     return _largest(x, weight, mask) if all_finite(x, weight) else reference.largest(x, weight, mask)
 
 
-def scatter(grad: Tensor, places: Tensor, inputs: int, of_weight: bool) -> tuple[Tensor, Tensor]:
+def scatter(grad: Tensor, places: Tensor, inputs: int, wanted: Wanted) -> Gradients:
     thread_count()
-    grad_x, grad_weight = empty(len(grad), inputs), empty(grad.shape[1] if of_weight else 0, inputs)
+    grad_x, grad_weight = (
+        empty(len(grad) if wanted.x else 0, inputs),
+        empty(grad.shape[1] if wanted.weight else 0, inputs),
+    )
     infinity.scatter(padded(grad, 1, 1), padded(places, 1, 1), grad_x, grad_weight)
     return torch.from_numpy(grad_x), torch.from_numpy(grad_weight)
 
@@ -94,12 +97,10 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
-) -> tuple[Tensor, Tensor]:
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
+) -> Gradients:
     if saved.route is Route.SHARED_UNIT:
         return small_p.backward(grad, x, weight, mask, p, saved)
-    if not all_finite(x, weight):
-        return reference.backward(grad, x, weight, mask, p, saved)
     chunk, power = chunk_size(x.shape[1]), _power(p, x.shape[1])
     xs, ws = masked_rows(x, mask, ROWS, chunk), padded(weight, LINE, chunk)
     scale, gain = scale_from(saved.divisor), gain_from(grad, saved.total, p)
@@ -155,27 +156,21 @@ def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     return torch.from_numpy(result)
 
 
-def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, pairs: Tensor, distance: Tensor) -> None:
+def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
     if _whole_lines(x, weight):
-        elementwise.entries(masked_rows(x, mask, 1, 1), padded(weight, 1, 1), t, padded(pairs, 1, 1), distance.numpy())
+        pairs = padded(lost.nonzero(), 1, 1)
+        elementwise.entries(masked_rows(x, mask, 1, 1), padded(weight, 1, 1), t, pairs, distance.numpy())
     else:
-        reference.smooth_entries(x, weight, mask, t, pairs, distance)
+        reference.smooth_entries(x, weight, mask, t, lost, distance)
 
 
 def smooth_slopes(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    mask: Tensor | None,
-    t: float,
-    pairs: Tensor,
-    grad_x: Tensor,
-    grad_weight: Tensor,
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
 ) -> None:
     if _whole_lines(x, weight):
-        grads, ws, listed = (padded(matrix, 1, 1) for matrix in (grad, weight, pairs))
-        elementwise.slopes(
-            grads, masked_rows(x, mask, 1, 1), ws, t, listed, grad_x.numpy(), grad_weight.numpy(), thread_count()
-        )
+        grads, ws, pairs = (padded(matrix, 1, 1) for matrix in (grad, weight, lost.nonzero()))
+        grad_x = zeros(*x.shape) if into[0] is None else into[0].numpy()
+        grad_weight = zeros(*weight.shape) if into[1] is None else into[1].numpy()
+        elementwise.slopes(grads, masked_rows(x, mask, 1, 1), ws, t, pairs, grad_x, grad_weight, thread_count())
     else:
-        reference.smooth_slopes(grad, x, weight, mask, t, pairs, grad_x, grad_weight)
+        reference.smooth_slopes(grad, x, weight, mask, t, lost, into)

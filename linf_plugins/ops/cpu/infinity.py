@@ -196,7 +196,7 @@ def _add_at(matrix: Matrix, row: int, place: int, grad: float) -> None:
 
 @kernel
 def scatter(grad: Matrix, places: Matrix, grad_x: Matrix, grad_weight: Matrix) -> None:
-    """Put each entry's gradient at its largest term. An empty `grad_weight` is left out."""
+    """Put each entry's gradient at its largest term. A gradient with no rows is left out."""
     for b in prange(len(grad_x)):
         grad_x[b] = 0
         for o in range(grad.shape[1]):

@@ -39,6 +39,6 @@ routine: Any = numba.njit(**_INTERNAL)
 
 def kernel(function: Any) -> Any:
     """A function that Python calls, and whose `prange` loops run on all threads."""
-    dispatcher = numba.njit(nogil=True, parallel=True, error_model="numpy")(function)
+    dispatcher: Any = numba.njit(nogil=True, parallel=True, error_model="numpy")(function)
     dispatcher._cache = KernelCache(f"{function.__module__.rpartition('.')[2]}.{function.__name__}-{PANEL}")
     return dispatcher

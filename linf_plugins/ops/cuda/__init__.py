@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..back_end import Route, Saved
+from ..back_end import Gradients, Route, Saved, Wanted
 from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
 from ..reference import CEILING, FLOOR, product, scatter, smooth_entries, smooth_slopes
 from . import kernels
@@ -84,8 +84,8 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
-) -> tuple[Tensor, Tensor]:
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
+) -> Gradients:
     x, weight = x.contiguous(), weight.contiguous()
     scale, gain = scale_from(saved.divisor), gain_from(grad, saved.total, p)
     grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)

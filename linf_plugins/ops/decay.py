@@ -1,0 +1,41 @@
+"""The direction of ℓp weight decay (Zhang, Cai, Lu, He and Wang, ICML 2021)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .lp import is_infinite, lp_distance
+from .operands import as_rows
+
+
+def _through_the_distance(weight: Tensor, p: float) -> Tensor:
+    """‖w‖p is the distance from the origin. On a CPU, the distance kernels beat PyTorch's powers even for one row."""
+    with torch.enable_grad():
+        rows = weight.detach().requires_grad_()
+        norms = lp_distance(rows.new_zeros(1, rows.shape[1]), rows, p)
+        (gradient,) = torch.autograd.grad(norms, rows, norms.detach())
+    return gradient
+
+
+def lp_decay_direction(weight: Tensor, p: float) -> Tensor:
+    """(|w| / ‖w‖p)^(p − 2) · w for each row w, which is the gradient of ½‖w‖p². It has no gradient itself.
+
+    Args:
+        weight: Weights, of shape (O, I).
+        p: Any number from 1 to infinity. At 2 the result is `weight`. At infinity it keeps one largest weight of each
+            row, and the rest are 0.
+
+    Returns:
+        A tensor like `weight`.
+
+    Example:
+        >>> lp_decay_direction(torch.tensor([[1.0, -3.0]]), p=float("inf"))
+        tensor([[ 0., -3.]])
+    """
+    rows = as_rows(weight.detach(), weight)
+    if rows.device.type == "cpu":
+        return _through_the_distance(weight, p)
+    order = math.inf if is_infinite(p, rows.dtype) else float(p)
+    return reference.decay_direction(rows, order).to(weight.dtype)
