@@ -1,23 +1,43 @@
 """Certified ℓ∞-dist nets and pyramid adversarial training for timm and torchattacks.
 
-Importing the package registers its models and its attack. It compiles nothing.
+Importing the package registers its models and its attacks. It compiles nothing.
 """
 
-from .attacks import PyramidAttack
+from . import extend, layers
+from .api import TrainedRun, benchmark, compare, evaluate, import_checkpoint, plot, train
+from .attacks import PyramidAttack, RelaxedPGD
 from .certification import Proof, certified_radius, certify
 from .errors import UsageError
+from .evaluation import BrokenCertificate
 from .models import VQEncoder, with_normalization
 from .ops import linf_distance_bounds, lp_distance, lse_distance
+from .training.certified_task import CertifiedTask
+from .training.pyramid_task import PyramidTask
+from .version import __version__
 
 __all__ = [
+    "BrokenCertificate",
+    "CertifiedTask",
     "Proof",
     "PyramidAttack",
+    "PyramidTask",
+    "RelaxedPGD",
+    "TrainedRun",
     "UsageError",
     "VQEncoder",
+    "__version__",
+    "benchmark",
     "certified_radius",
     "certify",
+    "compare",
+    "evaluate",
+    "extend",
+    "import_checkpoint",
+    "layers",
     "linf_distance_bounds",
     "lp_distance",
     "lse_distance",
+    "plot",
+    "train",
     "with_normalization",
 ]

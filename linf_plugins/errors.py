@@ -31,11 +31,12 @@ def _is_ours(error: BaseException) -> bool:
 @contextmanager
 def refusals_of(what: str, *also: type[Exception]) -> Iterator[None]:
     """Around a library call that takes the user's values. timm and torch refuse them with exceptions of many types."""
+    refusals: tuple[type[Exception], ...] = (AssertionError, RuntimeError, TypeError, ValueError, *also)
     try:
         yield
     except UsageError:
         raise
-    except (AssertionError, RuntimeError, TypeError, ValueError, *also) as error:
+    except refusals as error:
         if _is_ours(error):
             raise
         raise UsageError(f"{what}: {error}") from error

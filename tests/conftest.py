@@ -1,8 +1,5 @@
 import os
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,29 +19,6 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(os.environ, "XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def side_checks(request, tmp_path_factory):
-    """Slow checks in processes of their own. They start with the first test, to use the idle core."""
-    here, caches = Path(__file__).parent, tmp_path_factory.mktemp("side")
-    checks = {
-        "test_avx512_tile_sizes": ("avx512_tiles", {"NUMBA_NUM_THREADS": "3", "OMP_NUM_THREADS": "3"}),
-        "test_triton_kernels_in_the_interpreter": ("triton_interpreter", {"TRITON_INTERPRET": "1"}),
-    }
-    processes = {}
-    for test in checks.keys() & {item.name for item in request.session.items}:
-        check, variables = checks[test]
-        processes[test] = subprocess.Popen(
-            ["nice", "-n", "19", sys.executable, here / "ops" / "other_back_ends.py", check],
-            env={**os.environ, "PYTHONPATH": str(here), "NUMBA_CACHE_DIR": str(caches / check), **variables},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-    yield processes
-    for process in processes.values():
-        process.kill()
-        process.wait()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 import gzip
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import timm
@@ -75,3 +76,33 @@ def tiny_resnet():
 
 def assert_same(first, second, **tolerances):
     torch.testing.assert_close(first, second, **tolerances or {"rtol": 0, "atol": 0})
+
+
+OUTPUT_FORMS = {
+    "tuple": lambda logits: (logits, logits.sum()),
+    "dict": lambda logits: {"features": None, "logits": logits},
+    "object": lambda logits: SimpleNamespace(logits=logits),
+}
+
+
+class Returning(torch.nn.Module):
+    """A model that returns its logits inside something else, as transformers' do."""
+
+    def __init__(self, net, form):
+        super().__init__()
+        self.net, self.form = net, form
+
+    def forward(self, x):
+        return OUTPUT_FORMS[self.form](self.net(x))
+
+
+def warnings_of(capsys, *parts):
+    """The warnings of a command that succeeds."""
+    capsys.readouterr()
+    assert linf(*parts) == 0
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("linf: warning")]
+
+
+def toy_tensors(count=128, seed=0):
+    pixels, labels = toy_images(count, seed=seed)
+    return torch.from_numpy(pixels)[:, None] / 255, torch.from_numpy(labels).long()

@@ -68,6 +68,7 @@ def test_the_training_recipes(monkeypatch, small_data):
     assert [read_json(Path("runs", name, "results.json"))["images"] for name in ("paper", "discrete")] == [45, 45]
 
 
+@pytest.mark.slow
 def test_the_comparing_recipes(monkeypatch, small_data, capsys):
     recipe(
         monkeypatch, "pyramid_ablations.py", "structure --limit 2 --severities 1", SMALL_VIT, "--data-dir", small_data

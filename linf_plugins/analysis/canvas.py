@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from ..attacks import PyramidAttack
+from ..attacks.pyramid import one_or_each
 from ..evaluation import Subject
 
 FORMATS = ("png", "svg", "pdf")
@@ -37,22 +38,25 @@ class Sample:
 
     def pyramid(self) -> PyramidAttack:
         """The adversary that the run trained with. Otherwise the paper's, with blocks shrunk to suit small images."""
-        args, side = self.subject.run.args() if self.subject.run else {}, min(self.subject.config["input_size"][1:])
-        if "pyramid" in args.get("adversary", ""):
-            scales, eps = args["pyramid_scales"], args["pyramid_eps"]
-            return PyramidAttack(
-                self.model,
-                scales,
-                args["pyramid_multipliers"],
-                eps[0] if len(eps) == 1 else eps,
-                args["attack_alpha"],
-                args["attack_steps"],
-            )
-        return (
-            PyramidAttack(self.model)
-            if side >= _PAPER_SIDE
-            else PyramidAttack(self.model, (max(1, side // 2), max(1, side // 4), 1))
+        record, side = self.subject.record, min(self.subject.config["input_size"][1:])
+        if "pyramid" not in record.adversary:
+            scales = (32, 16, 1) if side >= _PAPER_SIDE else (max(1, side // 2), max(1, side // 4), 1)
+            return PyramidAttack(self.model, scales)
+        multipliers = [record.attack_strength * multiplier for multiplier in record.pyramid_multipliers]
+        return PyramidAttack(
+            self.model,
+            record.pyramid_scales,
+            multipliers,
+            one_or_each(record.pyramid_eps),
+            record.attack_alpha,
+            record.attack_steps,
         )
+
+    @property
+    def has_images(self) -> bool:
+        """Whether the inputs are grey or RGB pictures in [0, 1]."""
+        size = self.subject.config["input_size"]
+        return len(size) == 3 and size[0] in (1, 3) and self.subject.record.domain == [0, 1]
 
 
 def literal(name: str) -> str:

@@ -22,7 +22,9 @@ def _radii(sample: Sample) -> Tensor:
     model = sample.model
     return torch.cat(
         [
-            certified_radius(model, images, 5e-4).where(model(images).argmax(1) == labels, -1)
+            certified_radius(model, images, 5e-4, sample.subject.record.domain).where(
+                model(images).argmax(1) == labels, -1
+            )
             for images, labels in sample.batches()
         ]
     ).cpu()
@@ -31,7 +33,9 @@ def _radii(sample: Sample) -> Tensor:
 def radius_curves(samples: Sequence[Sample], eps: float | None) -> Figure:
     figure, ((axes,),) = grid(1, 1, 6.4, 3.8)
     radii = [_radii(sample) for sample in samples]
-    reach = min(1.0, max(1.2 * (eps or 0), 1e-3, *(1.1 * float(r.quantile(0.98)) for r in radii)))
+    reach = max(1.2 * (eps or 0), 1e-3, *(1.1 * float(r.quantile(0.98)) for r in radii))
+    if samples[0].has_images:
+        reach = min(1.0, reach)
     across = torch.linspace(0, reach, 400)
     for radius in radii:
         axes.plot(across, 100 * (1 - torch.searchsorted(radius.sort().values, across) / len(radius)))

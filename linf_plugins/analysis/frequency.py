@@ -61,7 +61,7 @@ def noise_curves(samples: Sequence[Sample]) -> Figure:
             axes,
             "bandwidth, as a share of all frequencies",
             "accuracy (%)",
-            [sample.label for sample in samples] * low_pass,
+            [sample.label for sample in samples] if low_pass else [],
         )
     panels[1].sharey(panels[0])
     panels[1].autoscale()

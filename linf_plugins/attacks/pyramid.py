@@ -5,13 +5,24 @@ x' = clip(x + Σ m · clip(δ, ±ε)), with one δ for each block size.
 
 import math
 from collections.abc import Callable, Sequence
-from numbers import Real
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..errors import UsageError
+from ..layers.logits import without_unit_column
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Summed over the batch: in float16, a mean's gradient underflows."""
+    return F.cross_entropy(logits, labels, reduction="sum")
+
+
+def sigmoid_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The loss of the authors' code, summed over the classes and the batch."""
+    wanted = labels if labels.ndim == 2 else torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)
+    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
 
 
 def random_targets(labels: Tensor, classes: int) -> Tensor:
@@ -19,10 +30,16 @@ def random_targets(labels: Tensor, classes: int) -> Tensor:
 
     Soft labels rule out every class that was mixed in, if others remain.
     """
+    labels = without_unit_column(labels)
     if labels.ndim == 1:
-        return (labels + torch.randint(1, classes, labels.shape, device=labels.device)) % classes
+        return (labels.long() + torch.randint(1, classes, labels.shape, device=labels.device)) % classes
     allowed = labels <= labels.amin(1, keepdim=True)
     return (torch.rand(labels.shape, device=labels.device) + allowed).argmax(1)
+
+
+def one_or_each(limits: Sequence[float]) -> float | Sequence[float]:
+    """`--pyramid-eps` is always a list, and a list of one is meant for every level."""
+    return limits[0] if len(limits) == 1 else limits
 
 
 class Pyramid:
@@ -39,21 +56,32 @@ class Pyramid:
         alpha: float,
         steps: int,
     ) -> None:
-        limits = [eps] * len(scales) if isinstance(eps, Real) else list(eps)  # type: ignore[arg-type]
+        given = torch.as_tensor(eps, dtype=torch.float64, device="cpu")
+        limits = given.tolist() if given.ndim else [float(given)] * len(scales)
         if not len(scales) or not len(scales) == len(multipliers) == len(limits):
             raise UsageError(
                 f"expected a multiplier and an eps for each scale, but got {scales=}, {multipliers=}, {eps=}"
             )
         if not all(scale >= 1 and scale == int(scale) for scale in scales):
             raise UsageError(f"scales are block sizes in whole pixels, but are {scales}")
-        if not all(0 <= value <= 1 for value in (*limits, alpha)):  # type: ignore[operator]
+        if not all(0 <= value <= 1 for value in (*limits, alpha)):
             raise UsageError(f"eps and alpha are in [0, 1] pixel units, such as 6 / 255, but got {eps=}, {alpha=}")
         if not all(0 <= value < math.inf for value in (*multipliers, steps)) or steps != int(steps):
             raise UsageError(
                 f"multipliers and a whole number of steps must not be negative, but got {multipliers=}, {steps=}"
             )
         self.scales, self.multipliers = [int(scale) for scale in scales], [float(value) for value in multipliers]
-        self.limits, self.alpha, self.steps = [float(limit) for limit in limits], alpha, int(steps)  # type: ignore[arg-type]
+        self.limits, self.alpha, self.steps = [float(limit) for limit in limits], alpha, int(steps)
+
+    def scaled(self, strength: float) -> "Pyramid":
+        """The same pyramid, with every level amplified by `strength` more."""
+        multipliers = [strength * multiplier for multiplier in self.multipliers]
+        return Pyramid(self.scales, multipliers, self.limits, self.alpha, self.steps)
+
+    def random(self, like: Tensor) -> list[Tensor]:
+        """Levels of random signs, as large as the attack's steps could make them."""
+        sizes = [min(limit, self.alpha * self.steps) for limit in self.limits]
+        return [size * (2 * level.bernoulli_(0.5) - 1) for size, level in zip(sizes, self.zeros(like), strict=True)]
 
     def zeros(self, like: Tensor) -> list[Tensor]:
         *leading, height, width = like.shape
@@ -73,9 +101,10 @@ class Pyramid:
         """The perturbed images, and where a gradient passes the clip.
 
         It passes at exactly 0 and 1, unlike autograd's: otherwise no black or white pixel would ever start to move.
+        A pixel that lay outside [0, 1] already, as timm's random erasing leaves some, moves no further out.
         """
         unclipped = sum(self.perturbations(levels, images), images)
-        clipped = unclipped.clamp(0, 1)
+        clipped = unclipped.clamp(images.clamp_max(0), images.clamp_min(1))
         return clipped, clipped == unclipped
 
     def ascend(self, levels: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..layers import ClassSubset, Dense
-from .intervals import Interval, through
+from ..layers import ClassSubset
+from .intervals import Interval
+from .propagation import through
 from .rounding import TINY, UNIT, sum_error
+from .rules import rules_for
 
 _BLOCK = 1 << 23
 """Weight differences held at once."""
@@ -27,11 +29,10 @@ def folded_margins(weight: Tensor, bias: Tensor, centre: Tensor, radius: Tensor,
     return logits.gather(1, leader[:, None]) - logits - torch.cat(spread)
 
 
-def _rounding_of_logits(last: Dense, box: Interval, leader: Tensor) -> Tensor:
+def _rounding_of_logits(weight: Tensor, bias: Tensor, box: Interval, leader: Tensor) -> Tensor:
     """How much of each margin rounding could take."""
-    weight, bias = last.affine(torch.float64)
-    size = box.lower.abs().maximum(box.upper.abs()).double() @ weight.abs().T + bias.abs()
-    error = (UNIT + 2 * sum_error(last.in_features)) * size + TINY
+    size = box.magnitude().double() @ weight.abs().T + bias.abs()
+    error = (UNIT + 2 * sum_error(weight.shape[1])) * size + TINY
     error = error.where(size < torch.finfo(torch.float32).max, torch.inf)  # logits that overflow can tie
     return error + error.gather(1, leader[:, None])
 
@@ -41,13 +42,14 @@ def margin_bounds(layers: Sequence[nn.Module], box: Interval, leader: Tensor) ->
 
     Where an entry is positive, the leader's computed logit is above that class's, all over the box.
     """
-    *body, last = layers
-    if isinstance(last, ClassSubset):
-        return last(margin_bounds(body, box, last.classes[leader]))
-    if isinstance(last, Dense):
-        box = through(body, box)
-        margins = folded_margins(*last.affine(torch.float64), *box.centre_and_radius(), leader)
-        return margins - _rounding_of_logits(last, box, leader)
+    *body, last = layers or [nn.Flatten()]
+    if type(last) is ClassSubset:  # so that a linear layer before it is folded
+        margins = margin_bounds(body, box, last.classes[leader])
+        return last(margins)
+    if affine := rules_for(last).affine:
+        box, (weight, bias) = through(body, box), affine(last, torch.float64)
+        margins = folded_margins(weight, bias, *box.centre_and_radius(), leader)
+        return margins - _rounding_of_logits(weight, bias, box, leader)
     lower, upper = through(layers, box)
     return lower.gather(1, leader[:, None]).double() - upper.double()
 

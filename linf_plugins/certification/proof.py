@@ -1,92 +1,161 @@
-"""Proofs of robustness for a batch of images."""
+"""Proofs of robustness for a batch of inputs."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import UsageError
-from ..layers import check_pixels
-from ..models import ChainNet
-from . import lipschitz
-from .intervals import Interval, provable_layers
+from ..layers.domain import UNIT_RANGE, Domain
+from ..layers.logits import class_indices
+from .drift import Drift
+from .intervals import Interval
 from .margins import margin_bounds, worst_margin
-from .rounding import round_up
+from .provable import provable_layers
+from .rounding import SAFE_SIZE, TINY, UNIT, largest_in_row, round_down, round_up
+from .rules import rules_for
 
 
 class Proof(NamedTuple):
-    """One value for each image."""
+    """What `certify` returns. Each field has one value for each input.
+
+    Args:
+        prediction: The class with the largest logit.
+        certified: Whether the prediction is correct, and proved to stay so within eps. A tie is not proved.
+        radius: The prediction, right or wrong, is proved to hold at least this far. In pixel units, at most 1.
+
+    Example:
+        >>> model = timm.create_model("linf_dist_tiny", width=16).eval()
+        >>> prediction, certified, radius = linf_plugins.certify(model, torch.rand(1, 1, 28, 28), [3], eps=0.1)
+    """
 
     prediction: Tensor
-    """The class with the largest logit."""
     certified: Tensor
-    """Whether the prediction is correct, and proved to stay so within eps. A tie is not proved."""
     radius: Tensor
-    """The prediction, right or wrong, is proved to hold at least this far. In pixel units, at most 1."""
 
 
-def _predict(model: nn.Module, images: Tensor) -> tuple[list[nn.Module], Tensor, Tensor]:
-    """The model's layers, its logits, and the radius that the forward pass alone proves."""
-    layers = provable_layers(model)
-    check_pixels(images)
-    for net in model.modules():
-        if isinstance(net, ChainNet):
-            net.check_shape(images)
-    if all(type(layer) in lipschitz.RULES for layer in layers):
-        logits, radius = lipschitz.logits_and_radius(layers, images.float())
-    else:
-        logits, radius = model(images.float()), images.new_zeros(len(images), dtype=torch.float32)
-    if logits.ndim != 2 or logits.shape[1] < 2:
-        raise UsageError(
-            f"expected logits for two or more classes, but the model's output has shape {tuple(logits.shape)}"
-        )
-    return layers, logits, radius
+def _radius_from_margin(drift: Drift, inputs: Tensor, domain: Domain) -> Tensor:
+    """Half the margin, in the inputs' units, less what rounding could take."""
+    logits = drift.value.double()
+    top, leader = logits.max(1)
+    radius = (worst_margin(top[:, None] - logits, leader) / 2 - drift.offset) / drift.slope
+    radius = radius.minimum(drift.reach).nan_to_num(0.0).clamp_min(0)
+    # An attack rounds input + radius, by a share of the sum's size. Taking that off also makes the lead strict.
+    largest_end = float(domain.low.abs().maximum(domain.high.abs()).max())
+    size = (largest_in_row(inputs) + radius).clamp_min(1).clamp_max(largest_end)
+    span = float((domain.high - domain.low).max())
+    return round_down((radius - 2 * UNIT * size - TINY).clamp(0, span))
 
 
-def _holds(layers: Sequence[nn.Module], images: Tensor, prediction: Tensor, eps: float | Tensor) -> Tensor:
-    return worst_margin(margin_bounds(layers, Interval.around(images, eps), prediction), prediction) > 0
+@dataclass(frozen=True)
+class _Prediction:
+    layers: Sequence[nn.Module]
+    inputs: Tensor
+    domain: Domain
+    logits: Tensor
+    radius: Tensor
+    """What the forward pass alone proves: 0, unless every layer is Lipschitz."""
+
+    @classmethod
+    def of(cls, model: nn.Module, inputs: Tensor, ends: Any) -> "_Prediction":
+        layers, domain = provable_layers(model), Domain.of(ends, inputs)
+        own = model(inputs.to(torch.float32, copy=True))  # a first layer may work in place
+        if not isinstance(own, Tensor) or own.ndim != 2 or len(own) != len(inputs) or own.shape[1] < 2:
+            found = f"has shape {tuple(own.shape)}" if isinstance(own, Tensor) else f"is a {type(own).__name__}"
+            raise UsageError(f"expected logits for two or more classes, but the model's output {found}")
+        logits, radius = inputs.to(torch.float32, copy=True), own.new_zeros(len(inputs))
+        rules = [rules_for(layer).drift for layer in layers]
+        if all(rules):
+            drift = Drift.at(logits)
+            for rule, layer in zip(filter(None, rules), layers, strict=True):
+                drift = rule(layer, drift)
+            logits, radius = drift.value, _radius_from_margin(drift, inputs, domain)
+        else:
+            for layer in layers:
+                logits = layer(logits)
+        if own.dtype != torch.float32:
+            raise UsageError(f"proofs are for float32 networks, but the logits are {own.dtype}")
+        if own.shape != logits.shape or not own.allclose(logits, rtol=0, atol=0, equal_nan=True):
+            raise UsageError("cannot certify this model: its logits are not those of the layers that it lists")
+        return cls(layers, inputs, domain, logits, radius)
+
+    def holds(self, eps: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:
+        """Whether intervals prove the predictions for the chosen inputs."""
+        leader, box = self.logits[chosen].argmax(1), Interval.around(self.inputs[chosen], eps, self.domain)
+        return worst_margin(margin_bounds(self.layers, box, leader), leader) > 0
 
 
 @torch.no_grad()
-def certify(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Proof:
-    """Prove that no change of up to `eps` in each pixel, within [0, 1], alters the prediction.
+def certify(model: nn.Module, images: Tensor, labels: Any, eps: Any, domain: Any = UNIT_RANGE) -> Proof:
+    """Prove that no change of up to `eps` in each pixel alters the prediction.
 
     The proof is about the float32 network as it runs, rounding included. For a 1-Lipschitz network the radius is
     half the margin less a rounding bound, raised to `eps` where intervals prove that; for others it is `eps` or 0.
-    Raises ValueError for a model in training mode, a layer with no known bound, or pixels outside [0, 1].
+
+    Args:
+        model: A network in evaluation mode, each of whose layers has rules.
+        images: A batch of images, (B, C, H, W), or of rows, (B, F).
+        labels: One class index for each.
+        eps: The radius: one number, or one for each feature in the shape of an input, such as (F,) or (C, 1, 1).
+            With several, `radius` is raised only to the least.
+        domain: The least and greatest value of an input, each a number or one for each feature; None for no limits.
+
+    Raises:
+        UsageError: If the model may run anything but its listed layers, or the inputs lie outside the domain.
+
+    Example:
+        >>> model = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True).eval()
+        >>> proof = linf_plugins.certify(model, torch.rand(2, 1, 28, 28), torch.tensor([6, 8]), eps=0.1)
+        >>> bool((proof.radius[proof.certified] >= 0.1).all())
+        True
     """
-    if not 0 <= eps <= 1:
-        raise UsageError(f"eps is in [0, 1] pixel units, such as 8 / 255, but is {eps}")
-    layers, logits, radius = _predict(model, images)
-    labels = torch.as_tensor(labels, device=logits.device)
-    if labels.shape != radius.shape or labels.is_floating_point():
-        raise UsageError(
-            f"expected one class index for each of {len(images)} images, "
-            f"but labels are {labels.dtype} {tuple(labels.shape)}"
-        )
-    if ((labels < 0) | (labels >= logits.shape[1])).any():
-        raise UsageError(
-            f"labels must lie in 0 to {logits.shape[1] - 1}, but range over {labels.min()} to {labels.max()}"
-        )
-    prediction = logits.argmax(1)
-    reach = float(round_up(torch.tensor(eps, dtype=torch.float64)))
-    proved = radius > reach
-    if (open_ := ~proved).any():
-        proved[open_] = _holds(layers, images[open_], prediction[open_], eps)
-    return Proof(prediction, proved & (prediction == labels), radius.where(~proved, radius.clamp_min(reach)))
+    predicted = _Prediction.of(model, images, domain)
+    wanted, radius = predicted.domain.radius(eps, images), predicted.radius
+    labels = class_indices(labels, len(images), predicted.logits.shape[1]).to(radius.device)
+    least, greatest = (float(round_up(end)) for end in wanted.aminmax())
+    proved = radius > greatest
+    if (undecided := ~proved).any():
+        proved[undecided] = predicted.holds(wanted[None], undecided)
+    prediction = predicted.logits.argmax(1)
+    return Proof(prediction, proved & (prediction == labels), radius.where(~proved, radius.clamp_min(least)))
+
+
+def _radius_that_fails(predicted: _Prediction) -> Tensor:
+    """Where the search starts from above: the domain's size, or without one a radius doubled until it is too large."""
+    span = float((predicted.domain.high - predicted.domain.low).max())
+    if span < math.inf:
+        return torch.full_like(predicted.radius, span)
+    failed = (2 * predicted.radius).clamp_min(1)
+    while (holds := predicted.holds(failed) & (failed < SAFE_SIZE)).any():
+        failed = failed.where(~holds, 2 * failed)
+    return failed
 
 
 @torch.no_grad()
-def certified_radius(model: nn.Module, images: Tensor, tolerance: float = 1e-4) -> Tensor:
-    """The largest radius, to within `tolerance`, at which each prediction can be proved to hold. It bisects."""
+def certified_radius(model: nn.Module, images: Tensor, tolerance: float = 1e-4, domain: Any = UNIT_RANGE) -> Tensor:
+    """The largest radius at which each prediction can be proved to hold, found by bisection.
+
+    Args:
+        model: As for `certify`.
+        images: As for `certify`.
+        tolerance: How far below the largest provable radius the result may lie. Each halving costs an interval pass.
+        domain: As for `certify`.
+
+    Example:
+        >>> model = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True).eval()
+        >>> linf_plugins.certified_radius(model, torch.rand(2, 1, 28, 28), tolerance=1e-3).shape
+        torch.Size([2])
+    """
     if not 0 < tolerance < 1:
         raise UsageError(f"tolerance must lie between 0 and 1, but is {tolerance}")
-    layers, logits, proved = _predict(model, images)
-    prediction, failed = logits.argmax(1), torch.ones_like(proved)
-    for _ in range(math.ceil(-math.log2(tolerance))):
+    predicted = _Prediction.of(model, images, domain)
+    proved, failed = predicted.radius, _radius_that_fails(predicted)
+    widest = max([tolerance, *failed.tolist()])
+    for _ in range(math.ceil(math.log2(widest / tolerance))):
         middle = (proved + failed) / 2
-        holds = _holds(layers, images, prediction, middle)
+        holds = predicted.holds(middle)
         proved, failed = middle.where(holds, proved), failed.where(holds, middle)
     return proved

@@ -7,6 +7,8 @@ UNIT = 2.0**-24
 """One float32 rounding changes a value by at most this share of it..."""
 TINY = 2.0**-125
 """...plus this, which covers denormals even where they are flushed to zero."""
+SAFE_SIZE = 2.0**100
+"""Nothing is proved where a value could be larger. Below it, even a sum of 2^27 values cannot overflow."""
 
 
 def round_up(value: Tensor) -> Tensor:
@@ -30,3 +32,8 @@ def weighted_mean_roundings(terms: int) -> int:
 def sum_error(terms: int) -> float:
     """Twice the relative error of a float64 dot product in any order: once for the layer, once for its bound."""
     return 4 * (terms + 4) * 2.0**-53
+
+
+def largest_in_row(value: Tensor) -> Tensor:
+    """The largest absolute value that each input of the batch has, in float64."""
+    return value.flatten(1).abs().amax(1).double()

@@ -1,18 +1,20 @@
-"""argparse, with one-line errors and flags made from the settings' fields."""
+"""argparse, with one-line errors and flags made from the settings' fields. A flag that is not typed is left out."""
 
 import argparse
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from dataclasses import Field
 from typing import Any, NoReturn
 
 from ..errors import UsageError
-from ..training.settings import FIELDS, suggestion
-from ..training.values import boolean
+from ..options import spelled
+from ..values import Choice, Several, boolean, keywords, suggestion, value_range
+from ..values import Parser as ValueParser
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(allow_abbrev=False, **kwargs)  # a new flag must not break an old abbreviation
+        # A new flag must not break an old abbreviation.
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **kwargs)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
@@ -22,7 +24,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Parsed(argparse.Action):
-    def __init__(self, *args: Any, parse: Callable[[Any], Any], **kwargs: Any) -> None:
+    def __init__(self, *args: Any, parse: ValueParser, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.parse = parse
 
@@ -31,39 +33,54 @@ class _Parsed(argparse.Action):
     ) -> None:
         try:
             setattr(namespace, self.dest, self.parse(value))
-        except ValueError as error:
+        except UsageError as error:
             parser.error(f"{option} {' '.join(value) if isinstance(value, list) else value}: {error}")
 
 
-def output_file(value: str) -> Path:
-    """Checked before the work starts, so that a typo loses no results."""
-    path = Path(value).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise UsageError("that is a folder" if path.is_dir() else f"the folder {path.parent} does not exist")
-    return path
-
-
-def add_flag(parser: argparse._ActionsContainer, *names: str, parse: Callable[[Any], Any], **kwargs: Any) -> None:
-    """A flag whose value goes through one of the parsers in `training.values`."""
+def add_flag(parser: argparse._ActionsContainer, *names: str, parse: ValueParser, **kwargs: Any) -> None:
+    """A flag whose value goes through one of the parsers in `values`."""
     if parse is boolean:
         parser.add_argument(*names, action=argparse.BooleanOptionalAction, **kwargs)
         return
-    if choices := getattr(parse, "choices", None):
-        kwargs.setdefault("metavar", "|".join(choices))
-    kwargs.setdefault("nargs", getattr(parse, "nargs", None))
+    each = parse.parse if isinstance(parse, Several) else parse
+    if isinstance(each, Choice):
+        kwargs.setdefault("metavar", "|".join(each.choices))
+    if parse is keywords:
+        kwargs |= {"nargs": "*", "metavar": "KEY=VALUE"}
+    elif isinstance(parse, Several) or parse is value_range or hasattr(parse, "nargs"):
+        kwargs["nargs"] = "+"
     parser.add_argument(*names, action=_Parsed, parse=parse, **kwargs)
 
 
-def add_settings(parser: argparse._ActionsContainer, *names: str, with_defaults: bool = True) -> None:
-    """Flags that mean what they mean in `linf train`."""
-    for name in names:
-        entry = FIELDS[name]
-        extra: dict[str, Any] = {"nargs": "?", "const": "inductor"} if name == "torchcompile" else {}
-        flags = f"--{name.replace('_', '-')}", *entry.metadata["aliases"]
-        default = entry.default if with_defaults else argparse.SUPPRESS
-        if name.startswith("no_"):
-            parser.add_argument(*flags, action="store_true", default=default, help=entry.metadata["help"])
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(_shown, value))
+    if isinstance(value, dict):
+        return " ".join(f"{key}={entry}" for key, entry in value.items())
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, float):
+        is_pixel_steps = 0 < value < 0.1 and abs(255 * value - round(255 * value)) < 1e-9
+        return f"{round(255 * value)}/255" if is_pixel_steps else f"{value:g}"
+    return str(value)
+
+
+def _help(entry: Field, of_distance_nets: Any) -> str:
+    defaults = [] if entry.default is None else [_shown(entry.default)]
+    if of_distance_nets is not None and _shown(of_distance_nets) not in defaults:
+        defaults.append(f"for ℓ∞-dist nets {_shown(of_distance_nets)}")
+    return f"{entry.metadata['help']} (default: {'; '.join(defaults)})" if defaults else entry.metadata["help"]
+
+
+def add_fields(
+    parser: argparse._ActionsContainer, entries: Iterable[Field], of_distance_nets: Mapping[str, Any] | None = None
+) -> None:
+    """A flag for each field of some `Options`. `of_distance_nets` holds further defaults to show."""
+    for entry in entries:
+        names = spelled(entry.name), *entry.metadata["aliases"]
+        help = _help(entry, (of_distance_nets or {}).get(entry.name))
+        if entry.name.startswith("no_"):
+            parser.add_argument(*names, action="store_true", help=help)
         else:
-            add_flag(
-                parser, *flags, parse=entry.metadata["parse"], default=default, help=entry.metadata["help"], **extra
-            )
+            bare = {"nargs": "?", "const": "inductor"} if entry.name == "torchcompile" else {}
+            add_flag(parser, *names, parse=entry.metadata["parse"], help=help, **bare)

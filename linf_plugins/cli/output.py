@@ -28,6 +28,8 @@ def print_results(name: str, results: dict[str, Any]) -> None:
     radius = "" if results["eps"] is None else f", eps {results['eps']:.4g}"
     rows = [(label, f"{results[key]:.2f}%") for key, label in measures_in(results).items()]
     print_table(("measure", "result"), rows, f"{name}: {results['images']:,} images{radius}")
+    if results["eps"] is None and "model" in results:
+        print("The weights state no radius. Give --eps for attacks and proofs.")
     if skipped := results.get("autoattack_skipped"):
         print(f"AutoAttack skipped {', '.join(skipped)}, which needs four classes or more.")
     if "audited" in results:

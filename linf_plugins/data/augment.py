@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms import Compose
 
-from ..errors import UsageError
+from ..errors import refusals_of
+from .transfer import sent
 
 
 def eval_transform(config: dict[str, Any]) -> Callable:
@@ -23,7 +24,7 @@ def eval_transform(config: dict[str, Any]) -> Callable:
 class Augmentation:
     """Fields are named after their flags.
 
-    The crop mode `pad` takes a random window of the padded image, and `centre` evaluation's crop.
+    The crop mode `pad` takes a random window of the padded image, and `none` only resizes, as timm's --no-aug does.
     """
 
     train_crop_mode: str = "pad"
@@ -43,18 +44,23 @@ class Augmentation:
 
     def resizing(self, config: dict[str, Any]) -> dict[str, Any] | None:
         """The data config that sizes images before `on_image`, if they are sized the same way every time."""
+        if len(config["input_size"]) != 3:
+            return config
+        if self.train_crop_mode == "none":
+            interpolation = "bilinear" if self.train_interpolation == "random" else self.train_interpolation
+            return {**config, "crop_pct": 1.0, "crop_mode": "squash", "interpolation": interpolation}
         if self.train_crop_mode != "pad":
-            return config if self.train_crop_mode == "centre" else None
+            return None
         channels, *sides = config["input_size"]
         crop = min(config["crop_pct"], 1.0)
         return {**config, "input_size": (channels, *(int(side / crop) for side in sides)), "crop_pct": 1.0}
 
     def on_image(self, config: dict[str, Any]) -> Callable | None:
         """The random steps that need a PIL image, ending in uint8 pixels, if there are any."""
-        pads = self.train_crop_mode in ("pad", "centre")
+        pads = self.train_crop_mode in ("pad", "none")
         if pads and not self.aa and not self.color_jitter:
             return None
-        try:
+        with refusals_of(f"timm does not understand --aa {self.aa}"):
             crop, colour, to_pixels = create_transform(
                 config["input_size"],
                 is_training=True,
@@ -69,26 +75,26 @@ class Augmentation:
                 normalize=False,
                 separate=True,
             )
-        except (AssertionError, ValueError) as error:
-            raise UsageError(f"timm does not understand --aa {self.aa}: {error}") from error
         return Compose([colour, to_pixels] if pads else [crop, colour, to_pixels])
 
     def on_batch(self, images: Tensor, config: dict[str, Any]) -> Tensor:
+        if images.ndim != 4:
+            return images
         count, (_, height, width) = len(images), config["input_size"]
         if self.crop_pad:
             images = F.pad(images, [self.crop_pad] * 4, "replicate" if self.pad_mode == "edge" else "constant")
         if images.shape[2:] != (height, width):
             windows = images.unfold(2, height, 1).unfold(3, width, 1)
-            top, left = (torch.randint(choices, (count,)) for choices in windows.shape[2:4])
+            top, left = (torch.randint(choices, (count,), device=images.device) for choices in windows.shape[2:4])
             if self.crop_prob < 1:
-                moved = torch.rand(count) < self.crop_prob
+                moved = torch.rand(count, device=images.device) < self.crop_prob
                 top, left = top.where(moved, windows.shape[2] // 2), left.where(moved, windows.shape[3] // 2)
-            images = windows[torch.arange(count), :, top, left]
+            images = windows[torch.arange(count, device=images.device), :, top, left]
         for chance, axis in ((self.hflip, 3), (self.vflip, 2)):
             if chance:
                 images = images.flip(axis).where(torch.rand(count, 1, 1, 1, device=images.device) < chance, images)
         if self.reprob:  # timm fills with noise in normalised units, which would leave the pixel range
-            mean, std = (images.new_tensor(config[key])[:, None, None] for key in ("mean", "std"))
+            mean, std = (sent(torch.tensor(config[key]), images.device)[:, None, None] for key in ("mean", "std"))
             erase = RandomErasing(self.reprob, mode=self.remode, max_count=self.recount, device=images.device)
             images = (erase((images - mean) / std) * std + mean).clamp_(0, 1)
         return images.contiguous()

@@ -11,6 +11,7 @@ from PIL import Image
 from ..errors import UsageError
 from . import folders
 from .augment import eval_transform
+from .images import as_picture
 from .split import ArrayImages, Split
 
 ALEXNET_ERRORS = {
@@ -105,7 +106,7 @@ class _CorruptedImages:
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
         image, label = self.items[index]
-        pixels = self.transform(image.convert("RGB")).permute(1, 2, 0).numpy()
+        pixels = self.transform(as_picture(image).convert("RGB")).permute(1, 2, 0).numpy()
         height, width = pixels.shape[:2]
         top, left = (max(0, _SMALLEST_SIDE - side + 1) // 2 for side in (height, width))
         seed = index * len(SEVERITIES) + self.severity  # every model meets the same images
@@ -120,8 +121,8 @@ class _CorruptedImages:
 def corrupt_on_the_fly(split: Split, config: dict[str, Any], severities: Sequence[int]) -> Corrupted:
     """As in ImageNet-C, images are resized and cropped first."""
     _corrupt()  # fail now, not after the clean evaluation
-    if split.streamed:
-        raise UsageError("--corrupt cannot work on a streamed dataset")
+    if split.streamed or len(config["input_size"]) != 3:
+        raise UsageError("--corrupt needs images that can be indexed, and not rows, a loader or a streamed dataset")
     return (
         (name, severity, replace(split, items=_CorruptedImages(split.items, eval_transform(config), name, severity)))
         for name in ALEXNET_ERRORS

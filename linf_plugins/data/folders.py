@@ -2,16 +2,17 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from timm.utils import natural_key
 
 from ..errors import UsageError
+from .images import read_image
 from .split import Split
 
 _EXTENSIONS = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
@@ -27,28 +28,35 @@ class FileImages:
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
         path, label = self.files[index]
-        try:
-            with Image.open(path) as stored:
-                image = ImageOps.exif_transpose(stored)
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise UsageError(f"{path} cannot be read as an image: {error}") from error
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)), label
-        return image if image.mode in ("L", "RGB") else image.convert("RGBA").convert("RGB"), label
+        return read_image(path), label
 
 
 def _is_clutter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
+def _leads_up(folder: Path) -> bool:
+    """Whether this is a link to a folder that holds it, which would repeat images or bring in other classes'."""
+    return folder.is_symlink() and any(above.resolve().is_relative_to(folder.resolve()) for above in folder.parents)
+
+
 def subfolders(root: Path) -> list[Path]:
-    folders = (path for path in root.iterdir() if path.is_dir() and not _is_clutter(path.name))
+    folders = (path for path in root.iterdir() if path.is_dir() and not (_is_clutter(path.name) or _leads_up(path)))
     return sorted(folders, key=lambda path: (natural_key(path.name), path.name))
 
 
+def _raise(error: OSError) -> None:
+    raise error  # os.walk would pass over a folder that it may not read
+
+
 def _images_under(folder: Path) -> Iterator[str]:
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not _is_clutter(name)]
+    seen = set()
+    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = [name for name in folders if not (_is_clutter(name) or _leads_up(Path(parent, name)))]
         yield from (
             f"{parent}{os.sep}{name}" for name in files if name.lower().endswith(_EXTENSIONS) and not _is_clutter(name)
         )
@@ -89,6 +97,18 @@ def is_labelled(root: Path) -> bool:
     return (root / _ANNOTATIONS).is_file() or [folder.name for folder in subfolders(root)] not in ([], ["images"])
 
 
+def has_images(root: Path) -> bool:
+    return any(_images_under(root))
+
+
+def _class_folders(root: Path) -> dict[str, list[str]]:
+    found = {folder.name: list(_images_under(folder)) for folder in subfolders(root)}
+    classes = {name: images for name, images in found.items() if images}
+    if classes and (empty := [name for name in found if name not in classes]):
+        warnings.warn(f"{root / empty[0]} holds no image of a known type, so it is not a class", stacklevel=1)
+    return classes
+
+
 def read(root: Path) -> Split:
     """Classes are numbered in timm's order. Images deeper in a class's folder belong to that class."""
     if (
@@ -98,7 +118,7 @@ def read(root: Path) -> Split:
     ):
         classes = _annotated(root)
     else:
-        classes = {folder.name: images for folder in subfolders(root) if (images := list(_images_under(folder)))}
+        classes = _class_folders(root)
     if not classes:
         raise UsageError(f"{root} holds neither IDX files nor class folders with images in them")
-    return Split(FileImages(_in_order(list(classes.values()))), len(classes), list(classes))
+    return Split(FileImages(_in_order(list(classes.values()))), len(classes), list(classes), origin=str(root))

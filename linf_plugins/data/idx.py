@@ -66,4 +66,4 @@ def read(root: Path, files: dict[tuple[str, str], Path], split: str) -> Split:
         raise UsageError(
             f"{files[split, 'images']} has {len(pixels)} images, but {files[split, 'labels']} has {len(labels)} labels"
         )
-    return Split(ArrayImages(pixels, labels), int(labels.max()) + 1)
+    return Split(ArrayImages(pixels, labels), int(labels.max()) + 1, origin=str(files[split, "labels"]))

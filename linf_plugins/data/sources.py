@@ -1,5 +1,6 @@
 """From `--data-dir` and `--dataset` to splits."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from urllib.error import URLError
 import numpy as np
 from timm.data import create_dataset
 
-from ..errors import UsageError
+from ..errors import UsageError, refusals_of
 from . import folders, idx
 from .split import Split
 
@@ -17,7 +18,7 @@ SAMPLE = Path(__file__).parent / "sample"
 _TRAIN = ("train", "training")
 _VALIDATION = ("val", "validation", "valid", "eval", "evaluation")
 _TEST = ("test", "testing")
-_DEFAULT_HOLDOUT = 0.1
+DEFAULT_HOLDOUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,32 @@ class Source:
     download: bool = False
     holdout: float = 0.0
     """The share of the training images that is set aside for evaluation."""
+    val_data_dir: str | None = None
+    """The held-out images, if they are not under `data_dir`."""
 
     def for_training(
         self, train_split: str | None, val_split: str | None, batch_size: int, seed: int, samples: int | None = None
     ) -> tuple[Split, Split]:
         """The training images, and held-out images numbered alike. Validation images are preferred to test images."""
-        train = self._open(
-            _spellings(train_split, _TRAIN), is_training=True, batch_size=batch_size, seed=seed, num_samples=samples
-        )
-        if holdout := self.holdout or (_DEFAULT_HOLDOUT if not val_split and self.lacks_test_images() else 0):
-            return _divide(train, holdout)
-        held_out = self._open(_spellings(val_split, _VALIDATION + _TEST), whole=False)
-        return train, held_out.labelled_as(
-            train.names, "the training images"
-        ) if train.names and held_out.names else held_out
+        train = self.training_images(train_split, batch_size=batch_size, seed=seed, num_samples=samples)
+        if self.holdout:
+            return divide(train, self.holdout)
+        if self.val_data_dir:
+            return train, numbered_alike(Source(self.val_data_dir).held_out_images(val_split), train)
+        if not val_split and self.lacks_test_images():
+            self._mention_unlabelled(_VALIDATION + _TEST)
+            return divide(train, DEFAULT_HOLDOUT)
+        return train, numbered_alike(self.held_out_images(val_split, whole=False), train)
+
+    def training_images(self, split: str | None, **stream: Any) -> Split:
+        train = self._open(_spellings(split, _TRAIN), is_training=True, **stream)
+        for name in train.names or ():
+            if any("\ud800" <= character <= "\udfff" for character in name):
+                raise UsageError(f"the name of the class folder {name!a} in {train.origin} is not UTF-8; rename it")
+        return train
+
+    def held_out_images(self, split: str | None, whole: bool = True) -> Split:
+        return self._open(_spellings(split, _VALIDATION + _TEST), whole=whole and not split)
 
     def for_evaluation(self, split: str | None) -> Split:
         """Test images are preferred to validation images. A folder with neither is taken whole."""
@@ -67,6 +80,10 @@ class Source:
     def lacks_test_images(self) -> bool:
         return self._is_local and not idx.find(self._root) and not _find(self._root, _VALIDATION + _TEST)
 
+    def _mention_unlabelled(self, names: Sequence[str]) -> None:
+        if folder := _unlabelled(self._root, names):
+            warnings.warn(f"{folder} has images but no class folders, so it is passed over", stacklevel=1)
+
     def _open(self, names: Sequence[str], whole: bool = True, **stream: Any) -> Split:
         if not self._is_local:
             return self._from_timm(names, **stream)
@@ -76,8 +93,12 @@ class Source:
                 raise UsageError(f"the IDX files in {root} have the splits train and test, but no {names[0]!r}")
             return idx.read(root, files, "train" if names[0].lower() in _TRAIN else "test")
         if folder := _find(root, names):
+            if folder.name.lower() in _TEST:
+                self._mention_unlabelled(names[: [name.lower() for name in names].index(folder.name.lower())])
             return folders.read(folder)
-        if not whole or names[0] not in _TRAIN + _TEST or _find(root, _TRAIN + _VALIDATION + _TEST):
+        if unlabelled := _unlabelled(root, names):
+            raise UsageError(f"{unlabelled} has images but no class folders; sort them into one for each class")
+        if not whole or _find(root, _TRAIN + _VALIDATION + _TEST) or names[0] not in _TRAIN + _TEST + _VALIDATION:
             raise UsageError(f"{root} has no folder named {names[0]} with class folders in it")
         return folders.read(root)
 
@@ -87,22 +108,23 @@ class Source:
         errors = []
         for name in [name for name in names if name in ("train", "validation", "test")] or names[:1]:
             try:
-                items = create_dataset(
-                    str(self.dataset),
-                    self.data_dir,
-                    name,
-                    search_split=False,
-                    download=self.download,
-                    input_img_mode=None,  # type: ignore[arg-type]
-                    **stream,
-                )
+                with refusals_of(f"--dataset {self.dataset} cannot be opened", ImportError, KeyError, URLError):
+                    items = create_dataset(
+                        str(self.dataset),
+                        self.data_dir,
+                        name,
+                        search_split=False,
+                        download=self.download,
+                        input_img_mode=None,  # type: ignore[arg-type]
+                        **stream,
+                    )
                 break
-            except (AssertionError, ImportError, KeyError, RuntimeError, URLError, ValueError) as error:
+            except UsageError as error:
                 errors.append(str(error).replace("You can use download=True", "Pass --dataset-download"))
         else:
-            raise UsageError(f"--dataset {self.dataset} cannot be opened: {errors[0]}")
+            raise UsageError(errors[0])
         classes = getattr(items, "classes", None) or getattr(getattr(items, "reader", None), "class_to_idx", None)
-        return Split(items, len(classes) if classes else None)
+        return Split(items, len(classes) if classes else None, origin=f"{self.dataset}, {name}")
 
 
 def _spellings(given: str | None, default: tuple[str, ...]) -> tuple[str, ...]:
@@ -118,7 +140,26 @@ def _find(root: Path, names: Sequence[str]) -> Path | None:
     return next(filter(folders.is_labelled, found), None)
 
 
-def _divide(split: Split, share: float) -> tuple[Split, Split]:
+def _unlabelled(root: Path, names: Sequence[str]) -> Path | None:
+    """A split whose images are all in one folder, as ImageNet ships its validation set."""
+    if not _find(root, _TRAIN + _VALIDATION + _TEST):  # then `test` is the name of a class
+        return None
+    named = (folder for folder in folders.subfolders(root) if folder.name.lower() in map(str.lower, names))
+    return next((folder for folder in named if not folders.is_labelled(folder) and folders.has_images(folder)), None)
+
+
+def numbered_alike(held_out: Split, train: Split) -> Split:
+    return held_out.labelled_as(train.names, "the training images") if train.names and held_out.names else held_out
+
+
+def fixed_subset(split: Split, count: int) -> Split:
+    """The same images for every seed. A smaller subset lies within a larger one."""
+    if count > len(split):
+        raise UsageError(f"--train-subset is {count:,}, but there are only {len(split):,} training images")
+    return split.subset(np.sort(np.random.default_rng(1).permutation(len(split))[:count]))
+
+
+def divide(split: Split, share: float) -> tuple[Split, Split]:
     if len(split) < 3:
         raise UsageError(f"{len(split)} image(s) are too few to train on and hold some out")
     order = np.random.default_rng(0).permutation(len(split))  # the same for every seed, so that runs compare

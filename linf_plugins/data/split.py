@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from ..errors import UsageError
@@ -29,9 +30,22 @@ class ArrayImages:
 
 
 @dataclass(frozen=True)
+class TensorInputs:
+    inputs: Tensor
+    """float32, (N, ...)."""
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.inputs[index], int(self.labels[index])
+
+
+@dataclass(frozen=True)
 class Split:
     items: Any
-    """Pairs of a PIL image and a label: anything that can be indexed, or an `IterableDataset`."""
+    """Pairs of a PIL image, or a float tensor, and a label: anything that can be indexed, or an `IterableDataset`."""
     num_classes: int | None = None
     names: Sequence[str] | None = None
     """The classes' names, where folders give them."""
@@ -39,6 +53,12 @@ class Split:
     """The items that belong to the split, if not all do."""
     relabel: np.ndarray | None = None
     """What each label becomes."""
+    origin: str = "the data"
+    """Where the labels are from, for messages."""
+    shape: tuple[int, ...] | None = None
+    """That of one input, where the user gave arrays or tensors."""
+    fixed: bool = True
+    """Whether items are 8-bit images that never change, and so can be decoded once and kept."""
 
     @property
     def streamed(self) -> bool:
@@ -64,7 +84,7 @@ class Split:
             self, num_classes=len(names), names=names, relabel=np.array([numbers[name] for name in self.names or ()])
         )
 
-    def examples(self, count: int) -> Iterator[Image.Image]:
+    def examples(self, count: int) -> Iterator[Any]:
         """Up to `count` images, from all over the split."""
         if self.streamed:
             return (image for image, _ in islice(self.items, count))
@@ -76,10 +96,28 @@ def _is_grey(image: Image.Image) -> bool:
     return image.mode == "L" or not np.ptp(np.asarray(image.convert("RGB")), axis=-1).any()
 
 
-def describe_images(split: Split) -> tuple[int, int, int]:
-    """The input size that suits a small model: the images' own where they are small and alike, otherwise 32 × 32."""
+def _usual_shape(split: Split) -> tuple[int, tuple[int, int] | None]:
+    """The channels, and the height and width that most images have, if there is such a size."""
     grey, sizes = zip(*((_is_grey(image), image.size) for image in split.examples(256)), strict=True)
-    width, height = max(sorted(set(sizes)), key=sizes.count)
-    if max(width, height) > _LARGEST_NATIVE or 2 * sizes.count((width, height)) < len(sizes):
-        width = height = _USUAL_SIDE
-    return 1 if all(grey) else 3, height, width
+    width, height = usual = max(sorted(set(sizes)), key=sizes.count)
+    return 1 if all(grey) else 3, (height, width) if 2 * sizes.count(usual) >= len(sizes) else None
+
+
+def describe_images(split: Split) -> tuple[int, ...]:
+    """The input size that suits a small model: the images' own where they are small and alike, otherwise 32 × 32."""
+    if split.shape:
+        return split.shape
+    channels, sides = _usual_shape(split)
+    return (channels, *sides) if sides and max(sides) <= _LARGEST_NATIVE else (channels, _USUAL_SIDE, _USUAL_SIDE)
+
+
+def native_shape(split: Split, side: int | None = None) -> tuple[int, ...]:
+    """The input size for a model that states none: the images' own, or `side` pixels square."""
+    if split.shape:
+        return (split.shape[0], side, side) if side and len(split.shape) == 3 else split.shape
+    channels, sides = _usual_shape(split)
+    if side:
+        return channels, side, side
+    if not sides:
+        raise UsageError("the images differ in size, and the model does not say which it takes; give --img-size")
+    return channels, *sides

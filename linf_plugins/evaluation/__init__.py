@@ -1,10 +1,12 @@
 """Clean, attacked, certified and shifted-data accuracy."""
 
+from ..layers.sequential import has_relaxation
 from .accuracy import BrokenCertificate, Outcomes, Protocol, evaluate
-from .adversaries import ATTACKS, has_relaxation
+from .adversaries import ATTACKS
 from .cost import costs
+from .loading import load_subject
 from .measures import confidence_interval, measures_in
-from .subject import Subject, load_subject
+from .subject import Subject
 from .suite import Suite, progress_bar
 
 __all__ = [

@@ -1,6 +1,6 @@
 """Accuracy: clean, certified, and under attacks on the images that neither settles."""
 
-import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,14 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from ..attacks.state import frozen
 from ..certification import certify, is_certifiable
+from ..certification.provable import provable_layers
 from ..errors import UsageError
-from .adversaries import ATTACKS, has_relaxation
+from ..layers.borrowing import frozen
+from ..layers.domain import UNIT_RANGE, Domain
+from ..layers.logits import ClassLogits
+from ..layers.sequential import has_relaxation
+from ..options import check_radius
+from .adversaries import ATTACKS
+from .unit_cube import attacked
 
 
 class BrokenCertificate(Exception):
-    """An attack changed a prediction that was proved to hold."""
+    """An attack changed a prediction that was proved to hold. `evaluate(..., audit=True)` looks for that.
+
+    It takes a message. It means a bug in this package, or in a rule that was registered for a layer.
+
+    Example:
+        >>> try:
+        ...     results = linf_plugins.evaluate("linf_dist_tiny.e01_fmnist", attacks=["pgd"], audit=True, limit=20)
+        ... except linf_plugins.BrokenCertificate as error:
+        ...     print(error)
+    """
 
 
 @dataclass(frozen=True)
@@ -25,8 +40,10 @@ class Protocol:
     audit: bool = False
     """Attack the certified images too."""
     seed: int = 0
+    domain: Sequence[float] | None = UNIT_RANGE
 
     def __post_init__(self) -> None:
+        check_radius("eps", self.eps, self.domain)
         if self.attacks and self.eps is None:
             raise UsageError("attacks need a radius: give --eps, such as 0.1 or 8/255")
         if self.audit and not self.attacks:
@@ -35,8 +52,18 @@ class Protocol:
     def check(self, model: nn.Module) -> None:
         if self.audit and not is_certifiable(model):
             raise UsageError("--audit checks certificates, and this model has none")
-        if "relaxed" in self.attacks and not has_relaxation(model):
-            raise UsageError("the relaxed attack is for ℓ∞-dist nets, and this model is not one")
+        for name in self.attacks:
+            if not ATTACKS[name].suits(model):
+                raise UsageError(f"the {name} attack does not suit this model")
+
+
+def warn_if_unprovable(model: nn.Module) -> None:
+    """A model with distance layers was surely meant to be proved, so say why it will not be."""
+    if has_relaxation(model) and not is_certifiable(model):
+        try:
+            provable_layers(model.module if isinstance(model, ClassLogits) else model)
+        except UsageError as error:
+            warnings.warn(f"{error}. It is treated as an ordinary model", stacklevel=1)
 
 
 @dataclass
@@ -47,15 +74,14 @@ class Outcomes:
     """
 
     flags: dict[str, bytearray]
-    proof_seconds: float = 0.0
 
     def __len__(self) -> int:
         return len(self.flags["clean"])
 
-    def results(self, device: torch.device | str = "cpu") -> dict[str, Any]:
-        """Percentages, over all processes."""
+    def results(self, device: torch.device | str = "cpu", shared: bool = False) -> dict[str, Any]:
+        """Percentages. If the images were `shared` among processes, each must call this, and gets the totals."""
         totals = torch.tensor([len(self), *map(sum, self.flags.values())], device=device)
-        if distributed.is_initialized():
+        if shared:
             distributed.all_reduce(totals)
         images, *counts = totals.tolist()
         if not images:
@@ -87,11 +113,10 @@ class _Evaluation:
     def settle(self, images: Tensor, labels: Tensor) -> None:
         flags, first = self.outcomes.flags, len(self.outcomes)
         if "certified" in flags:
-            start = time.perf_counter()
-            proof = certify(self.model, images, labels, self.protocol.eps or 0.0)
+            proof = certify(self.model, images, labels, self.protocol.eps or 0.0, self.protocol.domain)
             correct, certified = (proof.prediction == labels).cpu(), proof.certified.cpu()
-            self.outcomes.proof_seconds += time.perf_counter() - start
         else:
+            Domain.of(self.protocol.domain, images)
             correct = _is_correct(self.model, images, labels).cpu()
             certified = torch.zeros_like(correct)
         for name in flags:
@@ -103,11 +128,12 @@ class _Evaluation:
     def attack_waiting(self) -> None:
         images, labels, numbers = map(torch.cat, zip(*self.waiting, strict=True))
         flags, eps = self.outcomes.flags, self.protocol.eps or 0.0
+        domain = Domain.of(self.protocol.domain, images)
+        gpus = list(range(torch.cuda.device_count())) if images.is_cuda else []  # manual_seed reaches them all
         for name in self.protocol.attacks:
-            with torch.random.fork_rng([images.device] if images.is_cuda else []), frozen(self.model):
+            with torch.random.fork_rng(gpus, device_type="cuda"), frozen(self.model), torch.enable_grad():
                 torch.manual_seed(self.protocol.seed + int(numbers[0]))
-                proposed = ATTACKS[name](self.model, images, labels, eps).detach()
-            allowed = proposed.where(proposed.isfinite(), images).clamp(images - eps, images + eps).clamp_(0, 1)
+                allowed = attacked(ATTACKS[name], self.model, images, labels, eps, domain)
             for number in numbers[~_is_correct(self.model, allowed, labels).cpu()].tolist():
                 if "certified" in flags and flags["certified"][number]:
                     raise BrokenCertificate(
@@ -130,9 +156,14 @@ def evaluate(
     `on_progress` is called after each batch, and told whether every image so far has its final verdict. Such
     outcomes can be passed back as `resume`, with the same batches, to go on from there.
     """
-    proves = protocol.eps is not None and is_certifiable(model)
     protocol.check(model)
-    measures = ["clean", *protocol.attacks, *["worst_case"] * bool(protocol.attacks), *["certified"] * proves]
+    measures = ["clean", *protocol.attacks]
+    if protocol.attacks:
+        measures.append("worst_case")
+    if not is_certifiable(model):
+        model = ClassLogits(model)
+    elif protocol.eps is not None:
+        measures.append("certified")
     evaluation = _Evaluation(model, protocol, resume or Outcomes({name: bytearray() for name in measures}))
     seen = 0
     for images, labels in batches:

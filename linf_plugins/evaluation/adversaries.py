@@ -1,61 +1,78 @@
 """The attacks of an evaluation. Each proposes images; the evaluation judges them."""
 
 import logging
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torchattacks
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from ..certification.chain import layers_of
-from ..certification.margins import worst_margin
-from ..layers import Distance
+from ..attacks import RelaxedPGD
+from ..errors import UsageError
+from ..layers.probing import count_classes
+from ..layers.sequential import has_relaxation
 
 PGD_STEPS = 20
-RELAXED_STEPS = 100
-_RELAXED_P = (16, 512)
+_RESULT_KEYS = "clean certified worst_case corrupted mce eps images model classes settings audited source none"
 
 
-def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+@dataclass(frozen=True)
+class Attack:
+    """The fields are the arguments of `register_attack`."""
+
+    run: Callable[[nn.Module, Tensor, Tensor, float], Tensor]
+    label: str
+    suits: Callable[[nn.Module], bool]
+    by_default: bool
+
+    def __call__(self, model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+        return self.run(model, images, labels, eps)
+
+
+ATTACKS: dict[str, Attack] = {}
+
+
+def register_attack(
+    name: str,
+    run: Callable[[nn.Module, Tensor, Tensor, float], Tensor],
+    *,
+    label: str | None = None,
+    suits: Callable[[nn.Module], bool] = lambda model: True,
+    by_default: bool = False,
+) -> None:
+    """Add an attack to `--attacks`, to the results and to the tables.
+
+    Args:
+        name: Its flag value and its key in the results, in lower case.
+        run: `(model, images, labels, eps) -> images`. It meets images in [0, 1] that are neither misclassified nor
+            certified. What it returns is clipped to the budget and judged on the model.
+        label: Its heading in a table; by default its name.
+        suits: `(model) -> bool`, for an attack that only some models can meet.
+        by_default: Whether `evaluate` runs it unasked. `compare` runs every attack that suits.
+
+    Example:
+        >>> import torchattacks
+        >>> register_attack("fgsm", lambda model, x, y, eps: torchattacks.FGSM(model, eps)(x, y), label="FGSM")
+        >>> results = linf_plugins.evaluate("linf_dist_tiny.e01_fmnist", attacks=["fgsm"], limit=20)
+        >>> results["certified"] <= results["fgsm"] <= results["clean"]
+        True
+    """
+    if name in ATTACKS or name in _RESULT_KEYS.split() or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        raise UsageError(
+            f"an attack needs a name of its own, in lower case and without spaces, and {name!r} is not one"
+        )
+    ATTACKS[name] = Attack(run, label or name, suits, by_default)
+
+
+def _pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
     return torchattacks.PGD(model, eps=eps, alpha=eps / 4, steps=PGD_STEPS)(images, labels)
 
 
-def has_relaxation(model: nn.Module) -> bool:
-    return any(isinstance(module, Distance) for module in model.modules())
-
-
-def _exact_with_smooth_gradient(layers: list[nn.Module], x: Tensor, p: float) -> Tensor:
-    """Relaxing the values too would shift every layer away from its running mean."""
-    for layer in layers:
-        if isinstance(layer, Distance):
-            smooth = layer(x, p)
-            x = layer(x.detach()).detach() + (smooth - smooth.detach())
-        else:
-            x = layer(x)
-    return x
-
-
-def relaxed(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """PGD on the margin of the exact network, with the gradient of an ℓp relaxation that tightens as the steps shrink.
-
-    At p = ∞ each neuron's gradient is one-hot, so plain PGD moves few pixels and flatters the network.
-    """
-    layers, (first, last) = layers_of(model), _RELAXED_P
-    lower, upper = (images - eps).clamp_min(0), (images + eps).clamp_max(1)
-    current, open_ = images.clone(), torch.arange(len(images), device=images.device)
-    for step in range(RELAXED_STEPS):
-        progress, x, target = step / RELAXED_STEPS, current[open_].requires_grad_(), labels[open_]
-        with torch.enable_grad():
-            logits = _exact_with_smooth_gradient(layers, x, round(first * (last / first) ** progress))
-            (gradient,) = torch.autograd.grad(worst_margin(logits.gather(1, target[:, None]) - logits, target).sum(), x)
-        holds = logits.argmax(1) == target
-        if not len(open_ := open_[holds]):
-            break
-        current[open_] = (x.detach() - eps * (1 - progress) / 2 * gradient.sign())[holds].clamp(
-            lower[open_], upper[open_]
-        )
-    return current
+def _relaxed(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+    return RelaxedPGD(model, eps)(images, labels)
 
 
 def skipped_by_autoattack(classes: int) -> list[str]:
@@ -63,10 +80,9 @@ def skipped_by_autoattack(classes: int) -> list[str]:
     return ["apgd-t"] if classes < 4 else []
 
 
-def autoattack(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+def _autoattack(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
     """The standard version, with no more target classes than the model has."""
-    with torch.no_grad():
-        classes = model(images[:1]).shape[1]
+    classes = count_classes(model, images)
     suite = AutoAttack(model, eps=eps, version="standard", device=images.device, seed=int(torch.randint(2**31, ())))
     suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = min(9, classes - 1)
     suite.attacks_to_run = [name for name in suite.attacks_to_run if name not in skipped_by_autoattack(classes)]
@@ -75,8 +91,6 @@ def autoattack(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> 
     return suite.run_standard_evaluation(images.float().contiguous(), labels.long(), batch_size=len(images))[0]
 
 
-ATTACKS: dict[str, Callable[[nn.Module, Tensor, Tensor, float], Tensor]] = {
-    "pgd": pgd,
-    "relaxed": relaxed,
-    "autoattack": autoattack,
-}
+register_attack("pgd", _pgd, label=f"PGD-{PGD_STEPS}", by_default=True)
+register_attack("relaxed", _relaxed, label="relaxed PGD", suits=has_relaxation, by_default=True)
+register_attack("autoattack", _autoattack, label="AutoAttack")

@@ -5,22 +5,15 @@ from typing import Any
 
 from .adversaries import ATTACKS
 
-_LABELS = {
-    "clean": "clean",
-    "pgd": "PGD-20",
-    "relaxed": "relaxed PGD",
-    "autoattack": "AutoAttack",
-    "worst_case": "worst case",
-    "certified": "certified",
-    "corrupted": "corrupted",
-    "mce": "mCE",
-}
 _Z = 1.959964
 
 
 def measures_in(results: dict[str, Any]) -> dict[str, str]:
     """The keys worth showing, in order, and their labels."""
-    labels = {key: label for key, label in _LABELS.items() if key in results}
+    attacks = {name: attack.label for name, attack in ATTACKS.items()}
+    known = {"clean": "clean", **attacks, "worst_case": "worst case", "certified": "certified"}
+    known |= {"corrupted": "corrupted", "mce": "mCE"}
+    labels = {key: label for key, label in known.items() if key in results}
     if len(labels.keys() & ATTACKS) < 2:
         labels.pop("worst_case", None)
     if results.get("corruption_source") == "stored":

@@ -1,35 +1,60 @@
 """The model under evaluation, and how a dataset's classes map to its logits."""
 
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_input_data_config
-from timm.utils import unwrap_model
-from torch import nn
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from torch import Tensor, nn
 
 from ..data import Split
 from ..errors import UsageError
 from ..layers import ClassSubset
-from ..models import TAG_RADII, ChainNet, with_normalization
-from ..runs import Run, create_model, has_fixed_size
+from ..layers.borrowing import device_of
+from ..layers.logits import ClassLogits
+from ..layers.probing import count_classes
+from ..models.normalized import bare_model
+from ..runs import Record, Run
 
 
 @dataclass(frozen=True)
 class Subject:
     name: str
     model: nn.Module
-    """In evaluation mode, and taking [0, 1]."""
+    """In evaluation mode, taking [0, 1], and returning a tensor of logits."""
     config: dict[str, Any]
     """timm's data config."""
     run: Run | None = None
+    record: Record = field(default_factory=Record)
+    """How the weights were made, as far as that is known."""
+    knows_its_images: bool = False
+    """Whether the record says what the model was trained and evaluated on."""
 
     @property
     def bare(self) -> Any:
-        return unwrap_model(self.model)
+        return bare_model(self.model.module if isinstance(self.model, ClassLogits) else self.model)
+
+    @property
+    def example(self) -> Tensor:
+        """A batch of one input."""
+        return torch.zeros(1, *self.config["input_size"], device=self.device)
+
+    @cached_property
+    def num_classes(self) -> int:
+        return count_classes(self.model, self.example)
+
+    @property
+    def label_names(self) -> Sequence[str]:
+        names = getattr(self.bare, "pretrained_cfg", {}).get("label_names") or ()
+        return list(names.values()) if isinstance(names, dict) else names
+
+    @property
+    def imagenet_subset(self) -> str | None:
+        return infer_imagenet_subset({"num_classes": self.num_classes})
 
     @property
     def label(self) -> str:
@@ -37,16 +62,16 @@ class Subject:
 
     @property
     def takes_small_images(self) -> bool:
-        return self.config["input_size"][1] * self.config["input_size"][2] <= 64 * 64
+        return math.prod(self.config["input_size"][1:]) <= 64 * 64
 
     @property
     def device(self) -> torch.device:
-        return next(self.model.parameters()).device
+        return device_of(self.model)
 
     @property
     def eps(self) -> float | None:
         """The radius that the weights were made for, where that is known."""
-        return self.run.args()["eps"] if self.run else TAG_RADII.get(self.bare.pretrained_cfg.get("tag"))
+        return self.record.eps
 
     @property
     def history(self) -> list[dict[str, float]]:
@@ -55,16 +80,13 @@ class Subject:
 
     def class_names(self, like: Sequence[str]) -> Sequence[str] | None:
         """What the model calls its classes: the folders that it was trained on, or ImageNet's WordNet ids."""
-        if (subset := infer_imagenet_subset(self.bare)) and all(re.fullmatch(r"n\d{8}", name) for name in like):
-            known = self.bare.pretrained_cfg.get("label_names") or ()
-            return known if set(like) <= set(known) else ImageNetInfo(subset).label_names()
-        if names := self.bare.pretrained_cfg.get("label_names"):
-            return list(names.values()) if isinstance(names, dict) else names
-        return (
-            [str(n) for n in range(self.bare.num_classes)]
-            if all(name.isdecimal() and int(name) < self.bare.num_classes and name == str(int(name)) for name in like)
-            else None
-        )
+        known = self.label_names
+        if self.imagenet_subset and all(re.fullmatch(r"n\d{8}", name) for name in like):
+            return known if set(like) <= set(known) else ImageNetInfo(self.imagenet_subset).label_names()
+        if known:
+            return known
+        numbers = [str(n) for n in range(self.num_classes)]
+        return numbers if set(like) <= set(numbers) else None
 
     def facing(self, split: Split, mask: bool = True) -> tuple[nn.Module, Split]:
         """The model and the split, with classes numbered alike.
@@ -75,9 +97,9 @@ class Subject:
             return self.model, split
         names = self.class_names(split.names)
         if names is None:
-            if len(split.names) != self.bare.num_classes:
+            if len(split.names) != self.num_classes:
                 raise UsageError(
-                    f"{self.name} has {self.bare.num_classes} unnamed classes, "
+                    f"{self.name} has {self.num_classes} unnamed classes, "
                     f"so the {len(split.names)} class folders cannot be matched to them"
                 )
             return self.model, split
@@ -87,24 +109,3 @@ class Subject:
             return self.model, split
         masked = nn.Sequential(self.model, ClassSubset(present)).to(self.device).eval()
         return masked, replace(split, relabel=None, num_classes=len(present))
-
-
-def load_subject(
-    name: str, device: torch.device, checkpoint: str | None = None, data: dict[str, Any] | None = None, **kwargs: Any
-) -> Subject:
-    """A run folder, or a timm name with its pretrained weights or those of `checkpoint`."""
-    run = Run(Path(name.removeprefix("local-dir:")).expanduser())
-    if run.started and not run.finished:
-        raise UsageError(f"{run.folder} is an unfinished run; finish it with linf train --resume {run.folder}")
-    is_folder = run.folder.is_dir() and (run.finished or (run.folder / "config.json").is_file())
-    source = run.model_name if is_folder else name
-    if (size := (data or {}).get("img_size")) and has_fixed_size(source, **kwargs):
-        kwargs["img_size"] = size
-    model = create_model(source, pretrained=not checkpoint, checkpoint_path=checkpoint, **kwargs)
-    if not checkpoint and model.num_classes != model.pretrained_cfg["num_classes"]:
-        raise UsageError(
-            f"the weights of {name} have {model.pretrained_cfg['num_classes']} classes, not {model.num_classes}"
-        )
-    config = resolve_input_data_config(model, data)
-    takes_pixels = model if isinstance(model, ChainNet) else with_normalization(model, config["mean"], config["std"])
-    return Subject(name, takes_pixels.to(device).eval(), config, run if run.started else None)

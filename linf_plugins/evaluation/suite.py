@@ -1,19 +1,23 @@
 """A whole evaluation of one model on one dataset, with progress, and results ready for `results.json`."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from timm.data import infer_imagenet_subset
 from torch import nn
 
 from ..data import Source, Split, corruptions, eval_batches
+from ..data.in_python import LoadedBatches
+from ..data.transfer import Batch
 from ..errors import UsageError
+from ..layers.probing import count_classes
+from ..runs.record import is_stand_in
 from .accuracy import Outcomes, Protocol, evaluate
 from .adversaries import skipped_by_autoattack
+from .cost import proof_seconds
 from .journal import Journal
 from .shift import corruption_results
 from .subject import Subject
@@ -44,32 +48,48 @@ class Suite:
     workers: int = 0
     corrupt: bool = False
     severities: tuple[int, ...] = corruptions.SEVERITIES
+    given: Split | None = None
+    """Data that was given in Python, in place of `data_dir` and `dataset`."""
+    masks_logits: bool = True
+    """Whether, where the given data has only some of the model's classes, only their logits count."""
     _journals: list[Journal] = field(default_factory=list, init=False)
+    _first: list[Batch] = field(default_factory=list, init=False)
 
     def images_for(self, subject: Subject) -> tuple[nn.Module, Split]:
         """With no data named, a run meets the images that it was evaluated on.
 
         It never meets its training images unasked.
         """
-        args = subject.run.args() if subject.run else {}
+        if self.given is not None:
+            return subject.facing(self.given, self.masks_logits)
         named = bool(self.data_dir or self.dataset)
-        folder = self.data_dir and str(Path(self.data_dir).expanduser().resolve())
-        if subject.run and subject.run.imported:  # it has no training images, and no claim to the packaged sample
-            if not (named or args["data_dir"] or args["dataset"]):
-                raise UsageError(f"give --data-dir or --dataset: {subject.name} was imported without any")
-            data_dir, dataset = (self.data_dir, self.dataset) if named else (args["data_dir"], args["dataset"])
-            return subject.facing(Source(data_dir, dataset, self.dataset_download).for_evaluation(self.split))
-        if args and (not named or (self.dataset, folder) == (args["dataset"], args["data_dir"])):
-            own = Source(args["data_dir"], args["dataset"], self.dataset_download, args["holdout"])
-            if self.split or (named and not own.lacks_test_images()):
-                return subject.facing(own.for_evaluation(self.split), mask=False)
-            held_out = own.for_training(args["train_split"], args["val_split"], args["batch_size"], args["seed"])[1]
-            return subject.facing(held_out, mask=False)
+        if subject.knows_its_images and (own := self._own_images(subject, named)):
+            return own
         if not named and tuple(subject.config["input_size"]) != (1, 28, 28):
             raise UsageError(
                 f"give --data-dir or --dataset: {subject.name} is not a model for the packaged Fashion-MNIST sample"
             )
         return subject.facing(Source(self.data_dir, self.dataset, self.dataset_download).for_evaluation(self.split))
+
+    def _own_images(self, subject: Subject, named: bool) -> tuple[nn.Module, Split] | None:
+        """None where other data was named."""
+        record = subject.record
+        folder = self.data_dir and str(Path(self.data_dir).expanduser().resolve())
+        if named and (self.dataset, folder) != (record.dataset, record.data_dir):
+            return None
+        if is_stand_in(record.dataset) or is_stand_in(record.val_data_dir):
+            if named:
+                return None
+            raise UsageError(f"give --data-dir or --dataset: {subject.name} was evaluated on data given in Python")
+        own = Source(record.data_dir, record.dataset, self.dataset_download, record.holdout, record.val_data_dir)
+        if subject.run and subject.run.imported:  # it has no training images, and no claim to the packaged sample
+            if not (record.data_dir or record.dataset):
+                raise UsageError(f"give --data-dir or --dataset: {subject.name} was imported without any")
+            return subject.facing(own.for_evaluation(self.split))
+        if self.split or (named and not own.lacks_test_images()):
+            return subject.facing(own.for_evaluation(self.split), mask=False)
+        _, held_out = own.for_training(record.train_split, record.val_split, batch_size=1, seed=0)
+        return subject.facing(held_out, mask=False)
 
     def batches(self, subject: Subject, split: Split) -> Any:
         size = self.batch_size or (256 if subject.takes_small_images else 16)
@@ -78,7 +98,8 @@ class Suite:
     def measure(self, subject: Subject, model: nn.Module, split: Split, label: str = "") -> Outcomes:
         console, protocol = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), self.protocol
         slow = "autoattack" in protocol.attacks or protocol.audit
-        journal = Journal(model, self.batches(subject, split), protocol) if protocol.attacks else None
+        repeats = not isinstance(split.items, LoadedBatches)  # a loader may shuffle
+        journal = Journal(model, self.batches(subject, split), protocol) if protocol.attacks and repeats else None
         self._journals.extend(filter(None, [journal]))
         earlier = journal.read() if journal else None
         if earlier:
@@ -95,7 +116,14 @@ class Suite:
                     if slow and not console.is_terminal:
                         console.print(f"{subject.name}: {len(outcomes):,} of {total:,} images done")
 
-            return evaluate(model, self.batches(subject, split), protocol, earlier, on_progress)
+            return evaluate(model, self._noting_first(self.batches(subject, split)), protocol, earlier, on_progress)
+
+    def _noting_first(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        self._first.clear()
+        for batch in batches:
+            if not self._first:
+                self._first.append(batch)
+            yield batch
 
     def discard_journals(self) -> None:
         """Call this once the results are safe. Until then, running again costs no attacks."""
@@ -108,20 +136,26 @@ class Suite:
         # Corrupted images are cropped already, and are not attacked.
         subject, plain = (
             replace(subject, config={**subject.config, "crop_pct": 1.0}),
-            replace(self, protocol=Protocol()),
+            replace(self, protocol=Protocol(domain=self.protocol.domain)),
         )
 
         def measure(label: str, split: Split) -> dict[str, Any]:
             return plain.measure(subject, *((model, split) if model else subject.facing(split)), label).results()
 
-        return corruption_results(parts, measure, source, infer_imagenet_subset(subject.bare) == "imagenet-1k")
+        return corruption_results(parts, measure, source, subject.imagenet_subset == "imagenet-1k")
 
     def run(self, subject: Subject) -> tuple[dict[str, Any], Outcomes | None]:
         """The results, and each image's verdicts unless the data is a corrupted copy."""
         protocol = self.protocol
         settings = {**vars(self), **vars(protocol), "device": str(subject.device)}
         head = {"model": subject.name, "eps": protocol.eps}
-        tail = {"settings": {key: value for key, value in settings.items() if key not in ("protocol", "_journals")}}
+        tail = {
+            "settings": {
+                key: value
+                for key, value in settings.items()
+                if key not in ("protocol", "given", "masks_logits", "_journals", "_first")
+            }
+        }
         if places := corruptions.stored_corruptions(self.data_dir):
             if protocol.attacks or self.corrupt:
                 raise UsageError(f"{self.data_dir} holds corrupted images, which take neither --attacks nor --corrupt")
@@ -135,13 +169,12 @@ class Suite:
             }, None
         model, split = self.images_for(subject)
         parts = corruptions.corrupt_on_the_fly(split, subject.config, self.severities) if self.corrupt else None
+        classes = count_classes(model, subject.example)
         outcomes = self.measure(subject, model, split)
         results = {**head, **outcomes.results()}
-        with torch.no_grad():
-            classes = model(torch.zeros(1, *subject.config["input_size"], device=subject.device)).shape[1]
         results["classes"] = classes
         if "certified" in results:
-            results["proof_seconds_per_image"] = outcomes.proof_seconds / len(outcomes)
+            results["proof_seconds_per_image"] = proof_seconds(model, *self._first[0], protocol)
         if "autoattack" in protocol.attacks:
             results["autoattack_skipped"] = skipped_by_autoattack(classes)
         if protocol.audit:

@@ -1,11 +1,12 @@
-"""The layers that the models are chains of."""
+"""Layers to build certifiable networks from. `certify` also has rules for some of torch's own."""
 
 from .dense import Dense
-from .distance import Distance, DistanceConv, DistanceHead
+from .distance import Distance, DistanceConv, DistanceHead, SortedDistance, SortedDistanceHead
 from .dual_statistics import DualStatistics
-from .lipschitz import GroupSort, UnitDense
+from .group_sort import GroupSort, UnitDense
 from .mean_shift import MeanShift, Standardize, recompute_means
 from .pixels import ClassSubset, Normalize, check_pixels
+from .sequential import Sequential
 
 __all__ = [
     "ClassSubset",
@@ -17,6 +18,9 @@ __all__ = [
     "GroupSort",
     "MeanShift",
     "Normalize",
+    "Sequential",
+    "SortedDistance",
+    "SortedDistanceHead",
     "Standardize",
     "UnitDense",
     "check_pixels",

@@ -4,19 +4,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..values import number, parsed
+from .sizes import matrix_shape
+
 
 class Dense(nn.Module):
-    """A linear layer whose weights are scaled by 1/√fan_in so that it can share the distance layers' learning rate.
+    """The linear layer to use in place of `nn.Linear`, whose rounding a proof cannot know.
 
+    Its weights are scaled by 1/√in_features, so that it can share the distance layers' learning rate.
     Inference sums in float64 and rounds once. Neither autocast nor TF32 touches float64, so whatever the user has
     switched on, the result stays within the error that the proofs allow for.
+
+    Args:
+        in_features: The size of an input.
+        out_features: The size of an output.
+        init_std: The spread of the first weights, before they are scaled.
+
+    Example:
+        >>> Dense(64, 10)(torch.randn(5, 64)).shape
+        torch.Size([5, 10])
     """
 
     def __init__(self, in_features: int, out_features: int, init_std: float = 1.0) -> None:
         super().__init__()
-        self.in_features, self.out_features = in_features, out_features
-        self.weight = nn.Parameter(init_std * torch.randn(out_features, in_features))
-        self.bias = nn.Parameter(torch.zeros(out_features))
+        self.in_features, self.out_features = matrix_shape(in_features, out_features)
+        spread = parsed("init_std", init_std, number())
+        self.weight = nn.Parameter(spread * torch.randn(self.out_features, self.in_features))
+        self.bias = nn.Parameter(torch.zeros(self.out_features))
 
     def affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The matrix and the bias that the layer applies."""

@@ -1,34 +1,55 @@
-"""Layers of ℓ∞-dist neurons, and of SortNet's."""
+"""Layers of ℓ∞-dist neurons, ‖x − w‖∞ (Zhang, Cai, Lu, He and Wang, ICML 2021), and of SortNet's."""
 
 import math
+from typing import Any
 
 import torch
+from timm.layers import to_2tuple
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..errors import UsageError
 from ..ops import lp_distance, lse_distance, sorted_distance
+from ..values import number, parsed
+from .sizes import matrix_shape
 
 _SORTED_TERMS = 10
 _ROWS_FOR_EACH_MASK = 32
 
 
+def _keep_in(position: int, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return args[position] if len(args) > position else kwargs.get("keep", 1)
+
+
 class Distance(nn.Module):
-    """The distance from the input to each row of weights. It is 1-Lipschitz in ℓ∞ at p = ∞.
+    """The distance from the input to each row of weights. It is 1-Lipschitz in ℓ∞, and needs no activation.
 
-    Where there are outputs enough, row i starts with `diagonal` at input i. That term dominates the rest,
-    so the layer starts as a shifted identity and a deep stack passes gradients. `diagonal=0` turns that off.
+    `layer(x)` is exact. For training, `layer(x, p=8)` takes the ℓp distance, and `layer(x, temperature=2)` the
+    log-sum-exp one.
 
-    With `keep` below 1 it is a SortNet layer. Training keeps each input with that probability. Inference takes
-    what that gives on average: a weighted mean of the largest |x − w|.
+    Args:
+        in_features: The size of an input.
+        out_features: The number of neurons.
+        diagonal: Where there are outputs enough, row i starts with this value at input i. That term dominates the
+            rest, so the layer starts as a shifted identity and a deep stack passes gradients. 0 turns that off.
+        keep: Below 1, the result is a `SortedDistance`, as `Path()` is a `PosixPath`.
+
+    Example:
+        >>> Distance(30, 64)(torch.randn(5, 30)).shape
+        torch.Size([5, 64])
     """
+
+    relaxable = True
+    keep = 1.0
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_sorted = cls is Distance and _keep_in(3, args, kwargs) != 1
+        return super().__new__(SortedDistance if is_sorted else cls)
 
     def __init__(self, in_features: int, out_features: int, diagonal: float = -10.0, keep: float = 1.0) -> None:
         super().__init__()
-        if not 0 < keep <= 1:
-            raise UsageError(f"keep is the chance that an input is kept, above 0 and at most 1, but is {keep}")
-        self.in_features, self.out_features, self.diagonal, self.keep = in_features, out_features, diagonal, keep
-        self.weight = nn.Parameter(torch.empty(out_features, in_features))
+        self.in_features, self.out_features = matrix_shape(in_features, out_features)
+        self.diagonal = parsed("diagonal", diagonal, number(-math.inf))
+        self.weight = nn.Parameter(torch.empty(self.out_features, self.in_features))
         self.reset_parameters()
 
     @torch.no_grad()
@@ -42,22 +63,14 @@ class Distance(nn.Module):
     def _identity_inputs(self) -> Tensor:
         return torch.arange(self.in_features)
 
-    @property
-    def coefficients(self) -> list[float]:
-        """The weight of the largest term, of the second largest, and so on. They add up to 1."""
-        terms = 1 if self.keep == 1 else min(_SORTED_TERMS, self.in_features)
-        shares = [(1 - self.keep) ** rank for rank in range(terms)]
-        return [share / sum(shares) for share in shares]
-
-    def distances(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
+    def distances(
+        self,
+        x: Tensor,
+        p: float | Tensor = math.inf,
+        temperature: float | Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
         """A temperature selects the log-sum-exp relaxation, whatever `p` is."""
-        mask = None
-        if self.keep < 1 and self.training:
-            groups = (x.shape[0] + _ROWS_FOR_EACH_MASK - 1) // _ROWS_FOR_EACH_MASK
-            draws = torch.rand(groups, *x.shape[1:], device=x.device)
-            mask = (draws < self.keep).repeat_interleave(_ROWS_FOR_EACH_MASK, 0)[: x.shape[0]]
-        elif self.keep < 1 and temperature is None and p == math.inf:
-            return sorted_distance(x, self.weight, self.coefficients)
         if temperature is None:
             return lp_distance(x, self.weight, p, mask=mask)
         return lse_distance(x, self.weight, temperature, mask=mask)
@@ -66,38 +79,125 @@ class Distance(nn.Module):
         return self.distances(x, p, temperature)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}" + f", keep={self.keep}" * (self.keep < 1)
+        return f"{self.in_features}, {self.out_features}"
+
+
+class SortedDistance(Distance):
+    """SortNet's layer (Zhang, Jiang, He and Wang, NeurIPS 2022). It has the weights of a `Distance`.
+
+    Training keeps each input with probability `keep`. Inference takes what that gives on average: a weighted mean of
+    the ten largest |x − w|.
+
+    Args:
+        in_features: The size of an input.
+        out_features: The number of neurons.
+        diagonal: As for `Distance`.
+        keep: The paper's q, above 0 and at most 1.
+
+    Example:
+        >>> SortedDistance(30, 64, keep=0.85).eval()(torch.randn(5, 30)).shape
+        torch.Size([5, 64])
+    """
+
+    def __init__(self, in_features: int, out_features: int, diagonal: float = -10.0, keep: float = 0.85) -> None:
+        Distance.__init__(self, in_features, out_features, diagonal)
+        self.keep = parsed("keep", keep, number(1e-6, 1, ", the chance that an input is kept"))
+
+    @property
+    def coefficients(self) -> list[float]:
+        """The weight of the largest term, of the second largest, and so on. They add up to 1."""
+        shares = [(1 - self.keep) ** rank for rank in range(min(_SORTED_TERMS, self.in_features))]
+        return [share / sum(shares) for share in shares]
+
+    def distances(
+        self,
+        x: Tensor,
+        p: float | Tensor = math.inf,
+        temperature: float | Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        if self.training:
+            groups = (x.shape[0] + _ROWS_FOR_EACH_MASK - 1) // _ROWS_FOR_EACH_MASK
+            draws = torch.rand(groups, *x.shape[1:], device=x.device)
+            mask = (draws < self.keep).repeat_interleave(_ROWS_FOR_EACH_MASK, 0)[: x.shape[0]]
+        elif temperature is None and p == math.inf:
+            return sorted_distance(x, self.weight, self.coefficients)
+        return super().distances(x, p, temperature, mask)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, keep={self.keep}"
 
 
 class DistanceHead(Distance):
-    """Logits: the nearest class wins."""
+    """A last layer, whose logits are −(distance + bias): the nearest class wins.
+
+    Args:
+        in_features: The size of an input.
+        out_features: The number of classes.
+        keep: Below 1, the result is a `SortedDistanceHead`.
+
+    Example:
+        >>> DistanceHead(64, 10)(torch.randn(5, 64)).shape
+        torch.Size([5, 10])
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_sorted = cls is DistanceHead and _keep_in(2, args, kwargs) != 1
+        return super().__new__(SortedDistanceHead if is_sorted else cls)
 
     def __init__(self, in_features: int, out_features: int, keep: float = 1.0) -> None:
         super().__init__(in_features, out_features, diagonal=0, keep=keep)
-        self.bias = nn.Parameter(torch.zeros(out_features))
+        self.bias = nn.Parameter(torch.zeros(self.out_features))
 
     def forward(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
         """Always ℓp: the layer is tiny, and trains worse under log-sum-exp."""
         return -(self.distances(x, p) + self.bias)
 
 
+class SortedDistanceHead(DistanceHead, SortedDistance):
+    """SortNet's last layer: a `DistanceHead` over the distances of a `SortedDistance`.
+
+    Args:
+        in_features: The size of an input.
+        out_features: The number of classes.
+        keep: As for `SortedDistance`.
+
+    Example:
+        >>> SortedDistanceHead(64, 10).eval()(torch.randn(5, 64)).shape
+        torch.Size([5, 10])
+    """
+
+    def __init__(self, in_features: int, out_features: int, keep: float = 0.85) -> None:
+        super().__init__(in_features, out_features, keep)
+
+
 class DistanceConv(Distance):
     """The distance from each zero-padded patch to each filter. A row of weights is a flattened (C, H, W) filter.
 
-    The identity initialisation goes to the centre of the patch.
+    Args:
+        in_channels: The channels of an input.
+        out_channels: The number of filters.
+        kernel_size: A patch's side, or its height and width.
+        stride: The step between patches.
+        padding: Zeros on each side.
+        diagonal: As for `Distance`. The identity goes to the centre of the patch.
+
+    Example:
+        >>> DistanceConv(3, 16, 3, padding=1)(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 16, 8, 8])
     """
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: tuple[int, int],
+        kernel_size: int | tuple[int, int],
         stride: int = 1,
         padding: int = 0,
         diagonal: float = -10.0,
     ) -> None:
-        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
-        super().__init__(in_channels * math.prod(kernel_size), out_channels, diagonal)
+        self.kernel_size, self.stride, self.padding = to_2tuple(kernel_size), stride, padding
+        super().__init__(in_channels * math.prod(self.kernel_size), out_channels, diagonal)
 
     def _identity_inputs(self) -> Tensor:
         height, width = self.kernel_size

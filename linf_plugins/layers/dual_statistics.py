@@ -12,6 +12,16 @@ class DualStatistics:
     """A copy of every running statistic in a model.
 
     timm's SplitBatchNorm cannot serve: it splits each batch by position.
+
+    Args:
+        model: A network with BatchNorm or the like.
+
+    Example:
+        >>> norm = torch.nn.BatchNorm1d(3)
+        >>> with DualStatistics(norm).in_use():
+        ...     _ = norm(torch.rand(4, 3))
+        >>> int(norm.num_batches_tracked)
+        0
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -31,6 +41,7 @@ class DualStatistics:
         own = {key: getattr(module, name) for key, (module, name) in self.owners.items()}
         try:
             for key, (module, name) in self.owners.items():
+                self.tensors[key] = self.tensors[key].to(own[key])  # the model may have moved
                 setattr(module, name, self.tensors[key] if keep_updates else self.tensors[key].clone())
             yield
         finally:

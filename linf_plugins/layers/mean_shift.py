@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from ..values import parsed, share
+
 
 class _MeanOverProcesses(torch.autograd.Function):
     @staticmethod
@@ -23,13 +25,21 @@ class MeanShift(nn.Module):
     """Centre each channel of a (B, C, ...) tensor. Scaling would break the Lipschitz bound.
 
     With `synchronized` set, the batch is that of all processes, which must hold equally many rows.
+
+    Args:
+        features: The number of channels.
+        momentum: How fast the running mean, which inference uses, follows the batches' means.
+
+    Example:
+        >>> MeanShift(1)(torch.tensor([[1.0], [3.0]])).flatten()
+        tensor([-1.,  1.])
     """
 
     running_mean: Tensor  # timm's distribute_bn finds buffers by this name
 
     def __init__(self, features: int, momentum: float = 0.1) -> None:
         super().__init__()
-        self.momentum, self.synchronized = momentum, False
+        self.momentum, self.synchronized = parsed("momentum", momentum, share), False
         self.register_buffer("running_mean", torch.zeros(features))
 
     def _mean(self, x: Tensor, running: Tensor) -> Tensor:
@@ -50,6 +60,14 @@ class Standardize(MeanShift):
     """BatchNorm without its learned terms, for the ablation. A net that has it is not 1-Lipschitz.
 
     torch's own fuses the two steps as each back end sees fit, so the rounding would have no exact bound.
+
+    Args:
+        features: The number of channels.
+        momentum: As for `MeanShift`.
+
+    Example:
+        >>> Standardize(3)(torch.randn(5, 3)).shape
+        torch.Size([5, 3])
     """
 
     running_var: Tensor
@@ -68,14 +86,26 @@ def recompute_means(model: nn.Module, batches: Iterable[Tensor]) -> None:
     """Set running means to the exact network's average over `batches`, and leave the model in evaluation mode.
 
     Means gathered during training belong to the relaxation, whose distances are larger.
+
+    Args:
+        model: A network with `MeanShift` layers.
+        batches: Batches of inputs, on the model's device.
+
+    Example:
+        >>> net = Sequential(Distance(4, 8), MeanShift(8), DistanceHead(8, 2))
+        >>> recompute_means(net, torch.rand(64, 4).split(16))
     """
-    shifts = {layer: layer.momentum for layer in model.modules() if isinstance(layer, MeanShift)}
+    momenta = {layer: layer.momentum for layer in model.modules() if isinstance(layer, MeanShift)}
     model.eval()
-    if not shifts:
+    if not momenta:
         return
-    for count, images in enumerate(batches, 1):
-        for layer in shifts:
-            layer.train().momentum = 1 / count
-        model(images)
-    for layer, momentum in shifts.items():
-        layer.eval().momentum = momentum
+    seen = 0
+    try:
+        for images in batches:
+            seen += len(images)
+            for layer in momenta:
+                layer.train().momentum = len(images) / seen  # a running average, in which a short batch counts less
+            model(images)
+    finally:
+        for layer, momentum in momenta.items():
+            layer.eval().momentum = momentum

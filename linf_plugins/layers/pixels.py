@@ -1,15 +1,25 @@
 """What goes in front of a network and behind it: the pixel range, normalisation, and a choice of classes."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import UsageError
+from ..values import Several, number, parsed
 
 
 def check_pixels(images: Tensor, tolerance: float = 0.0) -> None:
-    """Raise unless `images` is a floating-point batch in [0, 1]."""
+    """Raise unless `images` is a floating-point batch in [0, 1].
+
+    Args:
+        images: A batch, of shape (B, C, H, W).
+        tolerance: How far a pixel may lie outside.
+
+    Example:
+        >>> check_pixels(torch.rand(2, 3, 8, 8))
+    """
     if not images.is_floating_point():
         raise UsageError(f"images must be floating-point and lie in [0, 1], but are {images.dtype}; divide by 255")
     if images.ndim != 4:
@@ -25,32 +35,54 @@ def check_pixels(images: Tensor, tolerance: float = 0.0) -> None:
 
 
 def _per_channel(name: str, values: float | Sequence[float], channels: int) -> Tensor:
-    tensor = torch.tensor(values, dtype=torch.float64, device="cpu").reshape(-1, 1, 1)
-    if len(tensor) not in (1, channels) or not tensor.isfinite().all():
+    numbers = parsed(name, values, Several(number(-math.inf)))
+    if len(numbers) not in (1, channels):
         raise UsageError(f"{name} must be one finite number, or one for each of {channels} channel(s), but is {values}")
-    return tensor.expand(channels, 1, 1)
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu").expand(channels)
 
 
 class Normalize(nn.Module):
-    """(x − mean) / std, as a product: back ends agree on a product to the last bit, but not on a quotient."""
+    """(x − mean) / std, as a product: back ends agree on a product to the last bit, but not on a quotient.
+
+    Args:
+        mean: One number, or one for each channel.
+        std: The same.
+        channels: The channels of an image, or the features of a row.
+        rows: Whether inputs are (batch, features) rows, and not images.
+
+    Example:
+        >>> Normalize(mean=[1, 10], std=[2, 5], channels=2, rows=True)(torch.tensor([[3.0, 0.0]]))
+        tensor([[ 1., -2.]])
+    """
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, mean: float | Sequence[float], std: float | Sequence[float], channels: int) -> None:
+    def __init__(
+        self, mean: float | Sequence[float], std: float | Sequence[float], channels: int, rows: bool = False
+    ) -> None:
         super().__init__()
         spread = _per_channel("std", std, channels)
         if not (spread > 0).all():
             raise UsageError(f"std must be positive, but is {std}")
-        self.register_buffer("mean", torch.empty(channels, 1, 1).copy_(_per_channel("mean", mean, channels)))
-        self.register_buffer("scale", torch.empty(channels, 1, 1).copy_(1 / spread))
+        shape = (channels,) if rows else (channels, 1, 1)
+        self.register_buffer("mean", torch.empty(shape).copy_(_per_channel("mean", mean, channels).reshape(shape)))
+        self.register_buffer("scale", torch.empty(shape).copy_(1 / spread.reshape(shape)))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) * self.scale
 
 
 class ClassSubset(nn.Module):
-    """Keep the logits of some classes, in the given order."""
+    """Keep the logits of some classes, in the given order.
+
+    Args:
+        classes: Their indices.
+
+    Example:
+        >>> ClassSubset([2, 0])(torch.tensor([[10.0, 11.0, 12.0]]))
+        tensor([[12., 10.]])
+    """
 
     classes: Tensor
 

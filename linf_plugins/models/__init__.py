@@ -2,7 +2,7 @@
 
 from . import sortnet
 from .baselines import GroupSortNet, ReluNet
-from .chain import ChainNet
+from .chain_net import ChainNet
 from .conv import DistanceConvNet
 from .discrete_vit import VQEncoder
 from .linf_dist import TAG_RADII, DistanceNet, HybridNet

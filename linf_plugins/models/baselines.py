@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from timm.models import generate_default_cfgs, register_model
+from timm.models import generate_default_cfgs
 from torch import nn
 
 from ..errors import UsageError
-from ..layers import Dense, GroupSort, UnitDense
-from .chain import ChainNet, build, config
+from ..layers import Dense, GroupSort, Sequential, UnitDense
+from .chain_net import ChainNet
+from .family import default_cfg, register_family
 
 
 class ReluNet(ChainNet):
@@ -15,33 +16,38 @@ class ReluNet(ChainNet):
         self.init_std = init_std
         super().__init__(**kwargs)
 
-    def new_block(self, inputs: int, outputs: int, first: bool) -> nn.Sequential:
-        return nn.Sequential(Dense(inputs, outputs, self.init_std), nn.ReLU())
+    def new_block(self, inputs: int, outputs: int, first: bool) -> Sequential:
+        return Sequential(Dense(inputs, outputs, self.init_std), nn.ReLU())
 
     def new_head(self, classes: int) -> nn.Module:
         return Dense(self.num_features, classes)
 
 
 class GroupSortNet(ChainNet):
-    def new_block(self, inputs: int, outputs: int, first: bool) -> nn.Sequential:
+    def new_block(self, inputs: int, outputs: int, first: bool) -> Sequential:
         if outputs % 2:
             raise UsageError(f"GroupSort sorts pairs, so the width must be even, not {outputs}")
-        return nn.Sequential(UnitDense(inputs, outputs), GroupSort())
+        return Sequential(UnitDense(inputs, outputs), GroupSort())
 
     def new_head(self, classes: int) -> nn.Module:
         return UnitDense(self.num_features, classes)
 
 
+RELU = register_family(
+    ReluNet, {"model-kwargs": {"init_std": 0.1}, "train-eps-factor": 1.1, "eps-warmup": 0.4, "kappa": 0.7, "lr": 0.05}
+)
+GROUP_SORT = register_family(GroupSortNet, {"train-eps-factor": 1.4, "lr": 0.1})
+
 default_cfgs = generate_default_cfgs(
-    {"relu_mlp_tiny.untrained": config((1, 28, 28)), "groupsort_mlp_tiny.untrained": config((1, 28, 28))}
+    {"relu_mlp_tiny.untrained": default_cfg((1, 28, 28)), "groupsort_mlp_tiny.untrained": default_cfg((1, 28, 28))}
 )
 
 
-@register_model
+@RELU.model
 def relu_mlp_tiny(pretrained: bool = False, **kwargs: Any) -> ReluNet:
-    return build(ReluNet, "relu_mlp_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})
+    return RELU.build("relu_mlp_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})
 
 
-@register_model
+@GROUP_SORT.model
 def groupsort_mlp_tiny(pretrained: bool = False, **kwargs: Any) -> GroupSortNet:
-    return build(GroupSortNet, "groupsort_mlp_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})
+    return GROUP_SORT.build("groupsort_mlp_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})

@@ -15,7 +15,20 @@ from ..errors import UsageError
 
 
 class VQEncoder(nn.Module):
-    """From normalised images to the nearest of `codes` unit vectors, one for each patch."""
+    """From normalised images to the nearest of `codes` unit vectors, one for each patch.
+
+    A Discrete ViT holds one, frozen. `recipes/train_vq_encoder.py` trains it.
+
+    Args:
+        in_chans: An image's channels.
+        patch_size: A patch's side, a power of 2.
+        codes: The size of the codebook.
+        code_dim: The length of a code's vector.
+
+    Example:
+        >>> linf_plugins.VQEncoder(patch_size=4, codes=16, code_dim=8)(torch.randn(2, 3, 8, 8)).shape
+        torch.Size([2, 2, 2])
+    """
 
     def __init__(self, in_chans: int = 3, patch_size: int = 16, codes: int = 1024, code_dim: int = 256) -> None:
         super().__init__()

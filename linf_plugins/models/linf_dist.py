@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from timm.models import generate_default_cfgs, register_model
-from torch import Tensor, nn
+from timm.models import generate_default_cfgs
+from torch import nn
 
 from ..errors import UsageError
-from ..layers import Dense, Distance, DistanceHead, MeanShift, Standardize
-from .chain import ChainNet, build, config
+from ..layers import Dense, Distance, DistanceHead, MeanShift, Sequential, Standardize
+from ..layers.sizes import size
+from .chain_net import ChainNet
+from .family import default_cfg, register_family
 
 _CENTRINGS = {"mean-shift": MeanShift, "batch-norm": Standardize, "none": nn.Identity}
 
@@ -29,7 +31,7 @@ class DistanceNet(ChainNet):
         bn_eps: float = 0.0,  # timm's train.py passes both
         **kwargs: Any,
     ) -> None:
-        if centring not in _CENTRINGS:
+        if str(centring) not in _CENTRINGS:
             raise UsageError(f"centring must be one of {', '.join(_CENTRINGS)}, but is {centring!r}")
         self.diagonal, self.keep, self.centring, self.momentum = diagonal, keep, centring, bn_momentum
         super().__init__(**kwargs)
@@ -37,9 +39,9 @@ class DistanceNet(ChainNet):
     def new_centring(self, channels: int) -> nn.Module:
         return _CENTRINGS[self.centring](channels, self.momentum)
 
-    def new_block(self, inputs: int, outputs: int, first: bool) -> nn.Sequential:
+    def new_block(self, inputs: int, outputs: int, first: bool) -> Sequential:
         layer = Distance(inputs, outputs, self.diagonal, 1.0 if first else self.keep)
-        return nn.Sequential(layer, self.new_centring(outputs))
+        return Sequential(layer, self.new_centring(outputs))
 
     def new_head(self, classes: int) -> nn.Module:
         return DistanceHead(self.num_features, classes, self.keep if self.blocks else 1.0)
@@ -47,11 +49,6 @@ class DistanceNet(ChainNet):
     def no_weight_decay(self) -> set[str]:
         """ℓ2 decay harms distance weights. `linf train` gives them ℓp decay instead."""
         return {f"{name}.weight" for name, layer in self.named_modules() if isinstance(layer, Distance)}
-
-    def forward_head(self, x: Tensor, pre_logits: bool = False, **relaxation: Any) -> Tensor:
-        if isinstance(self.head, DistanceHead) and not pre_logits:
-            return self.head(x, **relaxation)
-        return super().forward_head(x, pre_logits)
 
 
 class HybridNet(DistanceNet):
@@ -61,13 +58,48 @@ class HybridNet(DistanceNet):
 
     def __init__(self, *, head_width: int = 512, init_std: float = 1.0, num_classes: int = 10, **kwargs: Any) -> None:
         super().__init__(num_classes=0, **kwargs)
-        self.head_hidden_size = head_width
-        self.pre_logits = nn.Sequential(Dense(self.num_features, head_width, init_std), nn.Tanh())
+        self.head_hidden_size = head_width = size("head_width", head_width)
+        self.pre_logits = Sequential(Dense(self.num_features, head_width, init_std), nn.Tanh())
         self.reset_classifier(num_classes)
 
     def new_head(self, classes: int) -> nn.Module:
         return Dense(self.head_hidden_size, classes)
 
+
+# For short runs, tuned on held-out Fashion-MNIST images. They want a smoother start, a shallower identity, more decay
+# and a smaller margin than the papers' long runs.
+PLAIN = register_family(
+    DistanceNet,
+    {
+        "model-kwargs": {"diagonal": -3},
+        "train-eps-factor": 1.7,
+        "lr": 0.05,
+        "lr-hold": 0.5,
+        "opt-betas": [0.7, 0.93],
+        "weight-decay": 0.03,
+        "p-start": 4,
+        "p-end": 100,
+        "ce-start": 0.5,
+        "ce-end": 0.01,
+        "exact-fraction": 0.2,
+        # Under log-sum-exp, p is only the last layer's, which gains from a very smooth start.
+        "lse": {"temperature-start": 2, "temperature-end": 20, "p-start": 2, "exact-fraction": 0.25},
+    },
+)
+HYBRID = register_family(
+    HybridNet,
+    {
+        **PLAIN.defaults,
+        # Large first weights would give intervals that saturate the tanh, and a short run has no time to shrink them.
+        "model-kwargs": {"diagonal": -3, "init_std": 0.05},
+        "train-eps-factor": 1.1,
+        "eps-warmup": 0.4,
+        "lr": 0.1,
+        "lr-hold": 0,
+        "opt-betas": [0.9, 0.99],
+        "weight-decay": 0,
+    },
+)
 
 _WEIGHTS = Path(__file__).parent / "weights"
 TAG_RADII = {"e01_fmnist": 0.1, "e01_fmnist_cpu": 0.1}
@@ -75,53 +107,51 @@ TAG_RADII = {"e01_fmnist": 0.1, "e01_fmnist_cpu": 0.1}
 
 default_cfgs = generate_default_cfgs(
     {
-        "linf_dist_tiny.e01_fmnist": config(
+        "linf_dist_tiny.e01_fmnist": default_cfg(
             (1, 28, 28), file=str(_WEIGHTS / "linf_dist_tiny.e01_fmnist.safetensors"), license="mit"
         ),
-        "linf_dist_mini.e01_fmnist_cpu": config(
+        "linf_dist_mini.e01_fmnist_cpu": default_cfg(
             (1, 28, 28), file=str(_WEIGHTS / "linf_dist_mini.e01_fmnist_cpu.safetensors"), license="mit"
         ),
-        "linf_dist_small.untrained": config((3, 32, 32)),
-        "linf_dist_base.untrained": config((3, 32, 32)),
-        "linf_dist_hybrid_tiny.untrained": config((1, 28, 28)),
-        "linf_dist_hybrid_small.untrained": config((3, 32, 32)),
-        "linf_dist_hybrid_base.untrained": config((3, 32, 32)),
+        "linf_dist_small.untrained": default_cfg((3, 32, 32)),
+        "linf_dist_base.untrained": default_cfg((3, 32, 32)),
+        "linf_dist_hybrid_tiny.untrained": default_cfg((1, 28, 28)),
+        "linf_dist_hybrid_small.untrained": default_cfg((3, 32, 32)),
+        "linf_dist_hybrid_base.untrained": default_cfg((3, 32, 32)),
     }
 )
 
 
-@register_model
+@PLAIN.model
 def linf_dist_tiny(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
-    return build(DistanceNet, "linf_dist_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})
+    return PLAIN.build("linf_dist_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})
 
 
-@register_model
+@PLAIN.model
 def linf_dist_mini(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
-    return build(DistanceNet, "linf_dist_mini", pretrained, **{"depth": 4, "width": 1024, **kwargs})
+    return PLAIN.build("linf_dist_mini", pretrained, **{"depth": 4, "width": 1024, **kwargs})
 
 
-@register_model
+@PLAIN.model
 def linf_dist_small(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
-    return build(DistanceNet, "linf_dist_small", pretrained, **{"depth": 4, "width": 3072, **kwargs})
+    return PLAIN.build("linf_dist_small", pretrained, **{"depth": 4, "width": 3072, **kwargs})
 
 
-@register_model
+@PLAIN.model
 def linf_dist_base(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
-    return build(DistanceNet, "linf_dist_base", pretrained, **{"depth": 6, "width": 5120, **kwargs})
+    return PLAIN.build("linf_dist_base", pretrained, **{"depth": 6, "width": 5120, **kwargs})
 
 
-@register_model
+@HYBRID.model
 def linf_dist_hybrid_tiny(pretrained: bool = False, **kwargs: Any) -> HybridNet:
-    return build(
-        HybridNet, "linf_dist_hybrid_tiny", pretrained, **{"depth": 2, "width": 1024, "head_width": 256, **kwargs}
-    )
+    return HYBRID.build("linf_dist_hybrid_tiny", pretrained, **{"depth": 2, "width": 1024, "head_width": 256, **kwargs})
 
 
-@register_model
+@HYBRID.model
 def linf_dist_hybrid_small(pretrained: bool = False, **kwargs: Any) -> HybridNet:
-    return build(HybridNet, "linf_dist_hybrid_small", pretrained, **{"depth": 3, "width": 3072, **kwargs})
+    return HYBRID.build("linf_dist_hybrid_small", pretrained, **{"depth": 3, "width": 3072, **kwargs})
 
 
-@register_model
+@HYBRID.model
 def linf_dist_hybrid_base(pretrained: bool = False, **kwargs: Any) -> HybridNet:
-    return build(HybridNet, "linf_dist_hybrid_base", pretrained, **{"depth": 5, "width": 5120, **kwargs})
+    return HYBRID.build("linf_dist_hybrid_base", pretrained, **{"depth": 5, "width": 5120, **kwargs})

@@ -24,7 +24,7 @@ def _figures(samples: Sequence[analysis.Sample], eps: float | None) -> dict[str,
         figures["Certified accuracy against radius"] = analysis.radius_curves(certifiable, eps)
     if trained := [sample.subject for sample in samples if sample.subject.history]:
         figures["Training"] = analysis.training_curves(trained)
-    if ordinary := [sample for sample in samples if not is_certifiable(sample.model)]:
+    if ordinary := [sample for sample in samples if sample.has_images and not is_certifiable(sample.model)]:
         figures[f"A pyramid attack on {ordinary[0].label}"] = analysis.pyramid_levels(ordinary[0])
     return figures
 
@@ -42,7 +42,7 @@ def _page(title: str, table: Table, samples: Sequence[analysis.Sample], command:
 def run_page(run: Run, subject: Subject, sample: analysis.Sample | None) -> str:
     results = run.results()
     table = Table.of([{**results, **costs(subject), "model": subject.label}])
-    classes = dict(enumerate(subject.bare.pretrained_cfg.get("label_names") or ()))
+    classes = dict(enumerate(subject.label_names))
     settings = {
         f"--{name.replace('_', '-')}": value for name, value in results["settings"].items() if value is not None
     }

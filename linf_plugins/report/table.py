@@ -59,14 +59,14 @@ class Table:
             for row in self.rows
             if row.get("autoattack_skipped")
         ]
-        return " ".join(
-            notes + ["Published figures were not measured here."] * any(row.get("published") for row in self.rows)
-        )
+        if any(row.get("published") for row in self.rows):
+            notes.append("Published figures were not measured here.")
+        return " ".join(notes)
 
     def cells(self) -> list[list[str]]:
         return [
             [
-                row["model"] + " (published)" * bool(row.get("published")),
+                f"{row['model']} (published)" if row.get("published") else row["model"],
                 *(_percentage(row, key) for key in self.measures),
                 *("–" if row.get(key) is None else _COSTS[key][1](row[key]) for key in self.costs),
             ]

@@ -1,72 +1,33 @@
 """From settings to a model, a loader, a task and an optimiser."""
 
-from dataclasses import fields, replace
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
-import numpy as np
 import torch
-from timm.data import Mixup, resolve_input_data_config
+from timm.data import Mixup
 from timm.layers import convert_sync_batchnorm
-from timm.optim import create_optimizer_v2
+from timm.loss import create_classification_loss
+from torch import nn
 
-from ..attacks import Pyramid
-from ..data import Augmentation, Shard, Split, TrainLoader, describe_images
+from ..certification import is_certifiable
+from ..data import Augmentation, Shard, Source, Split, TrainLoader
+from ..data import config as data_configs
 from ..errors import UsageError
-from ..models import ChainNet, with_normalization
+from ..models.normalized import bare_model
 from ..runs import create_model, has_fixed_size
-from .adversarial import AdversarialTask, UniversalTask
-from .certified import CertifiedTask
-from .presets import family_defaults
-from .settings import AdversarialTraining, Settings
+from ..runs.record import is_stand_in
+from .defaults import family_behind
+from .methods import METHODS, Plan
+from .optimizers import create_optimizer
+from .settings import Settings
 from .stepper import Stepper
 from .task import Task
 
 
-def _statistics(split: Split, channels: int) -> tuple[list[float], list[float]]:
-    """A mean for each channel, and one std for all, so that the ℓ∞ ball keeps its shape."""
-    images = (image.convert("L" if channels == 1 else "RGB") for image in split.examples(1024))
-    moments = [
-        (pixels.mean((0, 1)), (pixels**2).mean((0, 1)))
-        for pixels in (np.atleast_3d(np.asarray(image)) / 255 for image in images)
-    ]
-    mean, square = np.mean(moments, 0)
-    return mean.round(4).tolist(), [max(0.01, round(float(np.sqrt(np.abs(square - mean**2).mean())), 4))]
-
-
-def fit_to_data(settings: Settings, train: Split, shard: Shard) -> Settings:
-    """Fill in what the flags leave to the data."""
-    kwargs = settings.model_kwargs or {}
-    classes = settings.num_classes or kwargs.get("num_classes") or train.num_classes
-    if not classes:
-        raise UsageError("the dataset does not say how many classes it has; give --num-classes")
-    if classes < max(2, train.num_classes or 0):
-        raise UsageError(
-            f"the data has {train.num_classes} class(es), and the model {classes}: it needs one for each, "
-            "and two at least"
-        )
-    if train.streamed and not len(train):
-        raise UsageError("the streamed dataset does not say how long it is; give --train-num-samples")
-    fitting = len(train) // (settings.grad_accum_steps * (1 if train.streamed else shard.world_size))
-    batch_size = min(settings.batch_size, fitting - fitting % 2)
-    if not batch_size:
-        raise UsageError(f"{len(train)} training image(s) are too few for one update")
-    settings = replace(settings, num_classes=classes, batch_size=batch_size)
-    if not family_defaults(settings.model) or settings.pretrained or settings.model.startswith("local-dir:"):
-        return settings
-    size = settings.input_size
-    if not size:
-        channels, *sides = describe_images(train)
-        side = settings.img_size or kwargs.get("img_size") or sides
-        size = [
-            settings.in_chans or kwargs.get("in_chans") or channels,
-            *(side if isinstance(side, list) else (side, side)),
-        ]
-    mean, std = (settings.mean, settings.std) if settings.mean and settings.std else _statistics(train, size[0])
-    return replace(settings, input_size=size, mean=settings.mean or mean, std=settings.std or std)
-
-
 def build_model(settings: Settings, load_weights: bool) -> Any:
-    certified, size = bool(family_defaults(settings.model)), settings.input_size
+    certified, size = bool(family_behind(settings.model)), settings.input_size
     kwargs: dict[str, Any] = {
         "pretrained": settings.pretrained and load_weights,
         "checkpoint_path": settings.initial_checkpoint if load_weights else None,
@@ -75,8 +36,9 @@ def build_model(settings: Settings, load_weights: bool) -> Any:
         "drop_rate": settings.drop,
         "drop_path_rate": settings.drop_path,
         "global_pool": settings.gp,
-        **({"mean": settings.mean, "std": settings.std} if certified else {}),
     }
+    if certified:
+        kwargs |= {"mean": settings.mean, "std": settings.std}
     sides = size[1:] if size else settings.img_size
     if sides and (certified or has_fixed_size(settings.model, **settings.model_kwargs or {})):
         kwargs["img_size"] = sides
@@ -84,28 +46,33 @@ def build_model(settings: Settings, load_weights: bool) -> Any:
     return create_model(settings.model, **kwargs | (settings.model_kwargs or {}))
 
 
-def data_config(model: Any, settings: Settings) -> dict[str, Any]:
-    given: dict[str, Any] = {
-        key: getattr(settings, key) for key in ("input_size", "img_size", "crop_pct", "interpolation")
-    }
-    if settings.input_size:
-        del given["img_size"]
-    if not isinstance(model, ChainNet):  # those keep their mean and std inside
-        given |= {"mean": settings.mean, "std": settings.std}
-        if settings.train_crop_mode == "pad":
-            given["crop_pct"] = settings.crop_pct or 1.0
-    return resolve_input_data_config(model, given)
+def set_head_bias(model: nn.Module, value: float) -> None:
+    head = model.get_classifier() if hasattr(model, "get_classifier") else None  # type: ignore[operator]
+    if getattr(head, "bias", None) is None:
+        raise UsageError("--head-init-bias needs a model whose get_classifier() gives a layer with a bias")
+    nn.init.constant_(head.bias, value)  # type: ignore[union-attr]
+
+
+def data_config(model: Any, settings: Settings, train: Split | None = None) -> dict[str, Any]:
+    given = {key: getattr(settings, key) for key in data_configs.KEYS}
+    if not is_stand_in(settings.model):
+        del given["in_chans"]  # the model was built with it
+    if settings.train_crop_mode == "pad" and not is_certifiable(model):
+        given["crop_pct"] = settings.crop_pct or 1.0
+    images: Callable[[], Split] = lambda: train or Source().for_evaluation(None)  # noqa: E731
+    return data_configs.data_config(model, given, images, train.shape if train else None)
 
 
 def build_loader(
     settings: Settings, split: Split, config: dict[str, Any], device: torch.device, shard: Shard
 ) -> TrainLoader:
     chosen = {entry.name: getattr(settings, entry.name) for entry in fields(Augmentation)}
-    augmentation = Augmentation("centre") if settings.no_aug else Augmentation(**chosen)
+    if settings.no_aug or len(config["input_size"]) != 3:
+        chosen = {"train_crop_mode": "none", "train_interpolation": settings.train_interpolation}
     return TrainLoader(
         split,
         config,
-        augmentation,
+        Augmentation(**chosen),
         settings.batch_size,
         seed=settings.seed,
         device=device,
@@ -128,64 +95,57 @@ def build_mixup(settings: Settings) -> Mixup | None:
     )
 
 
-def build_pyramid(settings: AdversarialTraining) -> Pyramid:
-    if settings.adversary == "pixel":
-        return Pyramid([1], [1], settings.pixel_eps, settings.attack_alpha, settings.attack_steps)
-    eps = settings.pyramid_eps[0] if len(settings.pyramid_eps) == 1 else settings.pyramid_eps
-    return Pyramid(
-        settings.pyramid_scales, settings.pyramid_multipliers, eps, settings.attack_alpha, settings.attack_steps
+def method_for(model: nn.Module, settings: Settings) -> str:
+    """`--method`, or else certified training for a model that can be proved, and `--adversary` for any other."""
+    adversary = None if settings.adversary == "none" else settings.adversary
+    if adversary and settings.method not in (None, adversary):
+        raise UsageError(f"--adversary {adversary} and --method {settings.method} are two methods; choose one")
+    method = settings.method or ("certified" if is_certifiable(model) else adversary or "standard")
+    if method == "certified" and adversary:
+        raise UsageError(f"--adversary is for ordinary timm models; {settings.model} is trained for certificates")
+    if method == "certified" and (settings.mixup or settings.cutmix or settings.smoothing):
+        raise UsageError("certified training needs one true class for each image: no --mixup, --cutmix or --smoothing")
+    return method
+
+
+def build_task(model: nn.Module, settings: Settings, config: dict[str, Any], steps: int) -> Task:
+    name = method_for(model, settings)
+    method, extra = METHODS[name], settings.method_kwargs or {}
+    criterion = create_classification_loss(
+        "bce" if settings.bce_loss else "ce",
+        smoothing=settings.smoothing,
+        soft_targets=bool(settings.mixup or settings.cutmix),
+        bce_sum=settings.bce_loss and settings.bce_sum,
     )
+    arguments = data_configs.taking_pixels(model, config), Plan(steps, criterion)
+    keywords = {flag: getattr(settings, flag) for flag in method.flags} | extra
+    try:
+        return method.create(*arguments, **keywords)
+    except TypeError as error:
+        if unknown := [key for key in extra if f"unexpected keyword argument {key!r}" in str(error)]:
+            raise UsageError(f"--method-kwargs: the {name} method takes no argument {unknown[0]}") from error
+        raise
 
 
-def build_task(model: Any, settings: Settings, config: dict[str, Any]) -> Task:
-    mixes = bool(settings.mixup or settings.cutmix)
-    if isinstance(model, ChainNet):
-        if settings.adversary != "none":
-            raise UsageError(f"--adversary is for ordinary timm models; {settings.model} is trained for certificates")
-        if mixes or settings.smoothing:
-            raise UsageError(
-                "certified training needs one true class for each image: no --mixup, --cutmix or --smoothing"
-            )
-        return CertifiedTask(model, settings, settings.eps or 0.0, settings.weight_decay)
-    module = with_normalization(model, config["mean"], config["std"])
-    criterion = {"smoothing": settings.smoothing, "soft_targets": mixes}
-    if settings.adversary == "none":
-        return Task(module, criterion_kwargs=criterion)
-    branch: dict[str, Any] = {
-        "weight": settings.adversarial_weight,
-        "matched": settings.matched_dropout,
-        "criterion_kwargs": criterion,
-    }
-    if settings.adversary == "universal-pyramid":
-        return UniversalTask(module, build_pyramid(settings), config["input_size"], **branch)
-    return AdversarialTask(module, build_pyramid(settings), **branch)
+def _distribute(task: Task, device: torch.device) -> None:
+    """Buffers are averaged at the end of an epoch, and not broadcast in every step."""
+    keywords = inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    keyword = "forward_sync_buffers" if "forward_sync_buffers" in keywords else "broadcast_buffers"  # before torch 2.13
+    task.prepare_distributed([device] if device.type == "cuda" else None, **{keyword: False})
 
 
 def build_stepper(
-    model: Any, settings: Settings, config: dict[str, Any], device: torch.device, shard: Shard
+    model: Any, settings: Settings, config: dict[str, Any], device: torch.device, shard: Shard, steps: int = 1
 ) -> Stepper:
     model.to(device, memory_format=torch.channels_last if settings.channels_last else torch.preserve_format)
     if settings.grad_checkpointing:
-        model.set_grad_checkpointing()
+        if not hasattr(bare_model(model), "set_grad_checkpointing"):
+            raise UsageError("--grad-checkpointing needs a model with timm's set_grad_checkpointing()")
+        bare_model(model).set_grad_checkpointing()
     if settings.sync_bn and shard.world_size > 1:
         model = convert_sync_batchnorm(model)
-    task = build_task(model.train(), settings, config)
-    given = {
-        "eps": settings.opt_eps,
-        "betas": settings.opt_betas and tuple(settings.opt_betas),
-        "layer_decay": settings.layer_decay,
-    }
-    kwargs: dict[str, Any] = {key: value for key, value in given.items() if value is not None} | (
-        settings.opt_kwargs or {}
-    )
-    if isinstance(model, ChainNet) and settings.opt.lower() in ("adam", "adamw"):
-        kwargs.setdefault("fused", True)  # at p = ∞ the unfused optimiser takes longer than the layers
-    try:
-        optimizer = create_optimizer_v2(
-            task.optimised(), settings.opt, settings.lr, settings.weight_decay, settings.momentum, **kwargs
-        )
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"cannot create --opt {settings.opt}: {error}") from error
+    task = build_task(model.train(), settings, config, steps)
+    optimizer = create_optimizer(task.optimised(settings.weight_decay), settings, fused=is_certifiable(model))
     if settings.model_ema:
         task.setup_ema(settings.model_ema_decay, settings.model_ema_warmup)
     if settings.torchcompile:
@@ -193,6 +153,6 @@ def build_stepper(
             raise UsageError(f"--torchcompile {settings.torchcompile} is not a back end of torch.compile")
         task.compile(settings.torchcompile)
     if shard.world_size > 1:
-        task.prepare_distributed([device] if device.type == "cuda" else None, forward_sync_buffers=False)
+        _distribute(task, device)
     amp_dtype = getattr(torch, settings.amp_dtype) if settings.amp else None
     return Stepper(task, optimizer, amp_dtype, settings.grad_accum_steps, settings.clip_grad, settings.clip_mode)

@@ -31,6 +31,9 @@ class Display:
     def epoch(self, row: dict[str, float], epochs: int) -> None:
         left = row["seconds"] * (epochs - row["epoch"])
         scores = "".join(f"  {name.removeprefix('eval_')} {row[name]:.2f}%" for name in row if name.startswith("eval_"))
+        if "train_adversarial_accuracy" in row:
+            clean, attacked = row["train_clean_accuracy"], row["train_adversarial_accuracy"]
+            scores = f"  branches {clean:.1f}% / {attacked:.1f}%{scores}"
         self.say(
             f"epoch {row['epoch']}/{epochs}  loss {row['train_loss']:.4f}{scores}  {row['seconds']:.1f} s, "
             f"about {left:.0f} s left"

@@ -1,138 +1,147 @@
-"""A run from start to finish: its processes, its folder and its results."""
+"""A run from start to finish: its folder and its results."""
 
-import os
 import shlex
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from timm.utils.distributed import init_distributed_device_so
 from torch import distributed
 
-from ..data import Shard
+from ..data import Shard, Split
 from ..errors import UsageError
-from ..runs import Run, architecture_of
+from ..evaluation import Subject
+from ..evaluation.loading import ready
+from ..options import spelled
+from ..runs import Run, architecture_of, claim, held
+from ..runs.claim import check_free
+from ..runs.record import is_stand_in
 from .display import Display
+from .ignored import warn_of_ignored_flags
+from .inputs import Given
 from .loop import Trainer
-from .settings import Settings, parse
+from .processes import processes
+from .settings import Settings
 
-_FREE_ON_RESUME = {"data_dir", "dataset_download", "device", "experiment", "output", "recovery_interval", "workers"}
-
-
-def choose_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(1, device=device)
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise UsageError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
-    return device
+_PATHS = ("data_dir", "val_data_dir")
+_FREE_ON_RESUME = {*_PATHS, "dataset_download", "device", "experiment", "output", "recovery_interval", "workers"}
 
 
-@contextmanager
-def _processes(device: str | None) -> Iterator[tuple[torch.device, Shard]]:
-    """Join the other processes, if `torchrun` started any."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield choose_device(device), Shard()
-        return
-    # Not choose_device: every process would open a context on the first GPU.
-    world = init_distributed_device_so(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    try:
-        yield torch.device(world["device"]), Shard(world["global_rank"], world["world_size"])
-    finally:
-        distributed.destroy_process_group()
+@dataclass(frozen=True)
+class Finished(Run):
+    """A run, and what training still holds of it. A run that was finished before has only its folder."""
+
+    subject: Subject | None = None
+    held_out: Split | None = None
+    scores: dict[str, Any] | None = None
+    is_first_process: bool = True
 
 
-def absolute(path: str | None) -> str | None:
-    return path and str(Path(path).expanduser().resolve())
+def with_absolute_paths(settings: Settings) -> Settings:
+    paths: dict[str, Any] = {}
+    for name in _PATHS:
+        if (path := getattr(settings, name)) and not is_stand_in(path):
+            paths[name] = Path(path).expanduser().resolve()
+    return replace(settings, **paths)
 
 
-def name_run(settings: Settings, shard: Shard) -> Run:
-    """The first process picks the folder, and checks that nothing in it would be overwritten."""
-    names = [settings.experiment]
-    if shard.rank == 0:
-        output = Path(settings.output).expanduser()
-        while not names[0]:
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{Path(architecture_of(settings.model)).name}"
-            names[0] = None if (output / name).exists() else name
-        run = Run(output / names[0])
-        if run.finished:
-            raise UsageError(
-                f"{run.folder} holds a finished run, which is never overwritten; choose another --experiment"
-            )
-        if run.started:
-            raise UsageError(f"{run.folder} holds an unfinished run; add --resume, or choose another --experiment")
-        if run.folder.exists() and any(not path.name.startswith(".") for path in run.folder.iterdir()):
-            raise UsageError(f"{run.folder} is not empty; choose another --experiment")
-    if shard.world_size > 1:
-        distributed.broadcast_object_list(names)
-    return Run(Path(settings.output).expanduser() / str(names[0]))
+def check_folder(settings: Settings) -> None:
+    """Before the slow preparations. `claim_folder` checks again."""
+    check_free(Run(Path(settings.output).expanduser() / (settings.experiment or ".unnamed")))
 
 
-def _finish(trainer: Trainer, run: Run) -> None:
-    display, settings = Display(quiet=trainer.shard.rank > 0), trainer.settings
+def claim_folder(settings: Settings, command: str, shard: Shard | None = None) -> Run:
+    """The first process takes the folder, and tells the others."""
+    folders, (rank, world_size) = [Path()], shard or Shard()
+    if rank == 0:
+        model = settings.model.strip("<>") if is_stand_in(settings.model) else architecture_of(settings.model)
+        folders = [claim(Path(settings.output).expanduser(), settings.experiment, Path(model).name, command).folder]
+    if world_size > 1:
+        distributed.broadcast_object_list(folders)
+    return Run(folders[0])
+
+
+def _announce(trainer: Trainer, run: Run, display: Display) -> None:
     parameters = sum(parameter.numel() for parameter in trainer.stepper.task.model.parameters())
-    shape = " × ".join(map(str, trainer.config["input_size"]))
+    size = trainer.config["input_size"]
     display.say(
-        f"Training {settings.model} ({parameters:,} parameters) on {len(trainer.loader.split):,} images of "
-        f"{shape}, in {run.folder}"
+        f"Training {trainer.settings.model} ({parameters:,} parameters) on {len(trainer.loader.split):,} "
+        f"{'images' if len(size) == 3 else 'rows'} of {' × '.join(map(str, size))}, in {run.folder}"
     )
     if trainer.held_out.chosen is not None:
         display.say(f"Evaluating on {len(trainer.held_out):,} images held out from the training images")
+
+
+def _finish(trainer: Trainer, run: Run) -> Finished:
+    is_first, model = trainer.shard.rank == 0, trainer.stepper.task.model
+    _announce(trainer, run, display := Display(quiet=not is_first))
     try:
         trainer.fit(run, display)
-        model = trainer.exact_model()
-        results = trainer.evaluate(model, trainer.protocol)
+        exact = trainer.exact_model()
+        results = {**trainer.evaluate(exact, trainer.protocol), "settings": asdict(trainer.settings)}
     except KeyboardInterrupt:
         display.say(f"Stopped. To go on: linf train --resume {shlex.quote(str(run.folder))}")
         raise
-    if trainer.shard.rank == 0:
-        names = list(trainer.names or ())
-        names += [f"unused {n}" for n in range(len(names), model.num_classes)] if names else []
+    names = list(trainer.names or ())
+    if names:
+        names += [f"unused {n}" for n in range(len(names), trainer.settings.num_classes or 0)]
+    record = trainer.made_for()
+    if is_first:
         run.write_summary(trainer.record.history)
-        run.write_model(model.cpu(), trainer.config, names)
-        run.write_results({**results, "settings": asdict(settings)})
+        run.write_model(exact, trainer.config, names, record)
+        run.write_results(results)
+    trainer.hand_back(exact, names)
+    subject = Subject(str(run.folder), ready(model, trainer.config, trainer.device), trainer.config, run, record)
+    return Finished(run.folder, subject, trainer.held_out, results, is_first)
 
 
-def train(settings: Settings, command: str) -> Run | None:
-    """Start a run. The first process gets it back, and the others None."""
-    with _processes(settings.device) as (device, shard):
-        run = name_run(settings, shard)
-        trainer = Trainer(
-            replace(settings, data_dir=absolute(settings.data_dir), experiment=settings.experiment or run.folder.name),
-            device,
-            shard,
-        )
+def train(
+    settings: Settings, command: str, given: Given | None = None, typed: dict[str, Any] | None = None
+) -> Finished:
+    """Start a run. Nothing is written until the settings, the model and the data have all been checked."""
+    with processes(settings.device) as (device, shard):
+        check_folder(settings)
+        trainer = Trainer(with_absolute_paths(settings), device, shard, given=given)
         if shard.rank == 0:
-            run.folder.mkdir(parents=True, exist_ok=True)
-            run.write_args(asdict(trainer.settings))
-            run.write_command(command)
-        _finish(trainer, run)
-    return None if shard.rank else run
+            size = tuple(trainer.config["input_size"])
+            warn_of_ignored_flags(typed or {}, trainer.settings, trainer.method, trainer.stepper.task, size)
+        if shard.world_size > 1:
+            distributed.barrier()  # all have seen the folder free, and found their share of the data sound
+        run = claim_folder(trainer.settings, command, shard)
+        trainer.settings = replace(trainer.settings, experiment=settings.experiment or run.folder.name)
+        with held(run) if shard.rank == 0 else nullcontext():
+            if shard.rank == 0:
+                run.write_args(asdict(trainer.settings))
+            return _finish(trainer, run)
 
 
 def settings_of(run: Run) -> Settings:
-    return Settings(**parse(run.args(), str(run.folder / "args.yaml")))
+    return Settings(**Settings.parse(run.args(), str(run.folder / "args.yaml")))
 
 
-def resume(run: Run, flags: dict[str, Any]) -> Run | None:
+def _agrees(name: str, value: Any, kept: Any) -> bool:
+    if isinstance(value, dict):
+        return value.items() <= (kept or {}).items()
+    return value >= kept if name == "batch_size" else value == kept  # a batch was cut down to fit the data
+
+
+def resume(run: Run, flags: dict[str, Any], given: Given | None = None) -> Finished:
     """Go on with a run, under the settings that it started with."""
     if not run.started:
-        raise UsageError(f"there is no run to resume in {run.folder}")
-    saved = settings_of(run)
+        raise UsageError(f"there is no run of linf's to resume in {run.folder}")
+    saved, flags = settings_of(run), Settings.parse(flags, "train")
     for name, value in flags.items():
-        kept = getattr(saved, name)
-        agrees = value.items() <= (kept or {}).items() if isinstance(value, dict) else value == kept
-        if not agrees and name not in _FREE_ON_RESUME and not (name == "batch_size" and value > kept):
-            raise UsageError(f"--{name.replace('_', '-')} was {kept} when the run started, and cannot become {value}")
-    settings = replace(saved, **{name: flags[name] for name in flags.keys() & _FREE_ON_RESUME})
-    with _processes(settings.device) as (device, shard):
-        if not run.finished:
-            trainer = Trainer(settings, device, shard, run.checkpoint())
-            if shard.rank == 0 and settings.data_dir != saved.data_dir:
-                run.write_args(asdict(replace(saved, data_dir=absolute(settings.data_dir))))
-            _finish(trainer, run)
-    return None if shard.rank else run
+        if name not in _FREE_ON_RESUME and not _agrees(name, value, kept := getattr(saved, name)):
+            raise UsageError(f"{spelled(name)} was {kept} when the run started, and cannot become {value}")
+    settings = with_absolute_paths(replace(saved, **{name: flags[name] for name in flags.keys() & _FREE_ON_RESUME}))
+    with processes(settings.device) as (device, shard):
+        if run.finished:
+            return Finished(run.folder, is_first_process=shard.rank == 0)
+        with held(run) if shard.rank == 0 else nullcontext():
+            if run.finished:  # by the process that held it until now
+                return Finished(run.folder)
+            trainer = Trainer(settings, device, shard, run.checkpoint(), given)
+            moved = replace(saved, **{name: getattr(settings, name) for name in _PATHS})
+            if shard.rank == 0 and moved != saved:
+                run.write_args(asdict(moved))
+            return _finish(trainer, run)

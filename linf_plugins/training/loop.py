@@ -7,22 +7,29 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 import torch
-from timm.utils import distribute_bn, unwrap_model
+from timm.utils import distribute_bn
 from torch import Tensor, distributed
 
-from ..data import Shard, Source, eval_batches
+from ..certification import is_certifiable
+from ..data import Shard, eval_batches
+from ..data.config import taking_pixels
 from ..errors import UsageError
 from ..evaluation import Protocol, evaluate
-from ..layers import recompute_means
-from ..models import ChainNet, with_normalization
-from ..runs import Run
-from . import assembly
+from ..evaluation.accuracy import warn_if_unprovable
+from ..layers import MeanShift, recompute_means
+from ..layers.probing import count_classes
+from ..models.normalized import bare_model, without_wrappers
+from ..runs import Record, Run
+from ..runs.creation import load_weights
+from . import assembly, inputs
+from .compiling import compile_timer
 from .display import Display
+from .processes import fast_arithmetic
 from .schedules import learning_rates
 from .settings import Settings
 
@@ -31,13 +38,14 @@ _MEAN_IMAGES = 4096
 
 
 @dataclass
-class _Record:
+class _Progress:
     """All that a checkpoint holds besides tensors. Every schedule and every random draw follows from the step."""
 
     step: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     epoch_loss: float = 0.0
     epoch_seconds: float = 0.0
+    epoch_measures: dict[str, float] = field(default_factory=dict)
 
 
 @contextmanager
@@ -67,40 +75,66 @@ class Trainer:
     """Creating one checks the settings against the data and the model, and writes nothing."""
 
     def __init__(
-        self, settings: Settings, device: torch.device, shard: Shard, checkpoint: dict[str, Any] | None = None
+        self,
+        settings: Settings,
+        device: torch.device,
+        shard: Shard,
+        checkpoint: dict[str, Any] | None = None,
+        given: inputs.Given | None = None,
     ) -> None:
-        source = Source(settings.data_dir, settings.dataset, settings.dataset_download, settings.holdout)
-        train, self.held_out = source.for_training(
-            settings.train_split, settings.val_split, settings.batch_size, settings.seed, settings.train_num_samples
-        )
-        self.settings = settings = assembly.fit_to_data(settings, train, shard)
-        self.protocol = Protocol(
-            settings.eps, [name for name in settings.attacks or () if name != "none"], seed=settings.seed
-        )
-        self.device, self.shard, self.names = device, shard, train.names
-        model = assembly.build_model(settings, load_weights=checkpoint is None)
+        (given := given or inputs.Given()).check(settings)
+        self.device, self.shard = device, shard
+        train, self.held_out = inputs.open_data(settings, given)
+        settings, self.names = inputs.fit_to_data(settings, train, shard), train.names
+        model = self._model(settings, given, is_new=checkpoint is None)
+        self.config = assembly.data_config(model, settings, train)
+        model = bare_model(model).to(device)
+        classes = count_classes(model, torch.zeros(1, *self.config["input_size"], device=device))
+        settings = inputs.with_classes(settings, train, classes)
+        self.settings, self.method = settings, assembly.method_for(model, settings)
+        attacks = [name for name in settings.attacks or () if name != "none"]
+        self.protocol = Protocol(settings.eps, attacks, seed=settings.seed, domain=settings.domain)
         self.protocol.check(model)
-        self.config = assembly.data_config(model, settings)
-        self.stepper = assembly.build_stepper(model, settings, self.config, device, shard)
+        warn_if_unprovable(model)
+        train = replace(train, num_classes=settings.num_classes)
         self.loader = assembly.build_loader(settings, train, self.config, device, shard)
         self.mixup = assembly.build_mixup(settings)
         self.steps_per_epoch = len(self.loader) // settings.grad_accum_steps
         self.steps = self.steps_per_epoch * settings.epochs
+        self.stepper = assembly.build_stepper(model, settings, self.config, device, shard, self.steps)
         self.set_learning_rates = learning_rates(
             self.stepper.optimizer, settings, settings.epochs, self.steps_per_epoch
         )
-        self.record = _Record()
+        inputs.check_held_out(self.held_out, self.config, settings, shard)
+        self.record = _Progress()
         if checkpoint:
-            if checkpoint["steps"] != self.steps:
-                raise UsageError(
-                    f"the run had {checkpoint['steps']} steps, and would now have {self.steps}: "
-                    "the data or the number of processes has changed"
-                )
-            self.stepper.load_state_dict(checkpoint)
-            self.record = _Record(**checkpoint["record"])
+            self._restore(checkpoint)
+
+    @staticmethod
+    def _model(settings: Settings, given: inputs.Given, is_new: bool) -> Any:
+        model = assembly.build_model(settings, load_weights=is_new) if given.model is None else given.model
+        if given.model is not None and is_new and settings.initial_checkpoint:
+            load_weights(bare_model(model), settings.initial_checkpoint)
+        if is_new and settings.head_init_bias is not None:
+            assembly.set_head_bias(bare_model(model), settings.head_init_bias)
+        return without_wrappers(model)
+
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint["steps"] != self.steps:
+            raise UsageError(
+                f"the run had {checkpoint['steps']} steps, and would now have {self.steps}: "
+                "the data or the number of processes has changed"
+            )
+        self.stepper.load_state_dict(checkpoint)
+        self.record = _Progress(**checkpoint["record"])
 
     def fit(self, run: Run, display: Display) -> None:
-        with _deferred_interrupts() as stop, display.progress(self.steps, self.record.step) as advance:
+        is_ordinary_on_gpu = self.device.type == "cuda" and not is_certifiable(self.stepper.task.model)
+        with (
+            fast_arithmetic(is_ordinary_on_gpu),
+            _deferred_interrupts() as stop,
+            display.progress(self.steps, self.record.step) as advance,
+        ):
             for epoch in range(self.record.step // self.steps_per_epoch, self.settings.epochs):
                 done = self.record.step % self.steps_per_epoch
                 batches = self._batches(epoch, done * self.settings.grad_accum_steps)
@@ -119,46 +153,58 @@ class Trainer:
         for images, labels in self.loader.epoch(epoch, start):
             images, target = self.mixup(images, labels) if self.mixup else (images, labels)
             yield (
-                images.contiguous(memory_format=torch.channels_last) if self.settings.channels_last else images,
+                images.contiguous(memory_format=torch.channels_last)
+                if self.settings.channels_last and images.ndim == 4
+                else images,
                 target,
             )
 
     def _step(self, batches: Iterator[tuple[Tensor, Tensor]], stop: threading.Event) -> tuple[dict[str, float], bool]:
         record, start = self.record, time.perf_counter()
-        self.set_learning_rates(record.step)
-        logged = self.stepper.task.before_step(record.step / self.steps)
-        loss = self.stepper.backward(batches)
-        shared = torch.stack([loss / self.shard.world_size, loss.new_tensor(stop.is_set())])
-        if self.shard.world_size > 1:  # all must stop at the same step
-            distributed.all_reduce(shared)
-        mean_loss, stopping = shared.tolist()
-        if not math.isfinite(mean_loss):
-            raise FloatingPointError(
-                f"the loss is {mean_loss} at step {record.step + 1}, so training has stopped; try a lower --lr"
-            )
-        self.stepper.update(record.step)
+        compiling: list[float] = []
+        with compile_timer(compiling.append):
+            self.set_learning_rates(record.step)
+            logged = self.stepper.task.before_step(record.step / self.steps)
+            loss = self.stepper.backward(batches)
+            mean_loss, stopping, *measured = self._averaged(loss, stop.is_set(), *self.stepper.measures.values())
+            if not math.isfinite(mean_loss):
+                raise FloatingPointError(
+                    f"the loss is {mean_loss} at step {record.step + 1}, so training has stopped; try a lower --lr"
+                )
+            self.stepper.update(record.step)
         record.step += 1
         record.epoch_loss += mean_loss
-        record.epoch_seconds += time.perf_counter() - start
+        for name, value in zip(self.stepper.measures, measured, strict=True):
+            record.epoch_measures[name] = record.epoch_measures.get(name, 0.0) + value
+        record.epoch_seconds += time.perf_counter() - start - sum(compiling)
         return {"lr": self.stepper.lr, **logged}, bool(stopping)
+
+    def _averaged(self, loss: Tensor, stopping: bool, *measures: Tensor) -> list[float]:
+        """Over the processes, so that all stop at the same step. It is a step's only wait for the device."""
+        values = torch.stack([loss, torch.full_like(loss, stopping), *measures]) / self.shard.world_size
+        if self.shard.world_size > 1:
+            distributed.all_reduce(values)
+        return values.tolist()
 
     def _end_epoch(self, epoch: int, logged: dict[str, float]) -> dict[str, float]:
         record, task = self.record, self.stepper.task
         if self.shard.world_size > 1:
-            for module in filter(None, (task.model, task.get_trainable_module(ema=True))):
+            for module in (task.model, task.averaged_model()) if task.has_ema() else (task.model,):
                 distribute_bn(module, self.shard.world_size, reduce=True)
         task.after_epoch()
         row = {
             "epoch": epoch,
             "train_loss": record.epoch_loss / self.steps_per_epoch,
+            **{f"train_{name}": total / self.steps_per_epoch for name, total in record.epoch_measures.items()},
             **logged,
             "seconds": record.epoch_seconds,
         }
         if epoch % self.settings.val_interval == 0 or epoch == self.settings.epochs:
-            results = self.evaluate(self.exact_model(), Protocol(self.settings.eps))
+            results = self.evaluate(self.exact_model(), replace(self.protocol, attacks=()))
             row |= {f"eval_{name}": results[name] for name in ("clean", "certified") if name in results}
         record.history.append(row)
         record.epoch_loss = record.epoch_seconds = 0.0
+        record.epoch_measures = {}
         return row
 
     def _save(self, run: Run) -> None:
@@ -168,18 +214,31 @@ class Trainer:
 
     def exact_model(self) -> Any:
         """A copy of the weights to be kept, in evaluation mode, with running means that belong to p = ∞."""
-        task = self.stepper.task
-        model = copy.deepcopy(unwrap_model(task.get_trainable_module(ema=task.has_ema())))
+        model = copy.deepcopy(self.stepper.task.averaged_model())
         count = math.ceil(_MEAN_IMAGES / (self.settings.batch_size * self.shard.world_size))
-        recompute_means(model, (images for images, _ in islice(self.loader.epoch(self.settings.epochs), count)))
+        batches = (images for images, _ in islice(self.loader.epoch(self.settings.epochs), count))
+        recompute_means(taking_pixels(model, self.config), batches)
         return model.to(memory_format=torch.contiguous_format)
 
     def evaluate(self, model: Any, protocol: Protocol) -> dict[str, Any]:
-        if not isinstance(model, ChainNet):
-            model = with_normalization(model, self.config["mean"], self.config["std"])
         size = self.settings.validation_batch_size or self.settings.batch_size
         batches = eval_batches(
             self.held_out, self.config, size, device=self.device, workers=self.settings.workers, shard=self.shard
         )
-        outcomes = evaluate(model, batches, protocol)
-        return {"eps": protocol.eps, **outcomes.results(self.device)}
+        outcomes = evaluate(taking_pixels(model, self.config).eval(), batches, protocol)
+        return {"eps": protocol.eps, **outcomes.results(self.device, shared=self.shard.world_size > 1)}
+
+    def made_for(self) -> Record:
+        return Record.of(asdict(self.settings), "the settings")
+
+    def hand_back(self, exact: Any, names: list[str]) -> None:
+        """Leave the model that was trained, which may be the caller's own, as the run saves it."""
+        model = self.stepper.task.model
+        model.load_state_dict(exact.state_dict())
+        model.zero_grad()
+        for layer in model.modules():
+            if isinstance(layer, MeanShift):
+                layer.synchronized = False
+        model.made_for = self.made_for()
+        if hasattr(model, "pretrained_cfg") and len(self.config["input_size"]) == 3:
+            model.pretrained_cfg = {**model.pretrained_cfg, **self.config, "label_names": names or None, "tag": None}

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from timm.scheduler import create_scheduler_v2
 from torch.optim import Optimizer
 
+from ..ops import fast_order
 from .settings import Optimisation
 
 
@@ -34,13 +36,18 @@ class Tightening:
         elapsed = self.elapsed(progress) / share
         return start * (end / start) ** elapsed if elapsed < 1 else None
 
-    def p(self, start: float, end: float, progress: float) -> float:
-        """Whole, since whole powers are much faster."""
-        return math.inf if self.is_exact(progress) else float(round(self.between(start, end, progress)))
+    def p(self, start: float, end: float, progress: float, device: torch.device) -> float:
+        """Rounded to a p at which the device's kernels are fast."""
+        return math.inf if self.is_exact(progress) else fast_order(self.between(start, end, progress), device)
 
 
 def warm_up(fraction: float, progress: float) -> float:
     return min(1.0, progress / fraction) if fraction else 1.0
+
+
+def rise_and_fall(warmup: float, cooldown: float, progress: float) -> float:
+    """From 0 up to 1 over the first share of the run, and down to 0 over the last."""
+    return max(0.0, min(warm_up(warmup, progress), warm_up(cooldown, 1 - progress)))
 
 
 def learning_rates(

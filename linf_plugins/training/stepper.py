@@ -10,7 +10,7 @@ from timm.utils import dispatch_clip_grad
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..errors import UsageError
+from ..errors import UsageError, refusals_of
 from ..ops import denormals_flushed
 from .task import Task
 
@@ -26,6 +26,8 @@ class Stepper:
 
     def __post_init__(self) -> None:
         self.scaler = torch.amp.GradScaler(self.task.device.type, enabled=self.amp_dtype == torch.float16)
+        self.measures: dict[str, Tensor] = {}
+        """The numbers that the task reported in the last update."""
 
     @property
     def lr(self) -> float:
@@ -34,6 +36,7 @@ class Stepper:
     def backward(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
         """Fill the gradients from `accumulation` batches, and return the mean loss."""
         self.optimizer.zero_grad()
+        self.measures = {}
         left, total = self.accumulation * self.task.branches, torch.zeros((), device=self.task.device)
         for images, target in batches:
             losses = self.task.losses(images, target)
@@ -45,6 +48,9 @@ class Stepper:
                     self.scaler.scale(loss).backward()
                 total += loss.detach()
             next(losses, None)  # let the task finish
+            for name, value in self.task.take_report().items():
+                if not value.ndim:
+                    self.measures[name] = self.measures.get(name, 0) + value.detach().float() / self.accumulation
         if left:
             raise UsageError("the dataset ended before its stated length; check --train-num-samples")
         return total
@@ -67,7 +73,9 @@ class Stepper:
         return {**weights, "optimizer": self.optimizer.state_dict(), "amp_scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.task.load_checkpoint_state(state["state_dict"], state.get("task_state"))
+        with refusals_of("the checkpoint does not fit the model"):
+            self.task.model.load_state_dict(state["state_dict"])
+        self.task.load_task_state(state.get("task_state"))
         if self.task.has_ema():
             self.task.load_checkpoint_state(state["state_dict_ema"], ema=True)
         self.optimizer.load_state_dict(state["optimizer"])

@@ -8,7 +8,7 @@ from helpers import assert_same, error_of, linf
 from linf_plugins import analysis
 from linf_plugins.analysis.attention import attention
 from linf_plugins.analysis.frequency import NOISE_RMS, band_noise, spectrum
-from linf_plugins.cli.plot import sample_of
+from linf_plugins.api.subjects import sample_of
 from linf_plugins.evaluation import Protocol, Suite, load_subject
 
 
@@ -41,7 +41,7 @@ def test_the_radius_curve_passes_through_the_measured_accuracies(distance_run):
 def test_attention_is_the_class_tokens(vit_run):
     shown = sample(vit_run)
     vit, (images, _) = shown.subject.bare, shown.first(2)
-    tokens = vit.blocks[0].norm1(vit._pos_embed(vit.patch_embed(shown.model.normalize(images))))
+    tokens = vit.blocks[0].norm1(vit._pos_embed(vit.patch_embed(shown.model.module.normalize(images))))
     query, key, _ = vit.blocks[0].attn.qkv(tokens).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
     expected = (query @ key.mT / 8**0.5).softmax(-1).mean(1)[:, 0, 1:].reshape(2, 2, 2)
     assert_same(attention(shown, images), expected, rtol=1e-4, atol=1e-6)

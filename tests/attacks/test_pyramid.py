@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 import torchattacks
-from helpers import assert_same, tiny_resnet, tiny_vit
+from helpers import OUTPUT_FORMS, Returning, assert_same, tiny_resnet, tiny_vit
 from torch import nn
 from torch.nn import functional as F
 
@@ -138,7 +138,7 @@ def test_leaves_the_model_as_it_was(batch, fails):
     attack.set_model_training_mode(model_training=True, batchnorm_training=True)
     attack.set_normalization_used([0.0], [1.0])
     if fails:
-        with pytest.raises(IndexError):
+        with pytest.raises(ValueError, match="labels must lie"):
             attack(batch[0], batch[1] + 99)
     else:
         attack.save([batch], verbose=False, return_verbose=True)
@@ -168,3 +168,35 @@ def test_pixels_out_of_range_are_refused(model, batch, factor):
 def test_bad_settings_are_named(change):
     with pytest.raises(ValueError, match=next(iter(change))):
         Pyramid(**{"scales": (2, 1), "multipliers": (2, 1), "eps": 0.1, "alpha": 0.1, "steps": 1} | change)
+
+
+def test_a_single_logit_is_attacked(batch):
+    net, labels = nn.Sequential(nn.Flatten(), nn.Linear(batch[0][0].numel(), 1)), torch.arange(len(batch[0])) % 2
+    for given in (labels, labels.float(), labels[:, None].float()):
+        moved = (net(PyramidAttack(net, **SMALL)(batch[0], given)) - net(batch[0]))[:, 0]
+        assert (moved[labels == 0] > 0).all() and (moved[labels == 1] < 0).all()
+
+
+@pytest.mark.parametrize("mode", ["default", "targeted_random", "targeted_by_label", "targeted_least_likely"])
+def test_a_column_of_labels_is_as_a_row(model, batch, mode):
+    getattr(attack := PyramidAttack(model, **SMALL), f"set_mode_{mode}")()
+    results = [(torch.manual_seed(0), attack(batch[0], labels))[1] for labels in (batch[1], batch[1][:, None])]
+    assert_same(*results)
+
+
+@pytest.mark.parametrize(
+    "labels", [lambda y: y - 100, lambda y: y + 0.5, lambda y: torch.rand(len(y), 2), lambda y: y[1:]]
+)
+def test_labels_that_are_no_classes_are_refused(model, batch, labels):
+    with pytest.raises(ValueError, match="labels"):
+        PyramidAttack(model, **SMALL)(batch[0], labels(batch[1]))
+
+
+@pytest.mark.parametrize("form", OUTPUT_FORMS)
+def test_logits_are_found_in_any_output(model, batch, form):
+    assert_same(PyramidAttack(Returning(model, form), **SMALL)(*batch), PyramidAttack(model, **SMALL)(*batch))
+
+
+def test_a_custom_loss_is_what_is_raised(model, batch):
+    adversarial = PyramidAttack(model, **SMALL, loss=lambda logits, labels: logits[:, 0])(*batch)
+    assert (model(adversarial)[:, 0] > model(batch[0])[:, 0]).all()

@@ -7,11 +7,14 @@ import torch
 from helpers import CERTIFIABLE, assert_same, scrambled
 from hypothesis import given
 from hypothesis import strategies as st
+from timm.layers import DropPath
 from torch import nn
 
 from linf_plugins import certified_radius, certify, with_normalization
-from linf_plugins.certification import Interval, intervals, propagate
+from linf_plugins.certification import Interval, propagate
 from linf_plugins.certification.margins import margin_bounds
+from linf_plugins.certification.provable import provable_layers
+from linf_plugins.certification.rules import RULES
 from linf_plugins.layers import (
     ClassSubset,
     Dense,
@@ -21,6 +24,8 @@ from linf_plugins.layers import (
     GroupSort,
     MeanShift,
     Normalize,
+    SortedDistance,
+    SortedDistanceHead,
     Standardize,
     UnitDense,
 )
@@ -43,9 +48,7 @@ def test_bounds_contain_every_reachable_logit_and_margin(name, seed, eps):
     box, logits = Interval.around(image, eps), model(within(image, eps))
     lower, upper = propagate(model, box)
     assert ((lower <= logits) & (logits <= upper)).all()
-    assert (
-        margin_bounds(intervals.provable_layers(model), box, leader) <= logits[:, 1:2].double() - logits.double()
-    ).all()
+    assert (margin_bounds(provable_layers(model), box, leader) <= logits[:, 1:2].double() - logits.double()).all()
 
 
 @each_family
@@ -57,12 +60,22 @@ def test_a_point_has_tight_bounds(name):
 
 
 LAYERS = [ClassSubset([2, 0]), Dense(4, 3), Distance(4, 1), DistanceHead(4, 1), GroupSort(), MeanShift(4)]
-LAYERS += [Distance(4, 1, keep=0.6), DistanceHead(4, 1, keep=0.6), DistanceConv(1, 1, (2, 2)), Standardize(4)]
+LAYERS += [
+    SortedDistance(4, 1, keep=0.6),
+    SortedDistanceHead(4, 1, keep=0.6),
+    DistanceConv(1, 1, (2, 2)),
+    Standardize(4),
+]
 LAYERS += [Normalize(0.2, 0.3, 1), UnitDense(4, 3), nn.Flatten(), nn.ReLU(), nn.Tanh()]
+LAYERS += [nn.Dropout(), nn.Dropout1d(), nn.Dropout2d(), DropPath(0.5), nn.Unflatten(1, (2, 2))]
+POOLS = [nn.MaxPool1d(2), nn.AdaptiveMaxPool1d(3), nn.AvgPool1d(3, 1, 1), nn.AdaptiveAvgPool1d(1)]
+POOLS += [nn.MaxPool2d(2, padding=1), nn.AdaptiveMaxPool2d(1), nn.AvgPool2d(2, 1, 1), nn.AdaptiveAvgPool2d(1)]
+LAYERS += POOLS
 
 
 def test_every_rule_is_tested():
-    assert {type(layer) for layer in LAYERS} == set(intervals.RULES)
+    built_in = {kind for kind in RULES if kind.__module__.startswith(("linf_plugins", "torch", "timm"))}
+    assert {type(layer) for layer in LAYERS} == built_in
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
@@ -75,8 +88,9 @@ def test_each_rule_is_sound_and_attained(layer):
     box, points = Interval(centre - 0.3, centre + 0.3), centre + 0.3 * CORNERS.flatten(1)
     if isinstance(layer, Distance):
         points = torch.cat([points, layer.weight.clamp(*box)])
-    if isinstance(layer, DistanceConv):
-        box, points = Interval(*(end.reshape(1, 1, 2, 2) for end in box)), points.reshape(-1, 1, 2, 2)
+    name = type(layer).__name__
+    shape = (1, 2, 2) if name.endswith(("2d", "Conv", "Normalize")) else (1, 4) if name.endswith("1d") else (4,)
+    box, points = Interval(*(end.reshape(1, *shape) for end in box)), points.reshape(-1, *shape)
     outputs = layer(points).reshape(len(points), -1)
     lower, upper = (bound.flatten() for bound in propagate(layer, box))
     assert (lower <= outputs).all() and (outputs <= upper).all()

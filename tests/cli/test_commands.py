@@ -80,6 +80,7 @@ def test_compare_never_writes_into_a_run(distance_run, capsys):
     assert "would be overwritten" in error_of(capsys, "compare", distance_run, "--output", distance_run)
 
 
+@pytest.mark.slow
 def test_bench_measures_every_part():
     assert linf("bench kernels steps pyramid proofs --quick --json out.json") == 0
     results = read_json(Path("out.json"))

@@ -1,4 +1,5 @@
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -113,3 +114,33 @@ def test_damaged_files_and_code_are_refused(capsys):
     for name in ("code.pth", "cut.pth", "text.pth", "empty.pth", "missing.pth"):
         assert name in error_of(capsys, "import", name, SHAPE)
     assert not Path("ran").exists()
+
+
+def as_icml(state):
+    """The ICML 2021 code's names, and its distance weights as 1 × 1 convolutions."""
+    names = {
+        r"fc_dist\.2\.": "feature.fc_last.",
+        r"fc_dist\.(\d)\.mean_shift": r"feature.fc.\1.normalize",
+        "fc_dist": "feature.fc",
+        r"fc_linear\.0": "predictor.fc1",
+        "fc_final": "predictor.fc2",
+    }
+    renamed = {}
+    for key, value in state.items():
+        value = value[..., None, None] if re.fullmatch(r"fc_dist\.\d\.weight", key) else value
+        for pattern, name in names.items():
+            key = re.sub(pattern, name, key)
+        renamed[f"module.{key}"] = value
+    renamed.pop("module.scalar", None)
+    return renamed
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_a_checkpoint_of_the_icml_code(hybrid, capsys):
+    state, images = authors_state(hybrid), torch.rand(5, 1, 8, 8)
+    torch.save({"state_dict": (icml := as_icml(state))}, "theirs.pth")
+    assert linf("import theirs.pth --experiment theirs", SHAPE) == 0
+    assert_same(imported()(images), by_the_formulas(state, images, 1), rtol=1e-5, atol=1e-5)
+    del icml["module.feature.fc.1.normalize.running_mean"]
+    torch.save(icml, "theirs.pth")
+    assert "has no feature.fc.1.normalize.running_mean" in error_of(capsys, "import theirs.pth", SHAPE)

@@ -112,6 +112,7 @@ def test_moments_of_idle_weights_decay_to_zero_and_not_to_denormals(small_data):
     assert moments[moments > 0].min() >= torch.finfo(torch.float32).tiny
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(small_data):
     flags = DISTANCE, "--epochs 25 --data-dir", small_data
     with subprocess.Popen([sys.executable, *words("-m linf_plugins train --experiment killed", *flags)]) as process:

@@ -133,7 +133,8 @@ def test_folders_as_people_keep_them(tmp_path):
     Image.fromarray(pixels[3].astype(np.uint16) * 257).save(tmp_path / "class 2/3.png")
     (exif := Image.Exif())[0x0112] = 3  # stored upside down
     Image.fromarray(pixels[4]).rotate(180).save(tmp_path / "class 10/4.png", exif=exif)
-    split = Source(str(tmp_path)).for_evaluation(None)
+    with pytest.warns(UserWarning, match="empty holds no image"):
+        split = Source(str(tmp_path)).for_evaluation(None)
     assert list(split.names) == ["class 2", "class 10", "ünï"] and describe_images(split) == (1, 8, 8)
     assert_same(everything(split), expected(12, 0))
 

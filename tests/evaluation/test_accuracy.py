@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,10 @@ def problem():
     return model, images, labels
 
 
+def replace_pgd(monkeypatch, run):
+    monkeypatch.setitem(ATTACKS, "pgd", replace(ATTACKS["pgd"], run=run))
+
+
 def in_batches(images, labels):
     return list(zip(images.split(16), labels.split(16), strict=True))
 
@@ -27,7 +32,7 @@ def in_batches(images, labels):
 @pytest.mark.parametrize("audit", [False, True])
 def test_only_undecided_images_are_attacked(problem, audit, monkeypatch):
     (model, images, labels), attacked = problem, []
-    monkeypatch.setitem(ATTACKS, "pgd", lambda model, images, *_: attacked.append(images) or images)
+    replace_pgd(monkeypatch, lambda model, images, *_: attacked.append(images) or images)
     evaluate(model, in_batches(images, labels), Protocol(0.01, ["pgd"], audit))
     proof = certify(model, images, labels, 0.01)
     assert 0 < proof.certified.sum() < 80
@@ -48,13 +53,13 @@ def test_verdicts_are_ordered_for_every_image_and_nothing_is_disturbed(problem):
 
 def test_an_attack_cannot_exceed_its_budget(problem, monkeypatch):
     model, images, labels = problem
-    monkeypatch.setitem(ATTACKS, "pgd", lambda model, images, *_: 1 - images)
+    replace_pgd(monkeypatch, lambda model, images, *_: 1 - images)
     results = evaluate(model, in_batches(images, labels), Protocol(1e-6, ["pgd"], audit=True)).results()
     assert results["pgd"] == results["clean"]
 
 
 def test_the_audit_fails_loudly_on_a_false_certificate(distance_run, monkeypatch, capsys):
-    monkeypatch.setattr(accuracy, "certify", lambda model, images, labels, eps: certify(model, images, labels, 0))
+    monkeypatch.setattr(accuracy, "certify", lambda model, images, labels, *_: certify(model, images, labels, 0))
     assert linf("eval --eps 0.5 --audit --json out.json", distance_run) == 3
     assert "CERTIFICATE BROKEN" in capsys.readouterr().err and not Path("out.json").exists()
 
@@ -83,7 +88,7 @@ def test_a_killed_evaluation_goes_on_where_it_stopped(distance_run, monkeypatch)
             raise KeyboardInterrupt
         return pgd(*args)
 
-    monkeypatch.setitem(ATTACKS, "pgd", counted)
+    replace_pgd(monkeypatch, counted)
     command, stop_at = ("eval --attacks pgd --audit -b 8 --eps 0.15", distance_run), None
     assert linf(*command, "--per-image whole.csv") == 0
     whole, stop_at = len(calls), len(calls) + 4

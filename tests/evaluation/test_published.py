@@ -48,3 +48,10 @@ def test_faults_are_named(tmp_path, content, message):
     (path := tmp_path / "own.csv").write_text(content, "cp1252")
     with pytest.raises(ValueError, match=f"own.csv.*{message}"):
         published_figures("svhn", 0.1, [path])
+
+
+def test_the_icml_figures_are_the_hybrids():
+    certified = {row["model"]: row["certified"] for row in published_figures("cifar10", 8 / 255)}
+    assert (certified["ℓ∞-dist net with MLP head"], certified["ℓ∞-dist net"]) == (35.42, 33.30)
+    for dataset, eps in (("mnist", 0.3), ("fashion-mnist", 0.1), ("tiny-imagenet", 1 / 255)):
+        assert "ℓ∞-dist net" not in [row["model"] for row in published_figures(dataset, eps)]

@@ -65,12 +65,16 @@ def arguments_of(thing):
     return [f"{p.name}={p.default!r}" if p.default is not p.empty else p.name for p in parameters]
 
 
+def has_arguments(thing):
+    return callable(thing) and not (isinstance(thing, type) and issubclass(thing, Exception))
+
+
 def surface():
     package = importlib.import_module("linf_plugins")
     ours = [name for name in timm.list_models() if timm.model_entrypoint(name).__module__.startswith("linf_plugins")]
     public = {name: getattr(package, name) for name in package.__all__}
     return {
-        "calls": {name: arguments_of(thing) for name, thing in public.items() if callable(thing)},
+        "calls": {name: arguments_of(thing) for name, thing in public.items() if has_arguments(thing)},
         "rooms": {room: sorted(importlib.import_module(f"linf_plugins.{room}").__all__) for room in ROOMS.split()},
         "models": ours + timm.list_pretrained("linf_*"),
         "presets": preset_names(),

@@ -53,6 +53,8 @@ def masks_of_two_steps(**settings):
         if isinstance(module, nn.Dropout | DropPath):
             module.register_forward_hook(lambda _, inputs, output: passes[-1].append((output == 0).flatten()))
     stepper, same = stepper_for(model, **settings), batch()
+    stepper.backward([same])  # it also counts the classes, in a pass of its own
+    passes.clear()
     for _ in range(2):
         stepper.backward([same])
     assert all(module.training for module in model.modules())
@@ -101,7 +103,7 @@ def test_the_universal_pyramid_climbs_the_loss():
         losses.append(float(stepper.backward([(images, labels)])))
         stepper.update(step)
     assert losses[0] < losses[1] < losses[-1]
-    assert [float(level.abs().max()) for level in stepper.task.levels] == pytest.approx([6 / 255] * 3)
+    assert [float(level.abs().max()) for level in stepper.task.universal.levels] == pytest.approx([6 / 255] * 3)
 
 
 def test_accumulation_equals_one_large_batch():

@@ -10,7 +10,7 @@ from linf_plugins.certification import Interval
 from linf_plugins.layers import Dense
 from linf_plugins.training import Settings, losses
 from linf_plugins.training.bounds import least_margins
-from linf_plugins.training.certified import CertifiedTask, lp_decay_
+from linf_plugins.training.certified_task import CertifiedTask, lp_decay_
 from linf_plugins.training.schedules import learning_rates
 
 MARGINS, TARGET = torch.tensor([[0.0, 0.5, 3.0], [-1.0, 0.0, 1.0]]), torch.tensor([0, 1])
@@ -33,17 +33,17 @@ def test_lp_decay_follows_the_formula(p):
 
 
 def test_schedules_are_functions_of_progress():
-    settings = Settings(relaxed_fraction=0.25, exact_fraction=0.25, ce_start=1, ce_end=0.01, eps_warmup=0.5)
-    task = CertifiedTask(scrambled("linf_dist_tiny"), settings, 0.1, 0)
+    settings = dict(relaxed_fraction=0.25, exact_fraction=0.25, ce_start=1, ce_end=0.01, eps_warmup=0.5)
+    task = CertifiedTask(scrambled("linf_dist_tiny"), 0.1, 1, p_start=8, p_end=1000, **settings)
     seen = [(task.before_step(t)["p"], task.ce_weight, task.warmth) for t in (0.75, 0, 0.25, 0.5)]
     assert seen == [(math.inf, 0.01, 1), (8, 1, 0), (8, 1, 0.5), (89, pytest.approx(0.1), 1)]
 
 
 def test_log_sum_exp_hands_over_to_lp_and_then_to_infinity():
-    settings = Settings(
+    settings = dict(
         relaxation="lse", relaxed_fraction=0, exact_fraction=0.2, lse_share=0.5, temperature_start=2, temperature_end=32
     )
-    task = CertifiedTask(scrambled("linf_dist_tiny"), settings, 0.1, 0)
+    task = CertifiedTask(scrambled("linf_dist_tiny"), 0.1, 1, p_start=8, p_end=1000, **settings)
     assert [task.before_step(t).get("temperature") for t in (0, 0.2, 0.4, 0.9)] == [2, 8, None, None]
 
 

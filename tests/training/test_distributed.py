@@ -3,11 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import assert_same, linf, words
 from safetensors.torch import load_file
 
 from linf_plugins.runs import Run, read_json
 
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 
 

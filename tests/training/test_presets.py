@@ -1,8 +1,11 @@
 import pytest
 import timm
 import torch
+from timm.data import rand_augment_transform
 
+from linf_plugins.data import Shard
 from linf_plugins.training import assembly, preset_names, resolve
+from linf_plugins.training.schedules import learning_rates
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -38,12 +41,67 @@ def test_the_papers_numbers():
     )
 
 
-def test_the_later_papers_numbers():
-    scaled, sortnet = resolve("scaled-cifar10-e16", {}), resolve("sortnet-cifar10-e2", {})
-    assert (scaled.loss, scaled.eps, scaled.train_eps, scaled.ce_end) == ("scaled", 16 / 255, 0.15685, 0.0002)
-    assert (scaled.lr, scaled.weight_decay, scaled.epochs, scaled.lr_hold) == (0.03, 0, 1300, 0)
-    assert sortnet.model_kwargs == {"depth": 6, "diagonal": -10, "keep": 0.75}
-    assert (sortnet.train_eps, sortnet.ce_start, sortnet.epochs, sortnet.p_start) == (0.03137, 1, 3000, 8)
+# Layers, ε, ε in training, the three phases' epochs, and the padding.
+PAPERS = {
+    "mnist": (5, 0.3, 0.45, (50, 300, 50), 1, "zeros"),
+    "mnist-hybrid": (4, 0.3, 0.35, (50, 300, 50), 1, "zeros"),
+    "fashion-mnist": (5, 0.1, 0.225, (50, 300, 50), 1, "zeros"),
+    "fashion-mnist-hybrid": (4, 0.1, 0.11, (50, 300, 50), 1, "zeros"),
+    "cifar10": (6, 8 / 255, 0.1568, (100, 650, 50), 4, "zeros"),
+    "cifar10-hybrid": (5, 8 / 255, 0.03451, (100, 650, 50), 4, "zeros"),
+    "tiny-imagenet-hybrid": (5, 1 / 255, 0.005, (100, 350, 50), 0, "zeros"),
+    "scaled-mnist-e01": (5, 0.1, 0.3, (25, 375, 50), 1, "edge"),
+    "scaled-mnist-e03": (5, 0.3, 0.45, (25, 375, 50), 1, "edge"),
+    "scaled-cifar10-e2": (6, 2 / 255, 0.03922, (100, 1150, 50), 3, "edge"),
+    "scaled-cifar10-e8": (6, 8 / 255, 0.09411, (100, 1150, 50), 3, "edge"),
+    "scaled-cifar10-e16": (6, 16 / 255, 0.15685, (100, 1150, 50), 3, "edge"),
+    "sortnet-mnist-e01": (5, 0.1, 0.3, (100, 1350, 50), 1, "edge"),
+    "sortnet-mnist-e03": (5, 0.3, 0.45, (100, 1350, 50), 1, "edge"),
+    "sortnet-cifar10-e2": (6, 2 / 255, 0.03137, (200, 2750, 50), 3, "edge"),
+    "sortnet-cifar10-e8": (6, 8 / 255, 0.09411, (200, 2750, 50), 3, "edge"),
+}
+
+
+@pytest.mark.parametrize("name", PAPERS)
+def test_each_papers_preset(name):
+    s = resolve(name, {})
+    first, last = round(s.relaxed_fraction * s.epochs), round(s.exact_fraction * s.epochs)
+    phases = first, s.epochs - first - last, last
+    assert (s.model_kwargs["depth"], s.eps, s.train_eps, phases, s.crop_pad, s.pad_mode) == PAPERS[name]
+    assert (s.p_start, s.p_end, s.batch_size, s.opt_betas) == (8, 1000, 512, [0.9, 0.99])
+
+
+@pytest.mark.parametrize(
+    ("name", "rates", "decays", "weights", "kwargs"),
+    [
+        ("scaled-cifar10-e16", [0.03, 0.006], [0, 0], (0.1, 0.0002), {"diagonal": -10}),
+        ("sortnet-cifar10-e2", [0.02, 0.02], [0, 0.02], (1, 0.01), {"diagonal": 0, "keep": 0.75}),
+        ("sortnet-mnist-e03", [0.02, 0.02], [0, 0.02], (0.02, 0.0002), {"diagonal": -10, "keep": 0.75}),
+    ],
+)
+def test_what_the_later_papers_decay_and_how_fast_the_scale_learns(name, rates, decays, weights, kwargs):
+    settings = resolve(
+        name, {"num_classes": 3, "input_size": [len(resolve(name, {}).mean), 2, 2], "model_kwargs": "width=16"}
+    )
+    assert (settings.ce_start, settings.ce_end) == weights and kwargs.items() <= settings.model_kwargs.items()
+    model = assembly.build_model(settings, load_weights=False)
+    stepper = assembly.build_stepper(model, settings, assembly.data_config(model, settings), "cpu", Shard())
+    learning_rates(stepper.optimizer, settings, 1, 100)(0)
+    first, *_, scale = [group for group in stepper.optimizer.param_groups if group["params"]]
+    assert [first["lr"], scale["lr"]] == pytest.approx(rates) and [
+        first["weight_decay"],
+        scale["weight_decay"],
+    ] == decays
+    before = model.blocks[1][0].weight.clone()
+    stepper.task.after_backward(lr=1.0)
+    assert torch.equal(model.blocks[1][0].weight, before)
+
+
+def test_the_vit_preset_is_the_authors_recipe():
+    vit = resolve("pyramid-vit-b16", {})
+    transform = rand_augment_transform(vit.aa, {})
+    assert {operation.prob for operation in transform.ops} == {1} and transform.num_layers == 2
+    assert (vit.bce_loss, vit.bce_sum, vit.head_init_bias, vit.crop_pct) == (True, True, -6.9, 0.875)
 
 
 def test_flags_win_and_model_arguments_stay_with_their_architecture():

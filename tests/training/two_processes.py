@@ -3,12 +3,15 @@
 import copy
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 from helpers import assert_same, linf, scrambled, tiny_resnet, tiny_vit
 from torch import distributed
+from torch.nn.parallel import DistributedDataParallel as DDP
 
+from linf_plugins import CertifiedTask, PyramidTask
 from linf_plugins.data import Shard
 from linf_plugins.training import Settings, assembly, loop
 
@@ -22,6 +25,36 @@ def gradients(model, settings, shard, batches):
         stepper.backward(batches)
         stepper.update(step)
     return torch.cat([p.grad.flatten() for p in stepper.task.trainable_module.parameters() if p.requires_grad])
+
+
+def after_an_own_loop(task, batch):
+    if isinstance(task, CertifiedTask):
+        optimizer = task.create_optimizer(opt="sgd", lr=0.01)
+    else:
+        optimizer = torch.optim.SGD(task.parameters(), 0.01)
+    for _ in range(3):
+        optimizer.zero_grad()
+        with task.no_sync():
+            task(*batch)["loss"].backward()
+        task(*batch)["loss"].backward()
+        optimizer.step()
+    return dict(task.model.named_parameters())
+
+
+def check_own_loops(joint, own):
+    """The plain call, with the model wrapped by the task or by the user."""
+    pyramid = partial(PyramidTask, scales=(4, 2, 1), steps=2)
+    cases = [(scrambled("linf_dist_tiny", in_chans=3, img_size=8), partial(CertifiedTask, eps=0.1, steps=3))]
+    cases += [(tiny_vit(num_classes=2), make) for make in (pyramid, partial(pyramid, universal=True))]
+    for model, make in cases:
+        alone = after_an_own_loop(make(copy.deepcopy(model.double())), joint)
+        for task in (make(copy.deepcopy(model)).prepare_distributed(), make(DDP(copy.deepcopy(model)))):
+            assert_same(after_an_own_loop(task, own), alone, rtol=1e-5, atol=1e-7)
+    weights = after_an_own_loop(pyramid(DDP(tiny_resnet().double())), own)  # DDP broadcasts BatchNorm's buffers
+    distributed.all_gather(
+        both := [torch.empty_like(weights["fc.weight"]) for _ in range(2)], weights["fc.weight"].data
+    )
+    assert_same(*both)
 
 
 def check_gradients():
@@ -42,6 +75,7 @@ def check_gradients():
     )
     distributed.all_gather(both := [torch.empty_like(mine) for _ in range(2)], mine)
     assert_same(*both)
+    check_own_loops(joint[0], own[0])
     distributed.destroy_process_group()
 
 

@@ -6,6 +6,6 @@ mean: [0.286]
 std: [0.352]
 eps: 0.1
 crop-pad: 1
-pad-mode: edge
+pad-mode: zeros
 train-eps: 0.225
 hinge-mix: 1

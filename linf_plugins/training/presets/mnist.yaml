@@ -6,7 +6,7 @@ mean: [0.1307]
 std: [0.3081]
 eps: 0.3
 crop-pad: 1
-pad-mode: edge
+pad-mode: zeros
 loss: hinge
 train-eps: 0.45
 hinge-mix: 0.75

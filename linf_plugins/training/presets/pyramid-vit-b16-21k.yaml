@@ -3,6 +3,7 @@
 base: pyramid-vit-b16
 epochs: 90
 warmup-fraction: 0.035
-aa: rand-m10-n2
+aa: rand-m10-n2-p1
+head-init-bias: -10  # about −log of the number of classes
 mixup: 0.2
 holdout: 0.005  # the dataset has no validation images

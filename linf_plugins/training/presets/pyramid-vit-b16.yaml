@@ -11,9 +11,15 @@ lr: 1e-3
 weight-decay: 0.1
 warmup-fraction: 10000/93600  # 10,000 updates, of 312 in each of 300 epochs
 clip-grad: 1
-aa: rand-m15-n2-mmax30
+aa: rand-m15-n2-mmax30-p1  # timm would apply each operation only half of the time
 mixup: 0.5
 smoothing: 0
+bce-loss: true
+bce-sum: true
+head-init-bias: -6.9
+crop-pct: 0.875
+amp: true
+amp-dtype: bfloat16
 adversary: pyramid
 pyramid-scales: [32, 16, 1]
 pyramid-multipliers: [20, 10, 1]

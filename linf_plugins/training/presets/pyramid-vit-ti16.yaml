@@ -4,5 +4,5 @@ base: pyramid-vit-b16
 model: vit_tiny_patch16_224
 batch-size: 512
 grad-accum-steps: 1
-aa: rand-m5-n2
+aa: rand-m5-n2-p1
 mixup: 0

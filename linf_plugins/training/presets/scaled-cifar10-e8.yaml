@@ -1,5 +1,7 @@
 # Zhang et al., ICLR 2022: the scaled loss on CIFAR-10 at 8/255.
 base: cifar10
+crop-pad: 3
+pad-mode: edge
 loss: scaled
 train-eps: 0.09411
 ce-start: 0.1

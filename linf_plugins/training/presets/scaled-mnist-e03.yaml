@@ -1,5 +1,6 @@
 # Zhang et al., ICLR 2022: the scaled loss on MNIST at 0.3.
 base: mnist
+pad-mode: edge
 loss: scaled
 train-eps: 0.45
 ce-start: 0.05

@@ -8,4 +8,8 @@ epochs: 1500
 relaxed-fraction: 100/1500
 exact-fraction: 50/1500
 lr: 0.02
+scale-lr: 1
+# The authors' decay reaches the loss's scale and an MLP head, and no distance weight.
 weight-decay: 0.02
+scale-decay: 0.02
+lp-decay: 0

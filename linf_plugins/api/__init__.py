@@ -1,0 +1,10 @@
+"""What each command does, as a Python call. Figures and timings are imported at first use, to keep start-up short."""
+
+from .benchmarking import benchmark
+from .comparing import compare
+from .evaluating import evaluate
+from .importing import import_checkpoint
+from .plotting import plot
+from .running import TrainedRun, train
+
+__all__ = ["TrainedRun", "benchmark", "compare", "evaluate", "import_checkpoint", "plot", "train"]

@@ -1,0 +1,156 @@
+"""`compare`."""
+
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..certification import is_certifiable
+from ..data.corruptions import stored_corruptions
+from ..errors import UsageError
+from ..evaluation import ATTACKS, Protocol, Subject, costs
+from ..evaluation.published import guess_dataset, published_figures
+from ..runs import Run, new_folder, write_text
+from ..values import parsed
+from .evaluating import protocol_for
+from .settings import Measuring, output_file
+from .subjects import Loaded, Model, is_path, loaded, sample_of, with_data_dir
+
+_FORMATS = ("csv", "json", "markdown", "latex")
+
+
+class Comparison(list):
+    """The rows of a table, which also know the `folder` that they were written to."""
+
+    folder: Path
+
+
+def _listed(value: Any) -> list:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _checkpoints(models: Sequence[Model], files: list) -> list:
+    """They go to the models that are not folders, in order. One file serves them all."""
+    takers = [n for n, model in enumerate(models) if not (is_path(model) and Path(str(model)).expanduser().is_dir())]
+    takers = takers or list(range(len(models)))
+    if len(files) == 1:
+        files = files * len(takers)
+    if files and len(files) != len(takers):
+        raise UsageError(f"there are {len(files)} checkpoints, for {len(takers)} models that are not run folders")
+    chosen = dict(zip(takers, files, strict=False))
+    return [chosen.get(n) for n in range(len(models))]
+
+
+def _shared_radius(subjects: Sequence[Subject]) -> float | None:
+    radii = sorted({subject.eps for subject in subjects if subject.eps is not None})
+    if radii and not math.isclose(radii[0], radii[-1]):
+        raise UsageError(
+            f"the models were made for different radii, {radii[0]:.4g} and {radii[-1]:.4g}; choose one with --eps"
+        )
+    return radii[0] if radii else None
+
+
+def _published(models: Loaded, dataset: str | bool | None, files: list, eps: float | None) -> list[dict[str, Any]]:
+    if dataset in (None, False) and not files:
+        return []
+    if eps is None:
+        raise UsageError("published figures need a radius: give --eps")
+    if not (isinstance(dataset, str) and dataset):
+        if models.given is not None:
+            raise UsageError("name the dataset, as in published='cifar10'")
+        named = models.settings if models.settings.data_dir or models.settings.dataset else models.subjects[0].record
+        dataset = guess_dataset(named.data_dir, named.dataset)
+    rows = published_figures(dataset, eps, [Path(file).expanduser() for file in files])
+    if not rows:
+        warnings.warn(f"there are no published figures for {dataset} at eps {eps:.4g}", stacklevel=1)
+    return rows
+
+
+def _labels(subjects: Sequence[Subject]) -> list[str]:
+    """Short ones where they differ, and numbered ones where even the full names do not."""
+    short = [subject.label for subject in subjects]
+    labels = [
+        label if short.count(label) == 1 else subject.name for label, subject in zip(short, subjects, strict=True)
+    ]
+    return [label if labels.count(label) == 1 else f"{label} ({n})" for n, label in enumerate(labels, 1)]
+
+
+def compare(
+    models: Sequence[Model],
+    data: Any = None,
+    *,
+    checkpoint: Any = None,
+    published: str | bool | None = None,
+    published_csv: Any = None,
+    output: str | os.PathLike | None = None,
+    command: str = "linf_plugins.compare(...)",
+    **settings: Any,
+) -> Comparison:
+    """Evaluate several models, and write one table and `report.html`, as `linf compare` does.
+
+    Args:
+        models: Each is as for `evaluate`.
+        data: As for `evaluate`.
+        checkpoint: One file of weights, or one for each model that is not a run folder.
+        published: A dataset's name, to add the papers' figures for it; True for the one that the data's name suggests.
+        published_csv: Files of further published figures.
+        output: The folder; by default `runs/compare-TIME`.
+        command: What the report says it was made by.
+        **settings: Any other flag of `linf compare`. Unless `attacks` says otherwise, every attack runs. `csv`, `json`,
+            `markdown` and `latex` name files for further copies of the table.
+
+    Returns:
+        A list with each row's results, whose attribute `folder` says where the files are.
+
+    Example:
+        >>> rows = linf_plugins.compare(["linf_dist_tiny.e01_fmnist"], attacks=["pgd"], limit=20, published=True)
+        >>> rows[0]["images"], (rows.folder / "comparison.tex").exists()
+        (20, True)
+    """
+    from .. import report
+
+    if not (models := _listed(models)):
+        raise UsageError("there are no models to compare")
+    copies = {name: parsed(name, file, output_file) for name in _FORMATS if (file := settings.pop(name, None))}
+    chosen = Measuring(**Measuring.parse(with_data_dir(settings, data), "compare"))
+    folder = Path(output).expanduser() if output else None
+    if folder and (folder.is_file() or Run(folder).started):
+        raise UsageError(f"--output {folder} is a file or a run, which would be overwritten")
+    with loaded(models, _checkpoints(models, _listed(checkpoint)), data, chosen) as opened:
+        subjects = opened.subjects
+        eps = _shared_radius(subjects) if chosen.eps is None else chosen.eps
+        from_papers = _published(opened, published, _listed(published_csv), eps)
+        if chosen.audit and not any(is_certifiable(subject.model) for subject in subjects):
+            raise UsageError("--audit checks certificates, and none of these models has any")
+        suites = [opened.suite(_protocol(subject, chosen, eps)) for subject in subjects]
+        # Opening every model's data first finds a mistake before hours of attacks, not after.
+        pairs = list(zip(subjects, suites, strict=True))
+        samples = [] if stored_corruptions(chosen.data_dir) else [sample_of(*pair) for pair in pairs]
+        folder = folder or new_folder(Path("runs"), "compare-%Y%m%d-%H%M%S")
+        folder.mkdir(parents=True, exist_ok=True)
+        rows = [
+            {**suite.run(subject)[0], **costs(subject), "model": label}
+            for (subject, suite), label in zip(pairs, _labels(subjects), strict=True)
+        ]
+        table = report.Table.of(rows + from_papers)
+        for name, (extension, writer) in report.FORMATS.items():
+            for path in filter(None, (folder / f"comparison.{extension}", copies.get(name))):
+                write_text(path, writer(table))
+        write_text(folder / "report.html", report.comparison_page(table, samples, command))
+    for suite in suites:
+        suite.discard_journals()
+    comparison = Comparison(table.rows)
+    comparison.folder = folder
+    return comparison
+
+
+def _protocol(subject: Subject, settings: Measuring, eps: float | None) -> Protocol:
+    """An attack or an audit that cannot apply to this model leaves its cell empty."""
+    named = settings.attacks and [
+        name for name in settings.attacks if name == "none" or ATTACKS[name].suits(subject.model)
+    ]
+    own = replace(settings, attacks=named, audit=settings.audit and is_certifiable(subject.model))
+    return protocol_for(subject, own, eps, list(ATTACKS))

@@ -1,0 +1,49 @@
+"""Rules for linear layers, which sum in float64 and round once."""
+
+from torch import Tensor, float64
+from torch.nn import functional as F
+
+from ..layers import Dense, UnitDense
+from .drift import Drift
+from .intervals import Interval
+from .rounding import largest_in_row, sum_error
+from .rules import register_layer, unit_gain
+
+
+def _interval(layer: Dense, box: Interval) -> Interval:
+    weight, bias = layer.affine(float64)
+    centre, radius = box.centre_and_radius()
+    error = sum_error(weight.shape[1])
+    middle = centre @ weight.T + bias
+    spread = (radius + error * (centre.abs() + radius)) @ weight.abs().T + error * bias.abs()
+    return Interval((middle - spread).float(), (middle + spread).float())  # the layer's own last, monotone, rounding
+
+
+def _training(layer: Dense, box: Interval) -> Interval:
+    weight, bias = layer.affine(box.lower.dtype)
+    centre = F.linear((box.upper + box.lower) / 2, weight, bias)
+    radius = F.linear((box.upper - box.lower) / 2, weight.abs())
+    return Interval(centre - radius, centre + radius)
+
+
+def _unit_drift(layer: UnitDense, drift: Drift) -> Drift:
+    # The float64 sums err by a share of the inputs' size, and the rows' norms exceed 1 by at most as much.
+    error = sum_error(layer.weight.shape[1])
+    size = largest_in_row(drift.value) + layer.bias.abs().max()
+    return drift._replace(offset=drift.offset + error * size).rounded(layer(drift.value), 1 + 2 * error)
+
+
+def one_for_each_pair(layer: Dense, output: Tensor) -> int:
+    return layer.in_features * output.numel()
+
+
+register_layer(Dense, _interval, training=_training, flops=one_for_each_pair, affine=Dense.affine)
+register_layer(
+    UnitDense,
+    _interval,
+    drift=_unit_drift,
+    gain=unit_gain,
+    training=_training,
+    flops=one_for_each_pair,
+    affine=UnitDense.affine,
+)

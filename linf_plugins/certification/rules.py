@@ -1,0 +1,100 @@
+"""All that is known about each type of layer, in one entry. A type without one has no proof."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UsageError
+from ..models.containers import methods_of
+from .drift import Drift
+from .intervals import Interval
+
+IntervalRule = Callable[[Any, Interval], Interval]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The fields are the arguments of `register_layer`."""
+
+    interval: IntervalRule
+    drift: Callable[[Any, Drift], Drift] | None
+    gain: Callable[[Any], float] | None
+    training: IntervalRule | None
+    flops: Callable[[Any, Tensor], int] | None
+    affine: Callable[[Any, torch.dtype], tuple[Tensor, Tensor]] | None
+    lines: Callable[[Any, Interval], tuple[Tensor, Tensor, Tensor]] | None
+    methods: dict[str, Any]
+
+
+RULES: dict[type, Rules] = {}
+_SUBSTITUTES = {
+    nn.Linear: "Dense",
+    nn.Conv2d: "DistanceConv",
+    nn.BatchNorm1d: "MeanShift",
+    nn.BatchNorm2d: "MeanShift",
+}
+
+
+def register_layer(
+    kind: type[nn.Module],
+    interval: IntervalRule,
+    *,
+    drift: Callable[[Any, Drift], Drift] | None = None,
+    gain: Callable[[Any], float] | None = None,
+    training: IntervalRule | None = None,
+    flops: Callable[[Any, Tensor], int] | None = None,
+    affine: Callable[[Any, torch.dtype], tuple[Tensor, Tensor]] | None = None,
+    lines: Callable[[Any, Interval], tuple[Tensor, Tensor, Tensor]] | None = None,
+) -> None:
+    """Let `certify` prove networks that hold a new type of layer. A proof is only as sound as these rules.
+
+    Args:
+        kind: The exact type. Subclasses do not inherit its rules.
+        interval: `(layer, box) -> Interval`. It must hold every value that the layer computes in float32, rounding
+            included, for any input in the box.
+        drift: `(layer, drift) -> Drift`, for a Lipschitz layer. If every layer has one, a forward pass proves a radius.
+        gain: `(layer) -> float`, the Lipschitz constant in ℓ∞ that training should reckon with.
+        training: `(layer, box) -> Interval`, differentiable, which may ignore rounding. Training needs this or `gain`.
+        flops: `(layer, output) -> int`, the multiply-adds or the like behind an output. By default none.
+        affine: `(layer, dtype) -> (weight, bias)`, for a layer that computes as `Dense` does.
+        lines: `(layer, box) -> (lower slope, upper slope, upper offset)`: for CROWN-IBP, a line through 0 below an
+            activation, and a line above it.
+
+    Example:
+        >>> class Clip(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x.clamp(-1, 1)
+        >>> def through_ends(layer, box):  # right for a layer that never decreases, also after rounding
+        ...     return Interval(layer(box.lower), layer(box.upper))
+        >>> register_layer(Clip, through_ends, drift=lambda layer, d: d.exact(layer(d.value)), gain=lambda layer: 1)
+    """
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise UsageError(f"rules belong to a subclass of nn.Module, not to {kind!r}")
+    if kind in RULES:
+        raise UsageError(f"{kind.__name__} has rules already")
+    RULES[kind] = Rules(interval, drift, gain, training, flops, affine, lines, methods_of(kind))
+
+
+def rules_for(layer: nn.Module) -> Rules:
+    kind = type(layer)
+    if kind in RULES:
+        return RULES[kind]
+    if kind in _SUBSTITUTES:
+        cure = f"use linf_plugins.layers.{_SUBSTITUTES[kind]} in its place"
+    elif any(layer.children()):
+        cure = "its forward may run anything, so put the layers in a linf_plugins.layers.Sequential"
+    else:
+        cure = "linf_plugins.extend.register_layer adds one"
+    raise UsageError(f"cannot certify a model that contains a {kind.__name__}, which has no sound bound; {cure}")
+
+
+def unit_gain(layer: nn.Module) -> float:
+    return 1.0
+
+
+def through_ends(layer: nn.Module, box: Interval) -> Interval:
+    """Rounded subtraction, addition and multiplication are monotone, so a layer made of them needs no slack."""
+    return Interval(layer(box.lower), layer(box.upper))

@@ -1,0 +1,63 @@
+"""Rules for layers that do not sum: normalisation, activations, reshaping and dropout."""
+
+from timm.layers import DropPath
+from torch import Tensor, nn
+
+from ..layers import ClassSubset, GroupSort, MeanShift, Normalize, Standardize
+from .drift import Drift
+from .intervals import Interval
+from .rules import register_layer, through_ends, unit_gain
+
+_TANH_ERROR = 2.0**-20
+"""Twice an error of 8 units in the last place. Maths libraries keep within 2, but need not be monotone."""
+
+
+def no_rounding(layer: nn.Module, drift: Drift) -> Drift:
+    return drift.exact(layer(drift.value))
+
+
+def _one_rounding(layer: nn.Module, drift: Drift) -> Drift:
+    return drift.rounded(layer(drift.value))
+
+
+def _normalize(layer: Normalize, box: Interval) -> Interval:
+    first, second = through_ends(layer, box)  # loaded weights could hold a negative scale
+    return Interval(first.minimum(second), first.maximum(second))
+
+
+def _largest_scale(layer: Normalize) -> float:
+    return float(layer.scale.abs().max())
+
+
+def _normalize_drift(layer: Normalize, drift: Drift) -> Drift:
+    centred = drift.rounded(drift.value - layer.mean)
+    return centred.rounded(centred.value * layer.scale, _largest_scale(layer))
+
+
+def _tanh(layer: nn.Tanh, box: Interval) -> Interval:
+    return Interval(box.lower.tanh() - _TANH_ERROR, box.upper.tanh() + _TANH_ERROR)
+
+
+def _relu_in_training(layer: nn.ReLU, box: Interval) -> Interval:
+    return Interval(box.lower.relu(), box.upper.relu())  # not the layer, which may work in place
+
+
+def _relu_lines(layer: nn.ReLU, box: Interval) -> tuple[Tensor, Tensor, Tensor]:
+    """Above, the chord. Below, whichever of 0 and the identity is nearer to it."""
+    low, high = box.lower.clamp_max(0), box.upper.clamp_min(0)
+    chord = high / (high - low).clamp_min(1e-12)
+    return (chord > 0.5).to(chord.dtype), chord, -chord * low
+
+
+for kind in (ClassSubset, GroupSort, nn.Flatten, nn.Unflatten):
+    register_layer(kind, through_ends, drift=no_rounding, gain=unit_gain, training=through_ends)
+
+# At inference these do nothing. In training, the two ends of a box would meet different masks.
+for kind in (nn.Dropout, nn.Dropout1d, nn.Dropout2d, DropPath):  # type: ignore[assignment]
+    register_layer(kind, through_ends, drift=no_rounding, gain=unit_gain)
+
+register_layer(MeanShift, through_ends, drift=_one_rounding, gain=unit_gain)
+register_layer(Standardize, through_ends, gain=unit_gain)  # the ablation trains it as if it were Lipschitz
+register_layer(Normalize, _normalize, drift=_normalize_drift, gain=_largest_scale, training=_normalize)
+register_layer(nn.ReLU, through_ends, drift=no_rounding, gain=unit_gain, training=_relu_in_training, lines=_relu_lines)
+register_layer(nn.Tanh, _tanh, gain=unit_gain, training=through_ends)

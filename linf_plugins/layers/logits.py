@@ -1,0 +1,60 @@
+"""Logits and labels, out of the forms that models and loaders give them in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UsageError
+
+
+def logits_in(output: Any) -> Tensor:
+    """A tensor itself, the `logits` of a mapping or a transformers output, or the first of a tuple."""
+    found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(found, tuple | list) and found:
+        found = found[0]
+    if not isinstance(found, Tensor):
+        raise UsageError(f"the model must return logits, but returns a {type(output).__name__} with none in it")
+    return found
+
+
+def class_logits(output: Any) -> Tensor:
+    """(batch, classes). A single logit z speaks for class 1, and becomes (0, z)."""
+    logits = logits_in(output)
+    if logits.ndim == 1 or logits.shape[1:] == (1,):
+        logits = logits.reshape(-1, 1)
+        return torch.cat([torch.zeros_like(logits), logits], 1)
+    if logits.ndim != 2:
+        raise UsageError(f"the model must return (batch, classes) logits, but returns the shape {tuple(logits.shape)}")
+    return logits
+
+
+class ClassLogits(nn.Module):
+    """A model that returns `class_logits`, for code that expects nothing else."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.training = module, module.training
+
+    def forward(self, x: Tensor) -> Tensor:
+        return class_logits(self.module(x))
+
+
+def without_unit_column(labels: Tensor) -> Tensor:
+    """Labels of shape (N, 1), as MedMNIST and Keras have them, as (N,)."""
+    return labels[:, 0] if labels.shape[1:] == (1,) else labels
+
+
+def class_indices(labels: Any, count: int, classes: int | None = None) -> Tensor:
+    """One int64 for each of `count` inputs, or an error. The labels are read, so a GPU is waited for."""
+    labels = without_unit_column(torch.as_tensor(labels))
+    if labels.shape != (count,) or (labels.is_floating_point() and not torch.equal(labels, labels.round())):
+        raise UsageError(
+            f"expected one class index for each of {count} images, but labels are {labels.dtype} {tuple(labels.shape)}"
+        )
+    labels = labels.long()
+    if count and (labels.min() < 0 or (classes and labels.max() >= classes)):
+        allowed = f"lie in 0 to {classes - 1}" if classes else "not be negative"
+        raise UsageError(f"labels must {allowed}, but range over {int(labels.min())} to {int(labels.max())}")
+    return labels

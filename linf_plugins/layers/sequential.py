@@ -1,0 +1,56 @@
+"""Running layers in order, and passing the relaxation to those that take one."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from timm.models import checkpoint
+from torch import Tensor, nn
+
+
+def takes_relaxation(layer: nn.Module) -> bool:
+    """Whether `forward` takes `p` and `temperature`. A layer says so with the class attribute `relaxable = True`."""
+    return getattr(layer, "relaxable", False)
+
+
+def relaxed_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers that the relaxation changes, without the containers that only pass it on."""
+    return [layer for layer in model.modules() if takes_relaxation(layer) and not any(layer.children())]
+
+
+def has_relaxation(model: nn.Module) -> bool:
+    return bool(relaxed_layers(model))
+
+
+def run_layers(
+    layers: Iterable[nn.Module], x: Tensor, relaxation: Mapping[str, Any], checkpointing: bool = False
+) -> Tensor:
+    """With `checkpointing`, layers that have weights are run again in backward, to save memory."""
+    for layer in layers:
+        keywords = relaxation if takes_relaxation(layer) else {}
+        if type(layer) in (nn.Sequential, Sequential) and (checkpointing or (relaxation and not keywords)):
+            x = run_layers(layer, x, relaxation, checkpointing)  # type: ignore[arg-type]
+        elif checkpointing and list(layer.parameters()) and not list(layer.buffers()):  # means must move only once
+            x = checkpoint(layer, x, **keywords)
+        else:
+            x = layer(x, **keywords)
+    return x
+
+
+class Sequential(nn.Sequential):
+    """torch's `Sequential`, but `net(x, p=8)` relaxes every layer that can be relaxed.
+
+    The relaxation is never stored, so plain `net(x)` is always the network that `certify` proves.
+
+    Args:
+        *args: The layers, in order.
+
+    Example:
+        >>> net = Sequential(Distance(30, 64), MeanShift(64), DistanceHead(64, 2))
+        >>> net(torch.randn(5, 30), p=8).shape
+        torch.Size([5, 2])
+    """
+
+    relaxable = True
+
+    def forward(self, input: Tensor, **relaxation: Any) -> Tensor:
+        return run_layers(self, input, relaxation)

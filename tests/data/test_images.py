@@ -1,0 +1,101 @@
+"""Files and folders that were once read wrongly, or passed over, in silence."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, write_folders
+from PIL import Image
+from timm.data import create_transform
+
+from linf_plugins import UsageError
+from linf_plugins.data import Shard, Source
+from linf_plugins.data.decoding import seed_all
+from linf_plugins.data.images import read_image
+from linf_plugins.training import Settings, assembly
+
+RAMP = np.arange(0, 256, 4, dtype=np.uint8).reshape(8, 8)
+
+
+def read(image, name, **options):
+    image.save(name, **options)
+    return np.asarray(read_image(name).convert("L"))
+
+
+def test_a_float_tiff_in_the_unit_range():
+    assert (read(Image.fromarray(RAMP / np.float32(255)), "a.tif") == RAMP).all()
+
+
+@pytest.mark.parametrize(
+    "pixels", [RAMP.astype(np.float32), RAMP - np.float32(0.5), RAMP * np.float32("nan"), RAMP.astype(np.int32)]
+)
+def test_pixels_of_an_unknown_range_are_refused_by_name(pixels):
+    with pytest.raises(UsageError, match=r"odd\.tif"):
+        read(Image.fromarray(pixels), "odd.tif")
+
+
+def test_eight_bits_in_a_sixteen_bit_file_are_mentioned():
+    with pytest.warns(UserWarning, match=r"dim\.png.*read as black"):
+        read(Image.fromarray(RAMP.astype(np.uint16)), "dim.png")
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+@pytest.mark.parametrize(("ink", "expected"), [("black", 255 - RAMP), ("white", RAMP)])
+def test_ink_on_a_transparent_ground_stays_visible(mode, ink, expected):
+    (image := Image.new(mode, (8, 8), ink)).putalpha(Image.fromarray(RAMP))
+    assert (read(image, "a.png") == expected).all()
+
+
+def test_a_palettes_transparent_colour_is_the_ground():
+    (image := Image.fromarray(RAMP // 128).convert("P")).putpalette([0] * 6)
+    assert (read(image, "a.png", transparency=0) == 255 * (RAMP < 128)).all()
+
+
+@pytest.mark.parametrize(("link", "target"), [("ant/again", "."), ("ant/up", ".."), ("all", "."), ("ant/top", "../..")])
+def test_a_link_that_leads_back_adds_nothing(link, target):
+    (write_folders(Path("data")) / link).symlink_to(target)
+    split = Source("data").for_evaluation(None)
+    assert (len(split), split.names) == (12, ["ant", "bee", "cat"])
+
+
+def test_a_linked_class_folder_is_read():
+    (write_folders(Path("data")) / "dog").symlink_to(write_folders(Path("other")).resolve() / "ant")
+    assert len(Source("data").for_evaluation(None)) == 16
+
+
+@pytest.mark.parametrize("has_test", [False, True])
+def test_a_flat_validation_folder_is_named(has_test):
+    write_folders(Path("data/train"), count=30)
+    Path("data/val").mkdir()
+    Image.fromarray(RAMP).save("data/val/ILSVRC2012_val_00000001.JPEG")
+    if has_test:
+        write_folders(Path("data/test"))
+    with pytest.warns(UserWarning, match="data/val has images but no class folders"):
+        Source("data").for_training(None, None, 4, 0)
+    with pytest.raises(UsageError, match="data/val has images but no class folders"):
+        Source("data").for_evaluation("val" if has_test else None)
+
+
+def test_a_class_name_that_is_not_utf_8_is_refused():
+    write_folders(Path("data"), ("a", os.fsdecode(b"caf\xe9")))
+    with pytest.raises(UsageError, match="caf.*is not UTF-8"):
+        Source("data").for_training(None, None, 4, 0)
+
+
+def test_no_aug_is_timms():
+    write_folders(Path("data"), count=3)
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(30, 50, 3), dtype=np.uint8)).save("data/ant/0.png")
+    split = Source("data").for_evaluation(None).subset(np.array([0, 0]))
+    config = {"input_size": (3, 16, 16), "crop_pct": 0.9, "interpolation": "bicubic", "mean": (0,), "std": (1,)}
+    images, _ = next(assembly.build_loader(Settings(no_aug=True, batch_size=2), split, config, "cpu", Shard()).epoch(0))
+    theirs = create_transform((3, 16, 16), True, no_aug=True, interpolation="random", normalize=False)
+    assert_same(images[0], theirs(split.items[0][0]) / 255)
+
+
+def test_every_gpu_is_reseeded():
+    with mock.patch("torch.cuda.is_initialized", return_value=True), mock.patch("torch.cuda.manual_seed_all") as seed:
+        seed_all(1, 2)
+    seed.assert_called_once_with(torch.initial_seed())

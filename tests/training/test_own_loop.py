@@ -1,0 +1,265 @@
+"""The two tasks in a user's own loop."""
+
+import copy
+import io
+import math
+
+import pytest
+import timm
+import torch
+from helpers import assert_same, scrambled, tiny_resnet, tiny_vit, toy_tensors
+from timm.loss import BinaryCrossEntropy, SoftTargetCrossEntropy
+from timm.task import ClassificationTask
+from torch import nn
+from torch.nn import functional as F
+
+from linf_plugins import CertifiedTask, PyramidAttack, PyramidTask, UsageError, certify, train, with_normalization
+from linf_plugins.certification import Interval
+from linf_plugins.data import Source, eval_batches
+from linf_plugins.training import losses
+from linf_plugins.training.bounds import least_margins
+from linf_plugins.training.stepper import Stepper
+
+SMALL = {"scales": (4, 2, 1), "steps": 2}
+MEAN, STD = torch.tensor([0.4, 0.5, 0.6]), torch.tensor([0.2, 0.3, 0.25])
+DROPS = dict.fromkeys(("drop_rate", "proj_drop_rate", "drop_path_rate"), 0.3)
+
+
+def loop(task, optimizer, batches):
+    for images, labels in batches:
+        optimizer.zero_grad()
+        task(images, labels)["loss"].backward()
+        optimizer.step()
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
+
+
+def net(name="linf_dist_tiny", **kwargs):
+    torch.manual_seed(0)
+    return timm.create_model(name, **{"img_size": 8, "width": 64, "num_classes": 3, **kwargs})
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("linf_dist_tiny", {}),
+        ("linf_dist_hybrid_tiny", {"relaxation": "lse"}),
+        ("relu_mlp_tiny", {"loss": "crown-ibp"}),
+    ],
+)
+def test_the_own_loop_takes_the_steps_that_train_takes(name, settings, monkeypatch):
+    seen, backward = [], Stepper.backward
+    monkeypatch.setattr(Stepper, "backward", lambda self, batches: backward(self, seen.extend(batches) or seen[-1:]))
+    theirs = train(net(name), toy_tensors(), toy_tensors(9), eps=0.05, epochs=3, batch_size=32, attacks=[], **settings)
+    task = CertifiedTask(ours := net(name), eps=0.05, steps=12, **settings)
+    loop(task, task.create_optimizer(), seen)
+    assert task.finish(seen) is ours and not ours.training
+    assert_same(dict(ours.named_parameters()), dict(theirs.model.named_parameters()))
+
+
+@pytest.mark.slow
+def test_the_own_loop_certifies_within_a_point_of_the_command():
+    command = train(attacks=[]).results["certified"]
+    model = timm.create_model("linf_dist_tiny", depth=2, width=256)
+    data, test = (
+        next(eval_batches(split, model.pretrained_cfg, 10_000)) for split in Source().for_training(None, None, 1, 0)
+    )
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), 256, shuffle=True)
+    task = CertifiedTask(model, eps=0.1, steps=20 * len(loader))
+    optimizer = task.create_optimizer()
+    for _ in range(20):
+        loop(task, optimizer, loader)
+    task.finish(loader)
+    assert 100 * certify(model, *test, 0.1).certified.float().mean() > command - 1
+
+
+def test_state_dicts_resume_the_own_loop():
+    batches = list(zip(*(part.split(16) for part in toy_tensors()), strict=True))
+    whole, first, second = (CertifiedTask(net(), 0.05, 8) for _ in range(3))
+    loop(whole, whole.create_optimizer(), batches)
+    loop(first, optimizer := first.create_optimizer(), batches[:5])
+    torch.save([first.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+    optimizer = second.create_optimizer()
+    for owner, state in zip((second, optimizer), torch.load(io.BytesIO(file.getvalue())), strict=True):
+        owner.load_state_dict(state)
+    loop(second, optimizer, batches[5:])
+    assert_same(second.state_dict(), whole.state_dict())
+
+
+def test_autocast_a_scaler_and_accumulation():
+    images, labels = toy_tensors()
+    task, scaler = CertifiedTask(model := net("linf_dist_hybrid_tiny"), 0.03, 40), torch.amp.GradScaler("cpu", 8.0)
+    optimizer = task.create_optimizer()
+    for _ in range(40):
+        optimizer.zero_grad()
+        for batch in zip(images.chunk(2), labels.chunk(2), strict=True):
+            with torch.autocast("cpu"):
+                loss = task(*batch)["loss"] / 2
+            scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    task.finish([images])
+    assert task.step == 40 and certify(model, images, labels, 0.03).certified.float().mean() > 0.8
+
+
+def test_the_temperature_and_p_reach_the_model():
+    model, (images, labels) = net(), toy_tensors(8)
+    for relaxation, given in (("lse", {"p": 2, "temperature": 2}), ("lp", {"p": 4}), ("none", {})):
+        assert_same(
+            CertifiedTask(model, 0.1, 9, relaxation=relaxation)(images, labels)["output"], model(images, **given)
+        )
+
+
+def test_the_crown_share_reaches_the_bound():
+    model, images, labels = scrambled("relu_mlp_tiny"), torch.rand(8, 1, 2, 2), torch.arange(8) % 3
+    task = CertifiedTask(model, 0.1, 9, loss="crown-ibp", train_eps=0.4, eps_warmup=1, kappa=1)
+    task.before_step(0.25)
+    box = Interval(*(model.normalize((images + step).clamp(0, 1)).flatten(1) for step in (-0.1, 0.1)))
+    layers = [*model.blocks[0], *model.blocks[1], model.head]
+    ibp, mixed = (F.cross_entropy(-least_margins(layers, box, labels, share), labels) for share in (None, 0.75))
+    assert task(images, labels)["loss"].item() == pytest.approx(mixed.item(), rel=1e-5) and mixed < 0.95 * ibp
+
+
+def test_the_hinge_asks_for_the_margin_that_eps_needs_after_normalisation():
+    model, (images, labels) = net(std=0.2), toy_tensors(8)
+    result = CertifiedTask(model, 0.1, 9, loss="hinge", train_eps=0.3)(images, labels)
+    expected = losses.hinge(losses.margins_of(result["output"], labels), labels, 2 * 0.3 / 0.2, mix=1)
+    assert result["loss"].item() == pytest.approx(expected.item())
+
+
+def test_a_loop_that_would_train_the_wrong_thing_is_told():
+    (images, labels), task = toy_tensors(8), CertifiedTask(net(), 0.1, 4)
+    with pytest.raises(UsageError, match=r"\[0, 1\]"):
+        task(4 * images - 2, labels)
+    with pytest.warns(UserWarning, match="create_optimizer"):
+        loop(task, torch.optim.Adam(task.parameters()), [(images, labels)] * 2)
+    with pytest.warns(UserWarning, match="only 0 of 4 steps"):
+        task.finish([images])
+    with pytest.warns(UserWarning, match="passed the 4 steps"):
+        loop(task.train(), task.manage(torch.optim.Adam(task.parameters())), [(images, labels)] * 5)
+    assert task.p == math.inf
+    for call, message in (
+        (lambda: CertifiedTask(tiny_vit(), 0.1, 4), "Sequential"),
+        (lambda: CertifiedTask(net(), 8, 4), "8/255"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            call()
+
+
+def batch(classes=2):
+    return torch.rand(8, 3, 8, 8).double(), torch.arange(8) % classes  # with two classes the random target is known
+
+
+def normalised(images):
+    return (images - MEAN[:, None, None]) / STD[:, None, None]
+
+
+@pytest.mark.parametrize("criterion", [None, BinaryCrossEntropy(0, sum_classes=True)], ids=["softmax", "sigmoid"])
+def test_swapping_timms_task_adds_the_adversarial_branch(criterion):
+    model, (images, labels) = tiny_vit(num_classes=2).double(), batch()
+    twin = copy.deepcopy(model)
+    result = PyramidTask(model, criterion, mean=MEAN, std=STD, weight=0.5, **SMALL)(normalised(images), labels)
+    result["loss"].backward()
+
+    attack = PyramidAttack(with_normalization(twin, MEAN, STD), eps=3 / 255, alpha=0.5 / 255, loss=criterion, **SMALL)
+    attack.set_mode_targeted_random(quiet=True)
+    clean, adversarial = (
+        ClassificationTask(twin, criterion)(normalised(x), labels) for x in (images, attack(images, labels))
+    )
+    (clean["loss"] + 0.5 * adversarial["loss"]).backward()
+    assert_same(gradients(model), gradients(twin), rtol=1e-4, atol=1e-6)
+    assert_same(result["output"], clean["output"])
+    assert result["adversarial_loss"] > result["clean_loss"] + 1e-3
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (lambda: tiny_vit(**DROPS), {}),
+        (lambda: tiny_vit(**DROPS), {"matched": False}),
+        (lambda: tiny_vit(**DROPS), {"random": True}),
+        (lambda: tiny_vit(**DROPS), {"universal": True}),
+        (tiny_resnet, {}),
+    ],
+)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_plain_call_is_what_the_built_in_loop_does(model, options, checkpointing):
+    (first := model().double()).set_grad_checkpointing(checkpointing and model is not tiny_resnet)
+    ours, theirs = (PyramidTask(copy.deepcopy(first), **SMALL, **options) for _ in range(2))
+    stepper, optimizer, same = (
+        Stepper(theirs, torch.optim.SGD(theirs.parameters(), 0.1)),
+        torch.optim.SGD(ours.parameters(), 0.1),
+        batch(5),
+    )
+    torch.manual_seed(1)
+    loop(ours, optimizer, [same] * 3)
+    torch.manual_seed(1)
+    for step in range(3):
+        stepper.backward([same])
+        stepper.update(step)
+    assert_same(ours.model.state_dict(), theirs.model.state_dict(), rtol=1e-6, atol=1e-9)
+
+
+def adversarial_inputs(steps, total=None, **options):
+    """What the last pass of each call added to the images."""
+    model, passes, added = tiny_vit(num_classes=2).double(), [], []
+    model.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].detach()))
+    task, images = PyramidTask(model, total_steps=total, **SMALL | options), 0.5 + 0 * batch()[0]
+    for _ in range(steps):
+        task(images, batch()[1])["loss"].backward()
+        added.append(passes[-1] - images)
+    return torch.stack(added)
+
+
+def test_the_strength_rises_and_falls():
+    added = adversarial_inputs(
+        8, 8, scales=(1,), multipliers=(2,), steps=1, alpha=0.01, strength=0.5, warmup=0.5, cooldown=0.25
+    )
+    assert added.abs().amax((1, 2, 3, 4)).tolist() == pytest.approx([0, 0.0025, 0.005, 0.0075, 0.01, 0.01, 0.01, 0.005])
+
+
+def test_random_noise_has_the_attacks_size_and_blocks_and_is_new_each_time():
+    added = adversarial_inputs(2, random=True, scales=(4,), multipliers=(10,))
+    assert_same(added.abs(), torch.full_like(added, 10 / 255), rtol=1e-6, atol=0)
+    assert_same(added, added[..., ::4, ::4].repeat_interleave(4, -1).repeat_interleave(4, -2))
+    assert 0.3 < (added[0] == added[1]).float().mean() < 0.7
+
+
+def test_the_untargeted_attack_raises_the_true_classs_loss_most():
+    model, same = tiny_vit().double(), batch(5)
+    targeted, untargeted = (PyramidTask(model, targeted=t, **SMALL)(*same)["adversarial_loss"] for t in (True, False))
+    assert untargeted > targeted
+
+
+def test_the_universal_pyramid_is_in_the_state_dict():
+    first, second = (PyramidTask(tiny_vit().double(), universal=True, **SMALL) for _ in range(2))
+    for _ in range(2):
+        first(*(same := batch()))["loss"].backward()
+    second.load_state_dict(first.state_dict())
+    assert_same(second(*same)["adversarial_loss"], (result := first(*same))["adversarial_loss"])
+    assert result["adversarial_loss"] != result["clean_loss"]
+
+
+def test_timms_batches_with_mixup_erasing_autocast_and_an_average():
+    model, (images, labels) = tiny_vit(), batch(5)
+    images = normalised(images).float()
+    images[:, :, :2, :2] = 9  # erased, far outside the pixel range
+    task = PyramidTask(model, SoftTargetCrossEntropy(), mean=MEAN, std=STD, strength=0, **SMALL)
+    task.setup_ema()
+    with torch.autocast("cpu"):
+        result = task(images, F.one_hot(labels).float().lerp(F.one_hot(labels).flip(0).float(), 0.3))
+    result["loss"].backward()
+    task.update_ema(1)
+    assert result["adversarial_loss"] == result["clean_loss"]
+    assert task.get_checkpoint_state(ema=True)["state_dict_ema"].keys() == model.state_dict().keys()
+    with torch.no_grad():
+        assert task(images, F.one_hot(labels).float()).keys() == {"loss", "output"}
+
+
+def test_normalised_batches_without_their_mean_are_refused():
+    with pytest.raises(UsageError, match="mean= and std="):
+        PyramidTask(tiny_vit(), nn.CrossEntropyLoss())(normalised(batch()[0]).float(), batch()[1])
+    with pytest.raises(UsageError, match="normalises its own input"):
+        PyramidTask(with_normalization(tiny_vit()), mean=MEAN, std=STD)
