@@ -4,9 +4,10 @@ Importing the package registers its models and its attacks. It compiles nothing.
 """
 
 from . import extend, layers
-from .api import TrainedRun, benchmark, compare, evaluate, import_checkpoint, plot, train
+from .api import TrainedRun, benchmark, compare, evaluate, import_checkpoint, load_dataset, plot, train
 from .attacks import PyramidAttack, RelaxedPGD
 from .certification import Proof, certified_radius, certify
+from .cli import main, parse_flags
 from .errors import UsageError
 from .evaluation import BrokenCertificate
 from .models import VQEncoder, with_normalization
@@ -35,8 +36,11 @@ __all__ = [
     "import_checkpoint",
     "layers",
     "linf_distance_bounds",
+    "load_dataset",
     "lp_distance",
     "lse_distance",
+    "main",
+    "parse_flags",
     "plot",
     "train",
     "with_normalization",

@@ -6,17 +6,16 @@ The budget is the same epochs, batch size and width. Running the script again re
 """
 
 import argparse
-import sys
 from pathlib import Path
 
-from linf_plugins.cli import main
+import linf_plugins
 
 MODELS = {
-    "linf-dist": "--model linf_dist_tiny",
-    "linf-dist-hybrid": "--model linf_dist_hybrid_tiny",
-    "relu-ibp": "--model relu_mlp_tiny",
-    "relu-crown-ibp": "--model relu_mlp_tiny --loss crown-ibp",
-    "groupsort": "--model groupsort_mlp_tiny",
+    "linf-dist": {"model": "linf_dist_tiny"},
+    "linf-dist-hybrid": {"model": "linf_dist_hybrid_tiny"},
+    "relu-ibp": {"model": "relu_mlp_tiny"},
+    "relu-crown-ibp": {"model": "relu_mlp_tiny", "loss": "crown-ibp"},
+    "groupsort": {"model": "groupsort_mlp_tiny"},
 }
 
 if __name__ == "__main__":
@@ -28,25 +27,11 @@ if __name__ == "__main__":
     parser.add_argument("--width", default="1024")
     parser.add_argument("--output", type=Path, default=Path("runs/baselines"))
     args, comparison_flags = parser.parse_known_args()
-    budget = ["--epochs", args.epochs, "--batch-size", "256", "--model-kwargs", f"width={args.width}"]
-    data = ["--data-dir", args.data_dir] if args.data_dir else []
+    budget = {"epochs": args.epochs, "batch_size": 256, "model_kwargs": {"width": args.width}}
 
+    runs = []
     for name, model in MODELS.items():
-        resume = ["--resume"] if (args.output / name / "args.yaml").exists() else []
-        place = ["--output", str(args.output), "--experiment", name]
-        if status := main(["train", *model.split(), *budget, *data, *place, *resume]):
-            sys.exit(status)
-    runs = [str(args.output / name) for name in MODELS]
-    sys.exit(
-        main(
-            [
-                "compare",
-                *runs,
-                "--published",
-                "fashion-mnist",
-                "--output",
-                str(args.output / "comparison"),
-                *comparison_flags,
-            ]
-        )
-    )
+        place = {"output": args.output, "experiment": name, "resume": (args.output / name / "args.yaml").exists()}
+        runs.append(str(linf_plugins.train(train_data=args.data_dir, **model, **budget, **place).folder))
+    table = ["--published", "fashion-mnist", "--output", str(args.output / "comparison")]
+    raise SystemExit(linf_plugins.main(["compare", *runs, *table, *comparison_flags]))

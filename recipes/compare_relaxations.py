@@ -6,12 +6,17 @@ Each relaxation brings its own tuned defaults. Running the script again resumes 
 """
 
 import argparse
-import sys
+import csv
 from pathlib import Path
 from statistics import fmean
 
-from linf_plugins.cli import main
-from linf_plugins.runs import Run
+import linf_plugins
+
+
+def seconds_of(run: linf_plugins.TrainedRun) -> float:
+    with (run.folder / "summary.csv").open(newline="") as summary:
+        return sum(float(row["seconds"]) for row in csv.DictReader(summary))
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
@@ -24,18 +29,19 @@ if __name__ == "__main__":
     parser.add_argument("--output", type=Path, default=Path("runs/relaxations"))
     args, training_flags = parser.parse_known_args()
 
+    flags = {"attacks": [], **linf_plugins.parse_flags(["train", *training_flags]), "output": args.output}
+    flags["model_kwargs"] = {"depth": args.depth, **flags.get("model_kwargs", {})}
+
     lines = []
     for relaxation, epochs in (("lp", args.epochs), ("lse", args.epochs), ("lse", round(args.speed_up * args.epochs))):
-        runs = [Run(args.output / f"depth{args.depth}-{relaxation}-{epochs}-seed{seed}") for seed in args.seeds]
-        for run, seed in zip(runs, args.seeds, strict=True):
-            flags = (
-                f"--model linf_dist_tiny --model-kwargs depth={args.depth} --relaxation {relaxation} --epochs {epochs}"
-            )
-            place = ["--output", str(args.output), "--experiment", run.folder.name, *["--resume"] * run.started]
-            if status := main(["train", *flags.split(), "--seed", seed, "--attacks", "none", *training_flags, *place]):
-                sys.exit(status)
-        clean, certified = ([run.results()[key] for run in runs] for key in ("clean", "certified"))
-        seconds = fmean(sum(row["seconds"] for row in run.summary()) for run in runs)
+        runs = []
+        for seed in args.seeds:
+            name = f"depth{args.depth}-{relaxation}-{epochs}-seed{seed}"
+            own = {"relaxation": relaxation, "epochs": epochs, "seed": seed, "experiment": name}
+            resume = (args.output / name / "args.yaml").exists()
+            runs.append(linf_plugins.train(**{"model": "linf_dist_tiny"} | flags | own, resume=resume))
+        clean, certified = ([run.results[key] for run in runs] for key in ("clean", "certified"))
+        seconds = fmean(map(seconds_of, runs))
         accuracy = f"clean {fmean(clean):.2f}, certified {fmean(certified):.2f}"
         spread = f"{min(certified):.2f} to {max(certified):.2f}"
         lines.append(f"{relaxation}, {epochs} epochs: {accuracy} ({spread}), {seconds:.0f} s")

@@ -9,7 +9,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from linf_plugins.cli import main
+from linf_plugins import main
 
 STUDIES = {
     "adversaries": {

@@ -6,9 +6,9 @@ torchrun --nproc-per-node 8 recipes/train_linf_dist.py [PRESET] --data-dir DIR
 
 import sys
 
-from linf_plugins.cli import main
+import linf_plugins
 
 if __name__ == "__main__":
     words = sys.argv[1:]
     preset = words.pop(0) if words and not words[0].startswith("-") else "fashion-mnist-quick"
-    sys.exit(main(["train", "--preset", preset, *words]))
+    sys.exit(linf_plugins.main(["train", "--preset", preset, *words]))

@@ -5,14 +5,16 @@ linf train --preset pyramid-discrete-vit-b16 --data-dir DIR --model-kwargs vq_en
 """
 
 import argparse
+from operator import methodcaller
 
 import torch
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from torchvision import transforms
 
-from linf_plugins import VQEncoder
-from linf_plugins.data import Augmentation, Source, TrainLoader
+from linf_plugins import VQEncoder, load_dataset
 
 COMMITMENT = 0.25
 
@@ -29,16 +31,11 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    images, _ = Source(args.data_dir, args.dataset).for_training(None, None, args.batch_size, seed=0)
-    config = {"input_size": (3, args.img_size, args.img_size), "mean": (0.5,) * 3}
-    loader = TrainLoader(
-        images,
-        config,
-        Augmentation("rrc", hflip=0.5),
-        min(args.batch_size, len(images)),
-        device=args.device,
-        workers=args.workers,
-    )
+    crop = [transforms.RandomResizedCrop(args.img_size), transforms.RandomHorizontalFlip()]
+    transform = transforms.Compose([methodcaller("convert", "RGB"), *crop, transforms.ToTensor()])
+    images = load_dataset(args.data_dir, dataset=args.dataset, transform=transform)
+    shuffle = not isinstance(images, torch.utils.data.IterableDataset)  # a stream shuffles itself
+    loader = DataLoader(images, args.batch_size, shuffle, num_workers=args.workers)
     encoder = VQEncoder(3, args.patch_size, args.codes, args.code_dim)
     decoder = nn.Sequential(
         nn.Conv2d(args.code_dim, 256, 3, padding=1),
@@ -50,8 +47,8 @@ def main() -> None:
     idle = torch.full((args.codes,), torch.inf, device=args.device)  # steps since each code was last used
 
     for epoch in range(args.epochs):
-        for batch, _ in loader.epoch(epoch):
-            x = 2 * batch - 1  # the Discrete ViT's normalisation
+        for batch, _ in loader:
+            x = 2 * batch.to(args.device) - 1  # the Discrete ViT's normalisation
             latents = encoder.latents(x)
             with torch.no_grad():  # an unused code gets no gradient, so move it to where the data is
                 flat, dead = latents.flatten(0, 2), idle > 50

@@ -1,33 +1,47 @@
+import ast
+import doctest
+import inspect
 import os
 import re
 import runpy
 import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import timm
+import torch
+import yaml
 from helpers import words
 
+import linf_plugins
 from linf_plugins.cli import main
+from linf_plugins.evaluation import ATTACKS
 from linf_plugins.evaluation.published import published_figures
 from linf_plugins.runs import read_json
 from linf_plugins.training import resolve
+from linf_plugins.training.methods import METHODS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page.name != "api.md"], ids=lambda page: page.name
+)
 def test_fenced_examples_run(page):
     """Commands that need a dataset, a GPU or an installation are indented instead."""
+    names = {}  # a page's examples build on each other
     for language, code in blocks(page):
         (file := Path(f"example.{language}")).write_text(code, "utf-8")
         if language == "python":
-            runpy.run_path(str(file))
+            with mock.patch.dict(ATTACKS), mock.patch.dict(METHODS):
+                names = runpy.run_path(str(file), names)
         elif language == "yaml":
             assert resolve(str(file), {}).epochs == 20
         elif language == "csv":
@@ -80,3 +94,52 @@ def test_the_comparing_recipes(monkeypatch, small_data, capsys):
     recipe(monkeypatch, "linf_dist_ablations.py", "--epochs 1 -b 32 --model-kwargs width=64 --data-dir", small_data)
     weights = {path.read_bytes() for path in Path("runs/ablations").glob("*/model.safetensors")}
     assert len(weights) == 7  # every change changes the result
+
+
+PUBLIC = {module.__name__: module for module in (linf_plugins, linf_plugins.layers, linf_plugins.extend)}
+DOCUMENTED = {name: getattr(module, name) for module in PUBLIC.values() for name in module.__all__}
+CALLABLE = [name for name, thing in DOCUMENTED.items() if callable(thing)]
+
+
+@pytest.mark.parametrize("name", CALLABLE)
+def test_every_public_name_explains_its_arguments_and_has_an_example_that_runs(name):
+    thing = DOCUMENTED[name]
+    text = inspect.getdoc(thing)
+    arguments = api_page()["parameters_of"](thing)
+    undocumented = [p.name for p in arguments if not re.search(rf"^    \**{p.name}: ", text, re.MULTILINE)]
+    assert set(undocumented) <= {"drop_rate", "drop_path_rate", "global_pool", "kwargs", "args"}
+    names = {"timm": timm, "torch": torch, "linf_plugins": linf_plugins, "__name__": "example", **DOCUMENTED}
+    example = doctest.DocTestParser().get_doctest(text, names, name, None, None)
+    with mock.patch.dict(ATTACKS), mock.patch.dict(METHODS):
+        assert example.examples and not doctest.DocTestRunner().run(example).failed
+
+
+def api_page():
+    return runpy.run_path(os.fspath(ROOT / "docs/make_api.py"))
+
+
+def test_the_api_reference_is_up_to_date():
+    assert (ROOT / "docs/api.md").read_text("utf-8") == api_page()["page"](), "run python docs/make_api.py"
+
+
+def test_recipes_and_examples_use_only_public_names():
+    sources = [path.read_text("utf-8") for path in (*ROOT.glob("recipes/*.py"), ROOT / "tests/api/outside_package.py")]
+    sources += [code for page in PAGES for language, code in blocks(page) if language == "python"]
+    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("linf_plugins"):
+            assert {alias.name for alias in node.names} <= set(PUBLIC[node.module].__all__)
+        elif isinstance(node, ast.Import):
+            assert all(alias.name in PUBLIC for alias in node.names if alias.name.startswith("linf_plugins"))
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "linf_plugins":
+            assert node.attr in linf_plugins.__all__
+
+
+def test_the_citation_has_the_packages_version():
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_bytes())["version"] == linf_plugins.__version__
+
+
+def test_ci_runs_the_readmes_commands_as_they_stand():
+    commands = re.findall(r"^    (pip install .*)$", PAGES[0].read_text("utf-8"), re.MULTILINE)
+    assert len(commands) == 2 and re.search(
+        ".*".join(map(re.escape, commands)), (ROOT / ".ci/run").read_text(), re.DOTALL
+    )

@@ -19,7 +19,7 @@ from .evaluating import protocol_for
 from .settings import Measuring, output_file
 from .subjects import Loaded, Model, is_path, loaded, sample_of, with_data_dir
 
-_FORMATS = ("csv", "json", "markdown", "latex")
+FORMATS = ("csv", "json", "markdown", "latex")
 
 
 class Comparison(list):
@@ -114,7 +114,7 @@ def compare(
 
     if not (models := _listed(models)):
         raise UsageError("there are no models to compare")
-    copies = {name: parsed(name, file, output_file) for name in _FORMATS if (file := settings.pop(name, None))}
+    copies = {name: parsed(name, file, output_file) for name in FORMATS if (file := settings.pop(name, None))}
     chosen = Measuring(**Measuring.parse(with_data_dir(settings, data), "compare"))
     folder = Path(output).expanduser() if output else None
     if folder and (folder.is_file() or Run(folder).started):

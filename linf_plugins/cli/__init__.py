@@ -4,7 +4,7 @@ import io
 import shlex
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ..version import __version__
 from . import bench, compare, eval, import_, plot, train
 from .flags import Parser
 
-__all__ = ["main"]
+__all__ = ["main", "parse_flags"]
 
 _STATUS = {BrokenCertificate: 3, FloatingPointError: 1, OSError: 2, UsageError: 2, torch.OutOfMemoryError: 2}
 """What gets one line, and its exit status. Any other exception is a bug, and keeps its traceback."""
@@ -38,23 +38,46 @@ def _parser() -> Parser:
     return parser
 
 
-def _run(words: list[str]) -> None:
+def _parsed(words: Sequence[str]) -> tuple[Callable[[dict[str, Any], str], None], dict[str, Any]]:
     args, unknown = _parser().parse_known_args(words)
-    given = vars(args)
-    run, parser = given.pop("_run"), given.pop("_parser")
+    flags = vars(args)
+    run, parser = flags.pop("_run"), flags.pop("_parser")
     if unknown:
         parser.reject(unknown[0])
-    run(given, shlex.join(["linf", *words]))
+    return run, flags
+
+
+def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
+    """A command line as the keywords of its Python call, for a script that passes its own flags on.
+
+    Args:
+        argv: The command's name, and then its arguments. A flag that is not typed is left out.
+
+    Example:
+        >>> linf_plugins.parse_flags(["train", "--eps", "1/4", "-b", "64"])
+        {'eps': 0.25, 'batch_size': 64}
+    """
+    return _parsed(argv)[1]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
+    """Run a `linf` command, and return its exit status.
+
+    Args:
+        argv: The command's name, and then its arguments. By default the program's own.
+
+    Example:
+        >>> linf_plugins.main(["train", "--epochs", "0"])
+        2
+    """
+    words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every locale has ε and ∞
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            _run(list(sys.argv[1:] if argv is None else argv))
+            run, flags = _parsed(words)
+            run(flags, shlex.join(["linf", *words]))
     except KeyboardInterrupt:
         return 130
     except tuple(_STATUS) as error:

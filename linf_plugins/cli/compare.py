@@ -8,7 +8,8 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from .. import api, report
+from .. import api
+from ..api.comparing import FORMATS
 from ..api.settings import Measuring, output_file
 from .flags import add_fields, add_flag
 from .output import print_table
@@ -29,11 +30,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--published-csv", nargs="+", metavar="FILE", help="more of them")
     parser.add_argument("--output", help="the folder; by default runs/compare-TIME")
-    for name in report.FORMATS:
+    for name in FORMATS:
         add_flag(parser, f"--{name}", parse=output_file, metavar="FILE", help="also write the table here")
 
 
 def run(flags: dict[str, Any], command: str) -> None:
+    from .. import report  # it brings matplotlib, which other commands need not wait for
+
     rows = api.compare(command=command, **flags)
     table = report.Table(rows)
     print_table(table.header, table.cells(), table.caption)

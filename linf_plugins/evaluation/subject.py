@@ -45,7 +45,7 @@ class Subject:
 
     @cached_property
     def num_classes(self) -> int:
-        return count_classes(self.model, self.example)
+        return count_classes(self.bare, self.example)
 
     @property
     def label_names(self) -> Sequence[str]:

@@ -13,7 +13,6 @@ from ..data import Source, Split, corruptions, eval_batches
 from ..data.in_python import LoadedBatches
 from ..data.transfer import Batch
 from ..errors import UsageError
-from ..layers.probing import count_classes
 from ..runs.record import is_stand_in
 from .accuracy import Outcomes, Protocol, evaluate
 from .adversaries import skipped_by_autoattack
@@ -169,7 +168,7 @@ class Suite:
             }, None
         model, split = self.images_for(subject)
         parts = corruptions.corrupt_on_the_fly(split, subject.config, self.severities) if self.corrupt else None
-        classes = count_classes(model, subject.example)
+        classes = subject.num_classes if model is subject.model else split.num_classes or 0
         outcomes = self.measure(subject, model, split)
         results = {**head, **outcomes.results()}
         results["classes"] = classes

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,3 +42,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def device_of(model: nn.Module) -> torch.device:
     return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+
+
+@contextmanager
+def without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """timm's models keep the switch in an attribute of this name, on themselves or on their stages."""
+    switched: list[Any] = [module for module in model.modules() if getattr(module, "grad_checkpointing", False)]
+    for module in switched:
+        module.grad_checkpointing = False
+    try:
+        yield
+    finally:
+        for module in switched:
+            module.grad_checkpointing = True

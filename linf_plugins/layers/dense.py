@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..errors import UsageError
 from ..values import number, parsed
 from .sizes import matrix_shape
 
@@ -37,6 +38,8 @@ class Dense(nn.Module):
         return self.weight.to(dtype) * self.in_features**-0.5, self.bias.to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.weight.shape[1]:
+            raise UsageError(f"a Dense layer of {self.weight.shape[1]} inputs was given the shape {tuple(x.shape)}")
         if self.training:
             return F.linear(x, *self.affine(x.dtype))
         return F.linear(x.double(), *self.affine(torch.float64)).to(x.dtype)

@@ -99,7 +99,7 @@ class ChainNet(nn.Module):
             self.input_shape = (self.in_chans, *self.img_size)
         elif self.flattens_images:
             self.input_shape = (size("in_features", in_features),)
-            self.in_chans, self.img_size = 1, (1, *self.input_shape)  # timm's configs know only images
+            self.in_chans, self.img_size = 1, (1, 1)
         else:
             raise UsageError("in_features is for the fully connected families; this one takes images")
         self.num_pixels = math.prod(self.input_shape)

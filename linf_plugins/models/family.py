@@ -10,8 +10,22 @@ from timm.models import build_model_with_cfg, register_model
 from torch import Tensor
 
 from ..errors import UsageError
+from ..layers.randomness import MatchedRandomness
 from .chain_net import ChainNet
 from .containers import register_container
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How an untrained model was built, down to its random numbers."""
+
+    net: type[ChainNet]
+    kwargs: dict[str, Any]
+    randomness: MatchedRandomness
+
+    def build_again(self, **changes: Any) -> ChainNet:
+        with self.randomness.replay(), self.randomness.device:
+            return self.net(**self.kwargs | changes)
 
 
 @dataclass(frozen=True)
@@ -30,9 +44,17 @@ class Family:
         device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
         if pretrained:
             _check_folder(kwargs.get("pretrained_cfg"))
-        with torch.device(device or torch.get_default_device()):
+        device = torch.device(device or torch.get_default_device())
+
+        def construct(**arguments: Any) -> ChainNet:
+            origin = Origin(self.net, arguments, MatchedRandomness(device))
+            model: Any = self.net(**arguments)
+            model.origin = None if pretrained else origin
+            return model
+
+        with device:
             model = build_model_with_cfg(
-                self.net,
+                construct,
                 name,
                 pretrained,
                 pretrained_filter_fn=_check_fit,
@@ -120,8 +142,8 @@ def _check_folder(config: Any) -> None:
 
 def _check_fit(state_dict: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     """timm would load 8 × 8 weights for 4 × 16 images, and after a change of head, weights of any depth."""
-    trained, wanted = tuple(model.pretrained_cfg["input_size"]), (model.in_chans, *model.img_size)
-    if trained != wanted:
+    trained, wanted = tuple(model.pretrained_cfg["input_size"]), model.input_shape
+    if len(wanted) == 3 and trained != wanted:
         raise UsageError(f"the weights were trained on images of shape {trained}, and cannot serve {wanted}")
     own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith("head.")}
     if odd := sorted(key for key in state_dict.keys() ^ own.keys() if not key.startswith("head.")):

@@ -6,7 +6,7 @@ from typing import Any
 
 import timm
 from safetensors import SafetensorError
-from timm.models import load_checkpoint
+from timm.models import clean_state_dict, load_checkpoint
 from torch import nn
 
 from ..errors import UsageError, refusals_of
@@ -34,12 +34,18 @@ def architecture_of(name: str) -> str:
     return config["architecture"]
 
 
+def _with_own_names(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """timm takes `module.` off every key, also where it is the name of the model's own attribute."""
+    names = clean_state_dict({key: key for key in model.state_dict()})
+    return {names.get(key, key): value for key, value in state.items()}
+
+
 def load_weights(model: nn.Module, path: str) -> None:
     """From safetensors, or from a torch checkpoint, without unpickling code."""
     if not (file := Path(path).expanduser()).is_file():
         raise UsageError(f"the checkpoint {path} does not exist")
     with refusals_of(f"{path} is truncated, damaged, or not for this model", *_DAMAGE, IndexError, KeyError):
-        load_checkpoint(model, str(file), weights_only=True)
+        load_checkpoint(model, str(file), filter_fn=_with_own_names, weights_only=True)
 
 
 def create_model(name: str, checkpoint_path: str | None = None, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from timm.optim import param_groups_weight_decay
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -19,6 +19,7 @@ from ..layers import Distance, MeanShift, recompute_means
 from ..layers.domain import UNIT_RANGE, Domain
 from ..layers.logits import class_indices, without_unit_column
 from ..layers.sequential import has_relaxation
+from ..models import ChainNet
 from ..models.normalized import without_wrappers
 from ..ops import denormals_flushed, lp_decay_direction
 from ..options import check_radius
@@ -26,6 +27,7 @@ from ..values import number, parsed, value_range, whole
 from . import losses
 from .bounds import lipschitz_constant
 from .defaults import defaults_for
+from .fresh_start import fit_normalization, is_untouched, retune
 from .margin_module import LogitsAndBounds
 from .methods import Plan, register_method
 from .optimizers import create_optimizer
@@ -49,6 +51,9 @@ class CertifiedTask(Task):
 
     A call returns `loss` and the relaxed network's `output`. The optimiser from `create_optimizer` advances the
     schedules, and `finish` leaves the model ready for `certify`.
+
+    A family's model that is fresh from `timm.create_model` starts as it would under `linf train`: unless they were
+    given, it gets the tuned `diagonal` and `init_std`, and the first batch's `mean` and `std`.
 
     Args:
         model: A network that `certify` can prove: one of the families, or a `Sequential` of layers with rules.
@@ -101,6 +106,7 @@ class CertifiedTask(Task):
         self.relaxes = has_relaxation(network) and self.settings.relaxation != "none"
         self.tightening = Tightening(self.settings.relaxed_fraction, self.settings.exact_fraction)
         self.has_optimizer = self.has_run = False
+        self.unsaid = retune(network)
         self.before_step(0.0)
         if isinstance(model, DistributedDataParallel):  # a step runs the layers, and would pass that wrapper by
             self.prepare_distributed(model.device_ids, process_group=model.process_group)
@@ -157,11 +163,23 @@ class CertifiedTask(Task):
         self.ce_weight = tightening.between(settings.ce_start, settings.ce_end, progress)
         return {"p": self.p, **self.relaxation} if self.relaxes else {}
 
+    def _begin(self, images: Tensor) -> None:
+        """Settle the normalisation, which says what margin a radius needs."""
+        if self.unsaid and is_untouched(self.network):
+            fit_normalization(self.model.normalize, images, self.unsaid)
+        if isinstance(self.model, ChainNet):
+            if isinstance(shared := self.trainable_module, DistributedDataParallel):
+                for buffer in self.model.normalize.buffers():
+                    distributed.broadcast(buffer, group=shared.process_group, group_src=0)
+            if self.has_ema():
+                self.averaged_model().normalize.load_state_dict(self.model.normalize.state_dict())
+        self.bounds.gain, self.has_run = lipschitz_constant(self.bounds.lipschitz_layers), True
+
     def losses(self, images: Tensor, target: Tensor) -> Iterator[Tensor]:
-        if not self.has_run:  # weights may have been loaded since the task was made, with another normalisation
-            self.bounds.gain, self.has_run = lipschitz_constant(self.bounds.lipschitz_layers), True
         if check_shape := getattr(self.model, "check_shape", None):
             check_shape(images)
+        if not self.has_run:
+            self._begin(images)
         # As tensors, changing values do not make torch.compile start again.
         relaxation = {name: torch.tensor(value, device="cpu") for name, value in self.relaxation.items()}
         uses_crown = self.loss == "crown-ibp" and self.warmth < 1

@@ -14,12 +14,12 @@ from ..attacks.base import ROUND_OFF
 from ..attacks.pyramid import cross_entropy, sigmoid_cross_entropy
 from ..errors import UsageError
 from ..layers import DualStatistics, Normalize
-from ..layers.borrowing import frozen, kept_modes
+from ..layers.borrowing import frozen, kept_modes, without_checkpointing
 from ..layers.logits import class_logits, logits_in, without_unit_column
 from ..layers.probing import count_classes
+from ..layers.randomness import MatchedRandomness
 from ..models.normalized import normalizes_input
 from ..values import number, parsed, share, whole
-from .matching import MatchedRandomness, without_checkpointing
 from .schedules import rise_and_fall
 from .task import Task
 from .universal import UniversalPyramid

@@ -145,8 +145,8 @@ def test_nothing_is_proved_where_values_could_overflow(std, pixel, seed):
 @torch.no_grad()
 def test_an_overflow_that_only_a_neighbour_meets_is_allowed_for():
     net = Sequential(Normalize(0, 1e-29, 1, rows=True), DistanceHead(1, 2)).eval()
-    net[1].weight.copy_(torch.tensor([[0.0], [1e30]]))
-    assert 4 < certify(net, torch.zeros(1, 1), [0], 0, domain=None).radius < 5
+    net[1].weight.copy_(torch.tensor([[0.0], [8e29]]))
+    assert 3.9 < certify(net, torch.zeros(1, 1), [0], 0, domain=None).radius < 4
     net[1].weight[1] = 1.2e30  # the margin grows, but the room below 2^100 shrinks
     assert 0 < certify(net, torch.zeros(1, 1), [0], 0, domain=None).radius < 1
 

@@ -12,10 +12,19 @@ from timm.loss import BinaryCrossEntropy, SoftTargetCrossEntropy
 from timm.task import ClassificationTask
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
-from linf_plugins import CertifiedTask, PyramidAttack, PyramidTask, UsageError, certify, train, with_normalization
+from linf_plugins import (
+    CertifiedTask,
+    PyramidAttack,
+    PyramidTask,
+    UsageError,
+    certify,
+    load_dataset,
+    train,
+    with_normalization,
+)
 from linf_plugins.certification import Interval
-from linf_plugins.data import Source, eval_batches
 from linf_plugins.training import losses
 from linf_plugins.training.bounds import least_margins
 from linf_plugins.training.stepper import Stepper
@@ -63,16 +72,37 @@ def test_the_own_loop_takes_the_steps_that_train_takes(name, settings, monkeypat
 def test_the_own_loop_certifies_within_a_point_of_the_command():
     command = train(attacks=[]).results["certified"]
     model = timm.create_model("linf_dist_tiny", depth=2, width=256)
-    data, test = (
-        next(eval_batches(split, model.pretrained_cfg, 10_000)) for split in Source().for_training(None, None, 1, 0)
-    )
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), 256, shuffle=True)
+    loader = DataLoader(load_dataset(), 256, shuffle=True)
+    test = next(iter(DataLoader(load_dataset(train=False), 2000)))
     task = CertifiedTask(model, eps=0.1, steps=20 * len(loader))
     optimizer = task.create_optimizer()
     for _ in range(20):
         loop(task, optimizer, loader)
     task.finish(loader)
     assert 100 * certify(model, *test, 0.1).certified.float().mean() > command - 1
+
+
+def test_a_fresh_model_starts_as_it_would_under_the_command():
+    images, labels = toy_tensors()
+    fresh, tuned = net("linf_dist_hybrid_tiny"), net("linf_dist_hybrid_tiny", diagonal=-3, init_std=0.05)
+    task = CertifiedTask(fresh, 0.1, 9)
+    task.setup_ema()
+    task(images, labels)
+    assert_same(dict(fresh.named_parameters()), dict(tuned.named_parameters()))
+    for model in (fresh, task.averaged_model()):
+        assert (model.normalize.mean.item(), model.normalize.scale.item()) == pytest.approx(
+            (images.mean(), 1 / images.std()), 1e-3
+        )
+
+
+def test_what_was_said_set_or_loaded_is_kept():
+    said, changed, loaded_later = net(diagonal=-10, mean=0.5, std=0.25), net(), net()
+    changed.head.bias.data += 1
+    tasks = [CertifiedTask(model, 0.1, 9) for model in (said, changed, loaded_later)]
+    loaded_later.load_state_dict(changed.state_dict())
+    for task in tasks:
+        task(*toy_tensors(8))
+        assert task.model.blocks[1][0].weight[0, 0] == -10 and task.model.normalize.scale == 4
 
 
 def test_state_dicts_resume_the_own_loop():
@@ -202,12 +232,12 @@ def test_the_plain_call_is_what_the_built_in_loop_does(model, options, checkpoin
     assert_same(ours.model.state_dict(), theirs.model.state_dict(), rtol=1e-6, atol=1e-9)
 
 
-def adversarial_inputs(steps, total=None, **options):
+def adversarial_inputs(calls, total=None, **options):
     """What the last pass of each call added to the images."""
     model, passes, added = tiny_vit(num_classes=2).double(), [], []
     model.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].detach()))
     task, images = PyramidTask(model, total_steps=total, **SMALL | options), 0.5 + 0 * batch()[0]
-    for _ in range(steps):
+    for _ in range(calls):
         task(images, batch()[1])["loss"].backward()
         added.append(passes[-1] - images)
     return torch.stack(added)
