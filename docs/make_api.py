@@ -11,7 +11,7 @@ import linf_plugins
 HEAD = """# API reference
 
 These names are stable, as are the model names, the flags and the run folder's format. Other submodules are not.
-The examples assume `import timm, torch, linf_plugins`, and the names of `linf_plugins.layers` and `linf_plugins.extend`.
+The examples assume `import timm, torch, linf_plugins`, and all names of its `layers` and `extend`.
 `python docs/make_api.py` makes this page from the docstrings.
 """
 METHODS = {"CertifiedTask": ("create_optimizer", "manage", "finish"), "Drift": ("exact", "rounded")}

@@ -28,12 +28,12 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 
 def blocks(page):
+    if page.name == "api.md":  # its examples are run from the docstrings
+        return []
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page) and page.name != "api.md"], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_fenced_examples_run(page):
     """Commands that need a dataset, a GPU or an installation are indented instead."""
     names = {}  # a page's examples build on each other
@@ -140,6 +140,5 @@ def test_the_citation_has_the_packages_version():
 
 def test_ci_runs_the_readmes_commands_as_they_stand():
     commands = re.findall(r"^    (pip install .*)$", PAGES[0].read_text("utf-8"), re.MULTILINE)
-    assert len(commands) == 2 and re.search(
-        ".*".join(map(re.escape, commands)), (ROOT / ".ci/run").read_text(), re.DOTALL
-    )
+    assert len(commands) == 2
+    assert re.search(".*".join(map(re.escape, commands)), (ROOT / ".ci/run").read_text(), re.DOTALL)

@@ -50,7 +50,7 @@ def load_dataset(
         >>> image.shape, label
         (torch.Size([1, 28, 28]), 9)
     """
-    source = Source(data_dir and os.fspath(data_dir), dataset)
+    source = Source(os.fspath(data_dir) if data_dir else None, dataset)
     split = source.for_training(None, None, batch_size=1, seed=0)[0 if train else 1]
     if split.streamed:
         split.items.transform = transform

@@ -90,9 +90,8 @@ def test_a_fresh_model_starts_as_it_would_under_the_command():
     task(images, labels)
     assert_same(dict(fresh.named_parameters()), dict(tuned.named_parameters()))
     for model in (fresh, task.averaged_model()):
-        assert (model.normalize.mean.item(), model.normalize.scale.item()) == pytest.approx(
-            (images.mean(), 1 / images.std()), 1e-3
-        )
+        measured = model.normalize.mean.squeeze(), 1 / model.normalize.scale.squeeze()
+        assert_same(measured, (images.mean(), images.std()), rtol=1e-3, atol=0)
 
 
 def test_what_was_said_set_or_loaded_is_kept():
