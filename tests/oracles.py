@@ -46,3 +46,10 @@ def assert_matches(layer, oracle, x, weight, tolerance=2e-5, gradient_tolerance=
         strict=True,
     ):
         torch.testing.assert_close(mine, true, rtol=0, atol=gradient_tolerance * max(1, float(true.abs().max())))
+
+
+def decay_direction(weight, p):
+    """At a finite p. A row of zeros stays zero."""
+    w = weight.double()
+    norm = lp(w.new_zeros(1, w.shape[1]), w, p).T
+    return (norm * w.sign() * (w.abs() / norm).pow(p - 1)).nan_to_num()

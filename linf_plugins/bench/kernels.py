@@ -7,11 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..ops import linf_distance_bounds, lp_distance, lse_distance, sorted_distance, sorted_distance_bounds
+from ..ops import fast_order, linf_distance_bounds, lp_distance, lse_distance, sorted_distance, sorted_distance_bounds
+from ..ops.first_use import no_fallback
 from .timing import Row, Work, median_seconds, peak_bytes
 
 Layer = Callable[[Tensor, Tensor], Tensor]
 _TEMPERATURE = 8.0
+_ORDERS = 8, 38, 1000
 _CDIST_PAIRS = {"cpu": (1 << 29, 1 << 26), "cuda": (1 << 31, 1 << 29)}
 """At ∞ and at finite p, cdist gets no more rows than make this many pairs. Its time is scaled up to the whole batch."""
 
@@ -38,7 +40,20 @@ def _masked(layer: Callable[..., Tensor], mask: Tensor, x: Tensor, weight: Tenso
 
 
 def check_kernels(device: torch.device) -> None:
-    """Raise unless the kernels agree with the float64 reference, on a shape that fits no tile."""
+    """Raise unless the kernels pass their first-use checks anew, and agree with the float64 reference."""
+    with no_fallback():
+        _compare_with_float64(device)
+        if device.type == "cuda":
+            _try_unrolled_kernels(device)
+
+
+def _try_unrolled_kernels(device: torch.device) -> None:
+    """Only a large layer takes them, and its first use starts their checks."""
+    for p in _ORDERS:
+        _work(partial(lp_distance, p=fast_order(p, device)), 512, 1024, device, backward=True)()
+
+
+def _compare_with_float64(device: torch.device) -> None:
     generator = torch.Generator().manual_seed(0)
     x, weight, grad = (torch.randn(shape, generator=generator) for shape in ((67, 208), (131, 208), (67, 131)))
 
@@ -79,8 +94,9 @@ def check_kernels(device: torch.device) -> None:
 
 
 def time_kernels(device: torch.device, batch: int, width: int, rounds: int) -> list[Row]:
+    orders = [fast_order(p, device) for p in (math.inf, *_ORDERS)]
     cases = [("forward, p = ∞", math.inf, False)]
-    cases += [(f"with backward, p = {p:g}".replace("inf", "∞"), p, True) for p in (math.inf, 8, 38, 1000)]
+    cases += [(f"with backward, p = {p:g}".replace("inf", "∞"), p, True) for p in orders]
     cases += [("with backward, log-sum-exp", math.nan, True)]
     rows: list[Row] = []
     for name, p, backward in cases:

@@ -86,3 +86,8 @@ class BackEnd(Protocol):
         self, grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
     ) -> None:
         """Add the gradients of those entries."""
+
+
+class GpuBackEnd(BackEnd, Protocol):
+    def decay_direction(self, weight: Tensor, p: float) -> Tensor:
+        """(|w| / ‖w‖p)^(p − 2) · w for each row."""

@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from . import reference
 from .lp import is_infinite, lp_distance
-from .operands import as_rows
+from .operands import as_rows, gpu_back_end_for
 
 
 def _through_the_distance(weight: Tensor, p: float) -> Tensor:
@@ -38,4 +37,4 @@ def lp_decay_direction(weight: Tensor, p: float) -> Tensor:
     if rows.device.type == "cpu":
         return _through_the_distance(weight, p)
     order = math.inf if is_infinite(p, rows.dtype) else float(p)
-    return reference.decay_direction(rows, order).to(weight.dtype)
+    return gpu_back_end_for(rows, 1).decay_direction(rows, order).to(weight.dtype)

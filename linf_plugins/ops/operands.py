@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import UsageError
 from . import reference
-from .back_end import BackEnd, Gradients, Wanted
+from .back_end import BackEnd, GpuBackEnd, Gradients, Wanted
 
 
 @cache
@@ -25,7 +25,7 @@ def _cpu_back_end() -> BackEnd:
 
 
 @cache
-def _gpu_back_end() -> BackEnd:
+def _gpu_back_end() -> GpuBackEnd:
     try:
         from . import cuda
     except ImportError as error:
@@ -36,13 +36,19 @@ def _gpu_back_end() -> BackEnd:
     return cuda
 
 
+def _suits_kernels(like: Tensor, outputs: int) -> bool:
+    return like.dtype == torch.float32 and len(like) > 0 and outputs > 0
+
+
+def gpu_back_end_for(like: Tensor, outputs: int) -> GpuBackEnd:
+    return _gpu_back_end() if like.is_cuda and _suits_kernels(like, outputs) else reference
+
+
 def back_end_for(like: Tensor, outputs: int) -> BackEnd:
     """They are imported at first use, so that importing the package waits for neither Numba nor Triton."""
-    if like.dtype != torch.float32 or not len(like) or not outputs:
-        return reference
-    if like.device.type == "cpu":
+    if like.device.type == "cpu" and _suits_kernels(like, outputs):
         return _cpu_back_end()
-    return _gpu_back_end() if like.is_cuda else reference
+    return gpu_back_end_for(like, outputs)
 
 
 def denormals_flushed(device: torch.device) -> AbstractContextManager[None]:

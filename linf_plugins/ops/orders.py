@@ -21,7 +21,7 @@ def _with_few_digits(p: float) -> int:
 
 def is_unrolled(p: float) -> bool:
     """Whether the GPU has a kernel for this p alone. One general kernel takes all the others."""
-    return p <= _MOST_UNROLLED and p == _with_few_digits(p)
+    return 2 <= p <= _MOST_UNROLLED and p == _with_few_digits(p)
 
 
 def fast_order(p: float, device: torch.device | str) -> float:

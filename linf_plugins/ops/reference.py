@@ -131,8 +131,12 @@ def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     return (left - right) * scale
 
 
+def can_list(lost: Tensor) -> bool:
+    """Away from a CPU the host would wait for the list, so all entries are computed, and the lost ones are kept."""
+    return lost.device.type == "cpu"
+
+
 def _listed(x: Tensor, weight: Tensor, mask: Tensor | None, lost: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """The differences of the lost entries alone. Only for a CPU: elsewhere the host would wait for the list."""
     for part in lost.nonzero().split(max(1, _BLOCK // x.shape[1])):
         b, o = part.unbind(1)
         yield b, o, x[b] - weight[o] if mask is None else (x[b] - weight[o]).where(mask[b], 0)
@@ -148,7 +152,7 @@ def _smooth_slope(difference: Tensor, t: float) -> Tensor:
 
 
 def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
-    if x.device.type == "cpu":
+    if can_list(lost):
         for rows, outputs, difference in _listed(x, weight, mask, lost):
             distance[rows, outputs] = _smooth_maximum(difference, t)
         return
@@ -159,7 +163,7 @@ def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, los
 def smooth_slopes(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
 ) -> None:
-    if x.device.type == "cpu":
+    if can_list(lost):
         grad_x, grad_weight = into
         for rows, outputs, difference in _listed(x, weight, mask, lost):
             slopes = grad[rows, outputs, None] * _smooth_slope(difference, t)

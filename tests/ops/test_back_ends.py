@@ -1,5 +1,8 @@
+import os
+import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,48 +10,28 @@ import torch
 from linf_plugins import bench, ops
 from linf_plugins.ops import operands, reference
 
-
-def assert_succeeds(process):
-    _, errors = process.communicate()
-    assert process.returncode == 0, errors
+HERE = Path(__file__).parent
 
 
-def test_avx512_tile_sizes(side_checks):
-    assert_succeeds(side_checks["test_avx512_tile_sizes"])
-
-
-def test_triton_kernels_in_the_interpreter(side_checks):
-    pytest.importorskip("triton")
-    assert_succeeds(side_checks["test_triton_kernels_in_the_interpreter"])
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(
-    "name", ["largest", "bounds", "ranked", "sum_powers", "sum_slopes", "exponentials", "contract"]
-)
-def test_triton_kernels_compile_ahead_of_time(name, capability, tmp_path, monkeypatch):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from linf_plugins.ops import cuda
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernel = getattr(cuda.kernels, name)
-    tuned = isinstance(kernel, triton.runtime.Autotuner)
-    function, config = (kernel.fn, kernel.configs[0]) if tuned else (kernel, triton.Config(cuda.ELEMENTWISE_TILE))
-    types = dict.fromkeys(("rows", "columns", "depth", "terms", "whole", "top_bit"), "i32") | dict.fromkeys(
-        ("exponent", "t", "ceiling", "floor"), "fp32"
+def run_alone(check, **variables):
+    paths = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **variables}
+    done = subprocess.run(
+        [sys.executable, HERE / "own_process.py", check], env=environment, capture_output=True, text=True
     )
-    types |= {"places": "*i32", "factors": "*bf16", "products": "*bf16"}
-    variants = {"WHOLE": True, "mask": None, "mask_t": None}, {"WHOLE": False}
-    for variant in variants if {"WHOLE", "mask_t"} & set(function.arg_names) else ({},):
-        constants = config.kwargs | {arg: value for arg, value in variant.items() if arg in function.arg_names}
-        signature = {arg: "constexpr" if arg in constants else types.get(arg, "*fp32") for arg in function.arg_names}
-        source = triton.compiler.ASTSource(function, signature, constants)
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": config.num_warps})
-        assert compiled.asm["cubin"] and f"sm_{capability}" in compiled.asm["ptx"]
-        if name in ("largest", "bounds", "ranked"):
-            assert ".ftz" not in compiled.asm["ptx"]  # flushing denormals would break bit-exactness
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_avx512_tile_sizes(tmp_path):
+    run_alone("avx512_tiles", NUMBA_NUM_THREADS="3", OMP_NUM_THREADS="3", NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["infinity", "ranks", "powers", "log_sum_exp", "first_use"])
+def test_triton_kernels_in_the_interpreter(kernels):
+    pytest.importorskip("triton")
+    run_alone(f"triton_{kernels}", TRITON_INTERPRET="1")
 
 
 def test_without_triton_the_reference_runs_with_one_warning(monkeypatch):
@@ -61,6 +44,7 @@ def test_without_triton_the_reference_runs_with_one_warning(monkeypatch):
     assert [str(warning.message)[:17] for warning in caught] == ["Triton is missing"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_kernels_on_a_gpu():
     bench.check_kernels(torch.device("cuda"))

@@ -1,9 +1,6 @@
 import math
-import subprocess
-import sys
 from functools import partial
 
-import numba
 import oracles
 import pytest
 import torch
@@ -13,6 +10,8 @@ from hypothesis import strategies as st
 
 from linf_plugins import linf_distance_bounds, lp_distance, lse_distance
 from linf_plugins.ops import sorted_distance, sorted_distance_bounds
+
+pytestmark = pytest.mark.usefixtures("each_device")
 
 ORDERS = [1, 1.01, 1.3, 1.5, 2, 3, 8, 11, 38, 38.5, 64.5, 129, 1000, 5000, math.inf]
 DISTRIBUTIONS = {
@@ -72,12 +71,6 @@ def test_small_p_keeps_its_precision_where_distances_differ_in_size(p, sizes):
     ours, exact = lp_distance(x, weight, p), oracles.lp(x, weight, p)
     assert_same(ours.double(), exact, rtol=2e-6, atol=0)
     assert_same(torch.autograd.grad(ours.sum(), x), torch.autograd.grad(exact.sum(), x), rtol=0, atol=2e-4)
-
-
-def test_kernels_leave_denormals_switched_on():
-    x = torch.randn(64, 64, requires_grad=True)
-    (lp_distance(x, x + 1, 8) + lse_distance(x, x + 1, 3)).sum().backward()
-    assert (torch.full((1 << 20,), 1e-30) * 1e-10).view(torch.int32).all()  # large enough for every thread
 
 
 @pytest.mark.parametrize("terms", [1, 3, 10, 17])
@@ -196,10 +189,24 @@ def test_the_result_can_be_changed_in_place(p):
     assert_same(torch.autograd.grad(doubled.sum(), x), torch.autograd.grad(2 * plain.sum(), x))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [lp_distance, *(partial(lp_distance, p=p) for p in (8, 100)), partial(sorted_distance, coefficients=[0.7, 0.3])]
+    + [partial(lse_distance, temperature=t, bfloat16=False) for t in (3, 200)],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_each_gradient_is_the_same_when_it_alone_is_asked_for(layer, dtype):
+    operands = [torch.randn(rows, 32, dtype=dtype, requires_grad=True) for rows in (5, 7)]
+    both = torch.autograd.grad(layer(*operands).sum(), operands)
+    for wanted, expected in zip(operands, both, strict=True):
+        distance = layer(*(operand if operand is wanted else operand.detach() for operand in operands))
+        assert_same(torch.autograd.grad(distance.sum(), wanted)[0], expected, rtol=1e-5, atol=1e-6)
+
+
 def test_half_precision_keeps_its_type_and_autocast_changes_nothing():
     x, weight = torch.randn(4, 9), torch.randn(3, 9)
     assert lp_distance(x.bfloat16(), weight.bfloat16(), 8).dtype == torch.bfloat16
-    with torch.autocast("cpu"):
+    with torch.autocast(x.device.type):
         inside = lp_distance(x, weight, 8)
     assert_same(inside, lp_distance(x, weight, 8))
 
@@ -222,54 +229,25 @@ def test_bad_operands_are_named(call, message):
         call(torch.randn(3, 4))
 
 
+@pytest.mark.slow
 def test_opcheck():
     ops = torch.ops.linf_plugins
     x, weight = torch.randn(5, 20, requires_grad=True), torch.randn(7, 20, requires_grad=True)
     torch.library.opcheck(ops.linf_distance, (x, weight, None))
     torch.library.opcheck(ops.sorted_distance, (x.detach(), x.detach(), weight, [0.75, 0.25]))
     torch.library.opcheck(ops.linf_distance_bounds, (x.detach() - 1, x.detach(), weight.detach()))
-    torch.library.opcheck(ops.lse_distance, (x, weight, x > 0, torch.tensor(3.0), torch.float32))
+    torch.library.opcheck(ops.lse_distance, (x, weight, x > 0, torch.tensor(3.0, device="cpu"), torch.float32))
     for p, mask in ((38.0, None), (100.0, x > 0), (math.inf, None)):
-        torch.library.opcheck(ops.lp_distance, (x, weight, mask, torch.tensor(p)))
+        torch.library.opcheck(ops.lp_distance, (x, weight, mask, torch.tensor(p, device="cpu")))
 
 
+@pytest.mark.slow
 def test_compiles_once_for_every_p():
     x, weight = torch.randn(5, 20), torch.randn(7, 20)
     compiled = torch.compile(lp_distance, fullgraph=True)
-    compiled(x.detach().requires_grad_(), weight.detach().requires_grad_(), torch.tensor(2.0))
+    compiled(x.detach().requires_grad_(), weight.detach().requires_grad_(), torch.tensor(2.0, device="cpu"))
     with torch.compiler.set_stance("fail_on_recompile"):
         for p in (8.0, 38.0, math.inf):
-            oracles.assert_matches(partial(compiled, p=torch.tensor(p)), partial(oracles.lp, p=p), x, weight)
-
-
-@pytest.mark.parametrize("threads", [1, 2, 3])
-def test_obeys_the_thread_count(threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        for p in (8, 200, math.inf):
             oracles.assert_matches(
-                partial(lp_distance, p=p),
-                partial(oracles.lp, p=p),
-                torch.randn(33, 64),
-                torch.randn(97, 64),
-                2e-6,
-                1e-4,
+                partial(compiled, p=torch.tensor(p, device="cpu")), partial(oracles.lp, p=p), x, weight
             )
-        assert (torch.get_num_threads(), numba.get_num_threads()) == (
-            threads,
-            min(threads, numba.config.NUMBA_NUM_THREADS),
-        )
-    finally:
-        torch.set_num_threads(before)
-
-
-def test_import_compiles_nothing_and_first_use_keeps_the_thread_count():
-    code = """
-import sys, torch, linf_plugins.cli
-assert "numba" not in sys.modules and "linf_plugins.ops.cuda" not in sys.modules
-torch.set_num_threads(1)
-linf_plugins.lp_distance(torch.ones(1, 2), torch.ones(1, 2))
-assert torch.get_num_threads() == 1
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)

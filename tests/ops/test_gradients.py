@@ -12,13 +12,15 @@ from hypothesis import strategies as st
 from linf_plugins import lp_distance, lse_distance
 from linf_plugins.ops import sorted_distance
 
+pytestmark = pytest.mark.usefixtures("each_device")
+
 
 @st.composite
 def problems(draw):
     """A cluster of inputs and weights, which may be tight and far away, a mask, and gradients of any size."""
     batch, outputs, inputs = draw(st.integers(1, 19)), draw(st.integers(1, 37)), draw(st.sampled_from(WIDTHS))
     centre, spread = draw(st.sampled_from([0, 0.85, -30, 1e3, 1e6])), draw(st.sampled_from([1e-4, 0.05, 1, 300]))
-    generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
+    generator = torch.Generator(torch.get_default_device()).manual_seed(draw(st.integers(0, 999)))
     spread = max(spread, 1e-4 * abs(centre))
     x, weight = (centre + spread * torch.randn(rows, inputs, generator=generator) for rows in (batch, outputs))
     mask = torch.rand(x.shape, generator=generator) < 0.7

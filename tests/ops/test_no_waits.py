@@ -2,12 +2,13 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from linf_plugins.ops import log_sum_exp, lp, lp_decay_direction, lp_distance, lse_distance
+from linf_plugins.ops import first_use, log_sum_exp, lp, lp_decay_direction, lp_distance, lse_distance, operands
 
 LAYERS = {
     "infinity": lp_distance,
@@ -40,9 +41,27 @@ class RealBodies(TorchDispatchMode):
         return result
 
 
+@pytest.fixture(params=["reference", "triton"])
+def each_back_end(request, monkeypatch):
+    """Of the Triton back end, all runs but the kernels themselves, and the checks and tuning of a first use."""
+    if request.param == "reference":
+        yield
+        return
+    triton = pytest.importorskip("triton")
+    from linf_plugins.ops import cuda
+
+    monkeypatch.setattr(operands, "gpu_back_end_for", lambda *_: cuda)
+    monkeypatch.setattr(first_use, "_passes", lambda *_: True)
+    monkeypatch.setattr(triton.JITFunction, "run", launches := mock.Mock())
+    with first_use.no_fallback(), cuda.launching.forced_tile(0):
+        yield
+    assert launches.called
+
+
+@pytest.mark.usefixtures("each_back_end")
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
-def test_the_reference_reads_no_value(name, masked):
+def test_both_passes_read_no_value(name, masked):
     x, weight = (torch.empty(rows, 9, device="meta", requires_grad=True) for rows in (5, 7))
     with RealBodies() as mode:
         LAYERS[name](x, weight, mask=x > 0 if masked else None).sum().backward()
@@ -56,6 +75,7 @@ def test_decay_reads_no_value_and_calls_no_distance(p):
     assert mode.calls == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_gpu_kernels_never_synchronise(name):

@@ -7,7 +7,9 @@ import torch
 from helpers import assert_same
 
 from linf_plugins import lp_distance, lse_distance
-from linf_plugins.ops import cpu
+from linf_plugins.ops import reference
+
+pytestmark = pytest.mark.usefixtures("each_device")
 
 
 @pytest.mark.parametrize("t", [0.5, 8, 25, 60, 2000])  # from no sum lost to all of them
@@ -30,10 +32,16 @@ def test_masked_differences_count_as_zero(t, inputs):
     oracles.assert_matches(layer, partial(oracles.lse, t=t, mask=mask), x, weight, 3e-5, 3e-4)
 
 
-def test_bfloat16_factors_are_rounded_as_torch_rounds():
-    x = torch.randn(200, 512)
-    full, half = (cpu.exponentials(x, 20.0, dtype)[0] for dtype in (torch.float32, torch.bfloat16))
-    assert torch.equal(half, full.bfloat16())
+@pytest.mark.parametrize("t", [0.5, 45, 2000])
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_reference_mends_lost_entries_without_listing_them(t, masked, monkeypatch):
+    monkeypatch.setattr(reference, "can_list", lambda lost: False)
+    monkeypatch.setattr(reference, "_BLOCK", 200)
+    x, weight = torch.randn(21, 9).double(), torch.randn(35, 9).double()
+    mask = torch.rand(x.shape) < 0.6 if masked else None
+    oracles.assert_matches(
+        partial(lse_distance, temperature=t, mask=mask), partial(oracles.lse, t=t, mask=mask), x, weight
+    )
 
 
 def test_close_rows_far_from_the_origin_do_not_underflow():
@@ -60,10 +68,13 @@ def test_nan_comes_out_as_nan():
     assert lse_distance(x, torch.randn(2, 16), 3).isnan().all(1).tolist() == [False, True, False]
 
 
+@pytest.mark.slow
 def test_autocast_and_compilation_change_nothing():
     x, weight = torch.randn(8, 32), torch.randn(8, 32)
-    with torch.autocast("cpu", torch.float16):
-        compiled = torch.compile(lse_distance, backend="aot_eager", fullgraph=True)(x, weight, torch.tensor(9.0))
+    with torch.autocast(x.device.type, torch.float16):
+        compiled = torch.compile(lse_distance, backend="aot_eager", fullgraph=True)(
+            x, weight, torch.tensor(9.0, device="cpu")
+        )
     assert_same(compiled, lse_distance(x, weight, 9))
 
 

@@ -1,14 +1,20 @@
-"""The float32 CPU back end: pads tensors to whole tiles and launches the Numba kernels."""
+"""The float32 CPU back end: pads tensors to whole tiles and launches the Numba kernels.
+
+Each `checked` function is one route through the kernels. Its case names all that selects the code that Numba compiles.
+"""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import reference
+from .. import reference, trials
 from ..back_end import Gradients, Route, Saved, Wanted
+from ..first_use import checked
 from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
+from ..trials import Case
 from . import denormals, elementwise, finite, infinity, ranking, small_p, support
 from .bfloat16 import as_matrix
 from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, thread_count, zeros
@@ -28,6 +34,25 @@ def _cutoff(p: float, inputs: int) -> float:
 
 def _power(p: float, inputs: int) -> Power:
     return int(p) if p.is_integer() and p <= MAX_WHOLE else p, _cutoff(p, inputs)
+
+
+def _case(x: Tensor, weight: Tensor, mask: Tensor | None = None) -> Case:
+    rows = 5 if min(len(x), len(weight)) < _THIN else _THIN + 3
+    return Case(x.device, (rows, 67, 211), masked=mask is not None)
+
+
+def _small_p_case(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> Case:
+    return _case(x, weight, mask)._replace(p=p)
+
+
+def _any_p_case(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> Case:
+    """One p stands for all that run the same code: dense or sparse, and even, odd or fractional."""
+    even = 8.0 if p < _SPARSE_FROM else 200.0
+    return _case(x, weight, mask)._replace(p=even + (p % 2 if p.is_integer() and p <= MAX_WHOLE else 0.5))
+
+
+def _smooth_case(like: Tensor, mask: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Case:
+    return Case(like.device, (7, 11, 3 * LINE), masked=mask is not None, dtype=dtype)
 
 
 def _extremes(high: Matrix, low: Matrix) -> infinity.Extremes:
@@ -53,6 +78,7 @@ def _excess(high: Tensor, low: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return cropped(bests.view("float32"), *shape), cropped(places, *shape)
 
 
+@checked(trials.largest, _case, reference.largest)
 def _largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     if mask is None:
         return _excess(x, x, weight)
@@ -64,6 +90,7 @@ def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Ten
     return _largest(x, weight, mask) if all_finite(x, weight) else reference.largest(x, weight, mask)
 
 
+@checked(trials.scatter, lambda grad, *_: Case(grad.device, (7, 37, 19)), reference.scatter)
 def scatter(grad: Tensor, places: Tensor, inputs: int, wanted: Wanted) -> Gradients:
     thread_count()
     grad_x, grad_weight = (
@@ -74,11 +101,8 @@ def scatter(grad: Tensor, places: Tensor, inputs: int, wanted: Wanted) -> Gradie
     return torch.from_numpy(grad_x), torch.from_numpy(grad_weight)
 
 
-def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
-    if not all_finite(x, weight):
-        return reference.forward(x, weight, mask, p)
-    if result := small_p.forward(x, weight, mask, p):
-        return result
+@checked(trials.forward, _any_p_case, reference.forward)
+def _any_p_forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
     shape, threads = (len(x), len(weight)), thread_count()
     chunk, cutoff = chunk_size(x.shape[1]), _cutoff(p, x.shape[1])
     xs, ws = masked_rows(x, mask, ROWS, chunk), padded(weight, PANEL, chunk)
@@ -96,11 +120,25 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
     return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, cropped(chunks, *shape))
 
 
-def backward(
+_small_p_forward = checked(trials.forward, _small_p_case, reference.forward)(small_p.forward)
+
+
+def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
+    if not all_finite(x, weight):
+        return reference.forward(x, weight, mask, p)
+    if small_p.takes(p) and (result := _small_p_forward(x, weight, mask, p)):
+        return result
+    return _any_p_forward(x, weight, mask, p)
+
+
+@checked(
+    partial(trials.backward, _any_p_forward),
+    lambda grad, x, weight, mask, p, *_: _any_p_case(x, weight, mask, p),
+    reference.backward,
+)
+def _any_p_backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
 ) -> Gradients:
-    if saved.route is Route.SHARED_UNIT:
-        return small_p.backward(grad, x, weight, mask, p, saved)
     chunk, power = chunk_size(x.shape[1]), _power(p, x.shape[1])
     xs, ws = masked_rows(x, mask, ROWS, chunk), padded(weight, LINE, chunk)
     scale, gain = scale_from(saved.divisor), gain_from(grad, saved.total, p)
@@ -110,16 +148,37 @@ def backward(
     return cropped(grad_x, *x.shape), cropped(grad_weight, *weight.shape)
 
 
-def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    if not all_finite(lower, upper, weight):
-        return reference.bounds(lower, upper, weight)
+_small_p_backward = checked(
+    partial(trials.backward, _small_p_forward),
+    lambda grad, x, weight, mask, p, *_: _small_p_case(x, weight, mask, p),
+    reference.backward,
+)(small_p.backward)
+
+
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
+) -> Gradients:
+    """Both gradients, whichever are wanted: they come from one pass, and share nearly all of its work."""
+    route = _small_p_backward if saved.route is Route.SHARED_UNIT else _any_p_backward
+    return route(grad, x, weight, mask, p, saved, wanted)
+
+
+@checked(trials.bounds, lambda lower, upper, weight: _case(lower, weight), reference.bounds)
+def _bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return _excess(lower, upper, weight)[0], _excess(upper, lower, weight)[0]
 
 
-def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
-    if (terms := len(coefficients)) > ranking.MOST_TERMS or not all_finite(high, low, weight):
-        return reference.ranked(high, low, weight, coefficients)
-    chunk, threads = chunk_size(high.shape[1]), thread_count()
+def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _bounds(lower, upper, weight) if all_finite(lower, upper, weight) else reference.bounds(lower, upper, weight)
+
+
+@checked(
+    trials.ranked,
+    lambda high, low, weight, coefficients: Case(high.device, (9, 67, 307), terms=len(coefficients)),
+    reference.ranked,
+)
+def _ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+    terms, chunk, threads = len(coefficients), chunk_size(high.shape[1]), thread_count()
     highs, lows, ws = padded(high, ROWS, chunk), padded(low, ROWS, chunk), padded(weight, PANEL, chunk)
     sums, places = empty(len(highs), len(ws)), empty(len(highs) * terms, len(ws), torch.int32)
     panels = empty(threads, ws.shape[1] * PANEL).reshape(threads, -1, PANEL)
@@ -128,18 +187,27 @@ def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> t
     return cropped(sums, len(high), len(weight)), torch.from_numpy(places)
 
 
+def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+    if len(coefficients) > ranking.MOST_TERMS or not all_finite(high, low, weight):
+        return reference.ranked(high, low, weight, coefficients)
+    return _ranked(high, low, weight, coefficients)
+
+
 def _whole_lines(*matrices: Tensor) -> bool:
     """Whether the log-sum-exp kernels apply. Padding would add terms to their sums."""
     return matrices[0].shape[1] % LINE == 0 and all_finite(*matrices)
 
 
-def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    if not _whole_lines(x):
-        return reference.exponentials(x, t, dtype)
+@checked(trials.exponentials, lambda x, t, dtype: _smooth_case(x, dtype=dtype), reference.exponentials)
+def _exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     thread_count()
     result, shifts = torch.empty(len(x), 2 * x.shape[1], dtype=dtype), empty(1, len(x))
     elementwise.exponentials(padded(x, 1, 1), t, as_matrix(result), shifts)
     return result, torch.from_numpy(shifts[0])
+
+
+def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _exponentials(x, t, dtype) if _whole_lines(x) else reference.exponentials(x, t, dtype)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -147,30 +215,42 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return reference.product(left, right)
 
 
-def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
-    if factors.shape[1] % (2 * LINE):
-        return reference.contract(factors, products, scale)
+@checked(trials.contract, lambda factors, *_: _smooth_case(factors, dtype=factors.dtype), reference.contract)
+def _contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     result = empty(len(factors), factors.shape[1] // 2)
     with denormals.flushed():
         elementwise.contract(as_matrix(factors), as_matrix(products), float(scale), result)
     return torch.from_numpy(result)
 
 
+def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
+    route = reference.contract if factors.shape[1] % (2 * LINE) else _contract
+    return route(factors, products, scale)
+
+
+@checked(trials.smooth_entries, lambda x, weight, mask, *_: _smooth_case(x, mask), reference.smooth_entries)
+def _smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
+    pairs = padded(lost.nonzero(), 1, 1)
+    elementwise.entries(masked_rows(x, mask, 1, 1), padded(weight, 1, 1), t, pairs, distance.numpy())
+
+
 def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
-    if _whole_lines(x, weight):
-        pairs = padded(lost.nonzero(), 1, 1)
-        elementwise.entries(masked_rows(x, mask, 1, 1), padded(weight, 1, 1), t, pairs, distance.numpy())
-    else:
-        reference.smooth_entries(x, weight, mask, t, lost, distance)
+    route = _smooth_entries if _whole_lines(x, weight) else reference.smooth_entries
+    route(x, weight, mask, t, lost, distance)
+
+
+@checked(trials.smooth_slopes, lambda grad, x, weight, mask, *_: _smooth_case(x, mask), reference.smooth_slopes)
+def _smooth_slopes(
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
+) -> None:
+    grads, ws, pairs = (padded(matrix, 1, 1) for matrix in (grad, weight, lost.nonzero()))
+    grad_x = zeros(*x.shape) if into[0] is None else into[0].numpy()
+    grad_weight = zeros(*weight.shape) if into[1] is None else into[1].numpy()
+    elementwise.slopes(grads, masked_rows(x, mask, 1, 1), ws, t, pairs, grad_x, grad_weight, thread_count())
 
 
 def smooth_slopes(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
 ) -> None:
-    if _whole_lines(x, weight):
-        grads, ws, pairs = (padded(matrix, 1, 1) for matrix in (grad, weight, lost.nonzero()))
-        grad_x = zeros(*x.shape) if into[0] is None else into[0].numpy()
-        grad_weight = zeros(*weight.shape) if into[1] is None else into[1].numpy()
-        elementwise.slopes(grads, masked_rows(x, mask, 1, 1), ws, t, pairs, grad_x, grad_weight, thread_count())
-    else:
-        reference.smooth_slopes(grad, x, weight, mask, t, lost, into)
+    route = _smooth_slopes if _whole_lines(x, weight) else reference.smooth_slopes
+    route(grad, x, weight, mask, t, lost, into)

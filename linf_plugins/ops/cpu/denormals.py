@@ -1,16 +1,19 @@
 """Treating denormal numbers as zero. Intel processors take a hundred cycles for each; Arm takes none, and is left."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numba
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..first_use import checked
+from ..trials import Case
 from .buffers import thread_count
 from .target import Matrix, kernel
 
@@ -58,16 +61,31 @@ def _restore_all(modes: Matrix) -> None:
         restore_mode(modes[thread])
 
 
-@contextmanager
-def flushed() -> Iterator[None]:
-    """For torch's own operations, whose OpenMP threads Numba shares. `torch.set_flush_denormal` reaches only one.
+def _try_flushing(flush: Callable[[], Matrix], case: Case) -> None:
+    """Each thread must get its own mode back, or all later results would lose their denormals."""
+    before = flush()
+    _restore_all(before)
+    after = flush()
+    _restore_all(after)
+    if ((before ^ after) & _FLUSH_TO_ZERO).any():
+        raise FloatingPointError("it does not restore the floating-point mode")
 
-    Numba's other pools are not torch's, and need not give a thread the same turn of a loop twice.
-    """
+
+@checked(_try_flushing, lambda: Case(torch.device("cpu"), (0, 0, 0)), lambda: None)
+def _flush_threads() -> Matrix:
+    """Numba's other pools are not torch's, and need not give a thread the same turn of a loop twice."""
     threads = thread_count()
     modes = np.empty(threads if numba.threading_layer() == "omp" else 0, np.int32)
     _flush_all(modes)
+    return modes
+
+
+@contextmanager
+def flushed() -> Iterator[None]:
+    """For torch's own operations, whose OpenMP threads Numba shares. `torch.set_flush_denormal` reaches only one."""
+    modes = _flush_threads()
     try:
         yield
     finally:
-        _restore_all(modes)
+        if modes is not None:
+            _restore_all(modes)

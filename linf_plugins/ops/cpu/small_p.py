@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..back_end import Route, Saved
+from ..back_end import Gradients, Route, Saved, Wanted
 from . import direct
 from .buffers import cropped, empty, masked_rows, padded, thread_count, zeros
 from .target import LINE, PANEL, ROWS, Matrix
@@ -14,10 +14,12 @@ _RANGE = 80
 """In bits. No term is above 2^80 and no sum below 2^−80, which leaves room for the gradients' own range."""
 
 
+def takes(p: float) -> bool:
+    return p.is_integer() and int(p) in direct.EXPONENTS
+
+
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved] | None:
-    """None where this route does not apply."""
-    if not (p.is_integer() and int(p) in direct.EXPONENTS):
-        return None
+    """None where no one scale suits all entries."""
     (x_low, x_high), (weight_low, weight_high) = (map(float, operand.aminmax()) for operand in (x, weight))
     widest = max(x_high - weight_low, weight_high - x_low)
     if not 2.0**-40 < widest < 2.0**40:
@@ -54,8 +56,8 @@ def _joined(strips: Matrix, rows: int, like: Tensor, factor: float) -> Tensor:
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved
-) -> tuple[Tensor, Tensor]:
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
+) -> Gradients:
     unit, total = float(saved.divisor[0, 0]), saved.total
     size = max(float(grad.abs().max()), 1e-30)
     gain_t = padded(((grad / size).mul_(total.log().div_(p).exp_()).div_(total)).T, direct.OUTPUTS, 1)

@@ -1,20 +1,30 @@
-"""The float32 GPU back end: lays operands out and launches the Triton kernels. It has never run on a GPU."""
+"""The float32 GPU back end: the Triton kernels, each behind its first-use check. It has never run on a GPU.
 
-from typing import Any
+A case names all that selects the code that Triton compiles. The pair kernels are tried with every tile that the
+autotuner may pick, which it would compile anyway.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
-import triton
 from torch import Tensor
 
-from ..back_end import Gradients, Route, Saved, Wanted
-from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
-from ..reference import CEILING, FLOOR, product, scatter, smooth_entries, smooth_slopes
-from . import kernels
+from .. import reference, trials
+from ..back_end import Gradients, Saved, Wanted
+from ..first_use import Trial, checked
+from ..orders import is_unrolled
+from ..reference import product, scatter
+from ..trials import Case
+from . import decay, elementwise, finite, intervals, mending, ranking
+from .launching import TILES, forced_tile
 
 __all__ = [
     "backward",
     "bounds",
     "contract",
+    "decay_direction",
     "exponentials",
     "forward",
     "largest",
@@ -25,85 +35,143 @@ __all__ = [
     "smooth_slopes",
 ]
 
-ELEMENTWISE_TILE = {"ROWS": 8, "COLUMNS": 256}
+_WORTH_UNROLLING = 1 << 28
+"""Pairs. Each unrolled p takes seconds to compile, which a smaller layer would never win back."""
+_ANY_P = 38.5
+"""Stands for every p that the general kernels take."""
 
 
-def _launch(kernel: Any, result: Tensor, *args: Any, **kwargs: Any) -> None:
-    """One program for each tile of `result`."""
-    rows, columns = result.shape
-    with torch.cuda.device_of(result):
-        kernel[lambda meta: (triton.cdiv(rows, meta["ROWS"]) * triton.cdiv(columns, meta["COLUMNS"]),)](
-            *args, rows=rows, columns=columns, **kwargs
-        )
+def _with_every_tile(trial: Trial) -> Trial:
+    def repeated(kernel: Callable, case: Case) -> None:
+        for index in range(len(TILES)):
+            with forced_tile(index):
+                trial(kernel, case)
+
+    return repeated
 
 
-def _transposed(matrix: Tensor) -> Tensor:
-    return matrix.T.contiguous()
+def _pair_case(x: Tensor, mask: Tensor | None = None) -> Case:
+    """More than one panel each way, and a depth that is split. No side is whole."""
+    return Case(x.device, (67, 70, 403), masked=mask is not None, special_values=True)
 
 
-def _ones_where(mask: Tensor | None, transposed: bool) -> Tensor | None:
-    return None if mask is None else (mask.T if transposed else mask).float().contiguous()
+def _power_case(x: Tensor, mask: Tensor | None, p: float, unrolled: bool) -> Case:
+    return _pair_case(x, mask)._replace(p=p if unrolled else _ANY_P)
 
 
-def _exponent(exponent: float) -> tuple[float, int, int, bool]:
-    whole = int(exponent) if exponent.is_integer() and exponent <= MAX_WHOLE else 0
-    return exponent, whole, max(0, whole.bit_length() - 1), whole > 0
+def _factor_case(like: Tensor, inputs: int, dtype: torch.dtype) -> Case:
+    """Triton compiles apart for a width of 1, for multiples of 16, and for the rest."""
+    width = 1 if inputs == 1 else 272 if inputs % 16 == 0 else 275
+    return Case(like.device, (11, 0, width), dtype=dtype)
 
 
-def _largest(x_t: Tensor, weight_t: Tensor, mask_t: Tensor | None) -> tuple[Tensor, Tensor]:
-    peaks = x_t.new_empty(x_t.shape[1], weight_t.shape[1])
-    places = torch.empty_like(peaks, dtype=torch.int32)
-    _launch(kernels.largest, peaks, x_t, weight_t, mask_t, peaks, places, depth=len(x_t))
-    return peaks, places
+def _mending_case(x: Tensor, mask: Tensor | None) -> Case:
+    return Case(x.device, (4, 7, 1031), masked=mask is not None)
 
 
+@checked(_with_every_tile(trials.largest), lambda x, weight, mask: _pair_case(x, mask), reference.largest)
 def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _largest(_transposed(x), _transposed(weight), _ones_where(mask, True))
+    return ranking.largest(x, weight, mask)
 
 
+@checked(_with_every_tile(trials.bounds), lambda lower, *_: _pair_case(lower), reference.bounds)
 def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    nearest, farthest = (lower.new_empty(len(lower), len(weight)) for _ in range(2))
-    _launch(kernels.bounds, nearest, *map(_transposed, (lower, upper, weight)), nearest, farthest, depth=lower.shape[1])
-    return nearest, farthest
+    return intervals.bounds(lower, upper, weight)
+
+
+_ranked = checked(
+    _with_every_tile(trials.ranked),
+    lambda high, low, weight, coefficients: _pair_case(high)._replace(terms=len(coefficients)),
+    reference.ranked,
+)(ranking.ranked)
 
 
 def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
-    terms, operands = len(coefficients), map(_transposed, (high, low, weight))
-    sums = high.new_empty(len(high), len(weight))
-    places = high.new_empty(len(high), terms, len(weight), dtype=torch.int32)
-    _launch(kernels.ranked, sums, *operands, coefficients, terms, sums, places, depth=high.shape[1])
-    return sums, places
+    route = _ranked if len(coefficients) <= ranking.MOST_TERMS else reference.ranked
+    return route(high, low, weight, coefficients)
+
+
+def _checked_passes(unrolled: bool) -> tuple[Callable, Callable]:
+    @checked(
+        _with_every_tile(trials.forward),
+        lambda x, weight, mask, p: _power_case(x, mask, p, unrolled),
+        reference.forward,
+    )
+    def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
+        return finite.forward(x, weight, mask, p, largest(x, weight, mask), unrolled)
+
+    @checked(
+        _with_every_tile(partial(trials.backward, forward)),
+        lambda grad, x, weight, mask, p, saved, wanted: _power_case(x, mask, p, unrolled)._replace(wanted=wanted),
+        reference.backward,
+    )
+    def backward(
+        grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
+    ) -> Gradients:
+        return finite.backward(grad, x, weight, mask, p, saved, wanted, unrolled)
+
+    return forward, backward
+
+
+_unrolled_forward, _unrolled_backward = _checked_passes(unrolled=True)
+_general_forward, _general_backward = _checked_passes(unrolled=False)
+
+
+def _unrolls(x: Tensor, weight: Tensor, p: float) -> bool:
+    return is_unrolled(p) and len(x) * weight.numel() >= _WORTH_UNROLLING
 
 
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
-    x_t, weight_t, mask_t = _transposed(x), _transposed(weight), _ones_where(mask, True)
-    peak, places = _largest(x_t, weight_t, mask_t)
-    total = torch.empty_like(peak)
-    _launch(kernels.sum_powers, total, x_t, weight_t, mask_t, scale_from(peak), total, *_exponent(p), depth=len(x_t))
-    return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, places.long())
+    route = _unrolled_forward if _unrolls(x, weight, p) else _general_forward
+    return route(x, weight, mask, p)
 
 
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
 ) -> Gradients:
-    x, weight = x.contiguous(), weight.contiguous()
-    scale, gain = scale_from(saved.divisor), gain_from(grad, saved.total, p)
-    grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight)
-    for result, *operands in (
-        (grad_x, x, weight, None, _transposed(scale), _transposed(gain)),
-        (grad_weight, weight, x, _ones_where(mask, False), scale, gain),
-    ):
-        _launch(kernels.sum_slopes, result, *operands, result, *_exponent(p - 1), depth=len(operands[1]))  # type: ignore[arg-type]
-    return grad_x if mask is None else grad_x.where(mask, 0), grad_weight
+    route = _unrolled_backward if _unrolls(x, weight, p) else _general_backward
+    return route(grad, x, weight, mask, p, saved, wanted)
 
 
+_decay_direction = checked(
+    trials.decay_direction, lambda weight, p: Case(weight.device, (0, 5, 1031), p=_ANY_P), reference.decay_direction
+)(decay.decay_direction)
+
+
+def decay_direction(weight: Tensor, p: float) -> Tensor:
+    return reference.decay_direction(weight, p) if p == math.inf else _decay_direction(weight, p)
+
+
+@checked(trials.exponentials, lambda x, t, dtype: _factor_case(x, x.shape[1], dtype), reference.exponentials)
 def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    peaks, factors = torch.linalg.vector_norm(x, torch.inf, dim=1), x.new_empty(len(x), 2 * x.shape[1], dtype=dtype)
-    _launch(kernels.exponentials, x, x.contiguous(), peaks, factors, t, CEILING, FLOOR, **ELEMENTWISE_TILE)
-    return factors, abs(t) * peaks - CEILING
+    return elementwise.exponentials(x, t, dtype)
 
 
+@checked(trials.contract, lambda both, *_: _factor_case(both, both.shape[1] // 2, both.dtype), reference.contract)
 def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
-    result = scale.new_empty(len(factors), factors.shape[1] // 2)
-    _launch(kernels.contract, result, factors, products.contiguous(), scale, result, **ELEMENTWISE_TILE)
-    return result
+    return elementwise.contract(factors, products, scale)
+
+
+@checked(trials.smooth_entries, lambda x, weight, mask, *_: _mending_case(x, mask), reference.smooth_entries)
+def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
+    mending.smooth_entries(x, weight, mask, t, lost, distance)
+
+
+def _slopes_case(
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
+) -> Case:
+    return _mending_case(x, mask)._replace(wanted=Wanted(into[0] is not None, into[1] is not None))
+
+
+_smooth_slopes = checked(trials.smooth_slopes, _slopes_case, reference.smooth_slopes)(mending.smooth_slopes)
+
+
+def smooth_slopes(
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
+) -> None:
+    """One gradient at a time: if the second launch failed, the reference would add the first gradient again."""
+    grad_x, grad_weight = into
+    if grad_x is not None:
+        _smooth_slopes(grad, x, weight, mask, t, lost, (grad_x, None))
+    if grad_weight is not None:
+        _smooth_slopes(grad, x, weight, mask, t, lost, (None, grad_weight))

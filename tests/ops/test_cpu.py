@@ -1,0 +1,69 @@
+"""What only the CPU back end has to get right."""
+
+import math
+import subprocess
+import sys
+from functools import partial
+
+import numba
+import oracles
+import pytest
+import torch
+from helpers import assert_same
+
+from linf_plugins import lp_distance, lse_distance
+from linf_plugins.ops import cpu, lp_decay_direction
+
+
+def test_kernels_leave_denormals_switched_on():
+    x = torch.randn(64, 64, requires_grad=True)
+    (lp_distance(x, x + 1, 8) + lse_distance(x, x + 1, 3)).sum().backward()
+    assert (torch.full((1 << 20,), 1e-30) * 1e-10).view(torch.int32).all()  # large enough for every thread
+
+
+def test_bfloat16_factors_are_rounded_as_torch_rounds():
+    x = torch.randn(200, 512)
+    full, half = (cpu.exponentials(x, 20.0, dtype)[0] for dtype in (torch.float32, torch.bfloat16))
+    assert torch.equal(half, full.bfloat16())
+
+
+@pytest.mark.parametrize("p", [8, 100, math.inf])
+def test_decay_is_the_gradient_that_the_kernels_give(p):
+    weight = torch.randn(50, 40, requires_grad=True)
+    (lp_distance(weight.new_zeros(1, 40), weight, p).square() / 2).sum().backward()
+    with torch.no_grad():
+        assert_same(lp_decay_direction(weight, p), weight.grad)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_obeys_the_thread_count(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for p in (8, 200, math.inf):
+            oracles.assert_matches(
+                partial(lp_distance, p=p),
+                partial(oracles.lp, p=p),
+                torch.randn(33, 64),
+                torch.randn(97, 64),
+                2e-6,
+                1e-4,
+            )
+        assert (torch.get_num_threads(), numba.get_num_threads()) == (
+            threads,
+            min(threads, numba.config.NUMBA_NUM_THREADS),
+        )
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.slow
+def test_import_compiles_nothing_and_first_use_keeps_the_thread_count():
+    code = """
+import sys, torch, linf_plugins.cli
+assert "numba" not in sys.modules and "linf_plugins.ops.cuda" not in sys.modules
+torch.set_num_threads(1)
+linf_plugins.lp_distance(torch.ones(1, 2), torch.ones(1, 2))
+assert torch.get_num_threads() == 1
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,210 @@
+"""A kernel that is wrong, or cannot be built, is replaced by the reference before it touches real operands."""
+
+import math
+import sys
+import warnings
+from functools import partial
+from unittest import mock
+
+import numba
+import oracles
+import pytest
+import torch
+from helpers import assert_same
+
+from linf_plugins import bench, linf_distance_bounds, lp_distance, lse_distance
+from linf_plugins.ops import cpu, denormals_flushed, first_use, operands, reference, sorted_distance, trials
+from linf_plugins.ops.trials import Case
+
+CASE = Case(torch.device("cpu"), (9, 18, 37), masked=True, p=8.0, terms=3, special_values=True)
+SHARES = {"coefficients": [0.6, 0.3, 0.1]}
+LAYERS = {
+    "infinity": (lp_distance, partial(oracles.lp, p=math.inf)),
+    "small p": (partial(lp_distance, p=8), partial(oracles.lp, p=8)),
+    "large p": (partial(lp_distance, p=100), partial(oracles.lp, p=100)),
+    "fractional p": (partial(lp_distance, p=2.5), partial(oracles.lp, p=2.5)),
+    "ranks": (partial(sorted_distance, **SHARES), partial(oracles.ranked, **SHARES)),
+    "smooth": (partial(lse_distance, temperature=60, bfloat16=False), partial(oracles.lse, t=60)),
+}
+
+
+@pytest.fixture(autouse=True)
+def nothing_tried_yet(monkeypatch):
+    monkeypatch.setattr(first_use, "_record", first_use._Record())
+
+
+def assert_right(name, rows=30):
+    oracles.assert_matches(*LAYERS[name], torch.randn(rows, 48), torch.randn(40, 48), 3e-5, 3e-4)
+
+
+def numba_kernels():
+    modules = [module for name, module in sys.modules.items() if name.startswith(f"{cpu.__name__}.")]
+    return [
+        (module, name)
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, numba.core.dispatcher.Dispatcher) and value.targetoptions.get("parallel")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("module", "kernel", "result", "name"),
+    [
+        (cpu.infinity, "search", 6, "infinity"),
+        (cpu.infinity, "scatter", 2, "infinity"),
+        (cpu.small_p.direct, "sum_powers", 3, "small p"),
+        (cpu.small_p.direct, "sum_slopes", 5, "small p"),
+        (cpu.finite, "sum_powers", 6, "large p"),
+        (cpu.finite, "sum_slopes", 7, "large p"),
+        (cpu.finite, "sum_powers", 6, "fractional p"),
+        (cpu.ranking, "rank", 5, "ranks"),
+        (cpu.elementwise, "exponentials", 2, "smooth"),
+        (cpu.elementwise, "contract", 3, "smooth"),
+        (cpu.elementwise, "entries", 4, "smooth"),
+        (cpu.elementwise, "slopes", 6, "smooth"),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)).rpartition(".")[2],
+)
+def test_a_wrong_kernel_gives_way_to_the_reference_in_both_passes(module, kernel, result, name, monkeypatch):
+    right = getattr(module, kernel)
+
+    def wrong(*args):
+        right(*args)
+        args[result][...] += 1 if args[result].dtype.kind == "i" else args[result] / 100  # bits, or floats
+
+    monkeypatch.setattr(module, kernel, wrong)
+    with pytest.warns(UserWarning, match="is off by.*plain PyTorch") as caught:
+        assert_right(name)
+        assert_right(name)
+    assert len(caught) == 1
+    assert list(first_use._record.passed.values()).count(False) == 1
+
+
+def test_with_no_compiler_everything_runs_with_one_warning(monkeypatch):
+    for module, name in numba_kernels():
+        monkeypatch.setattr(module, name, mock.Mock(side_effect=RuntimeError("no compiler")))
+    x, weight = torch.randn(5, 9), torch.randn(7, 9)
+    with pytest.warns(UserWarning, match="no compiler") as caught, denormals_flushed(x.device):
+        for name in LAYERS:
+            assert_right(name)
+        assert_same(linf_distance_bounds(x - 1, x + 1, weight), oracles.bounds(x - 1, x + 1, weight))
+    assert len(caught) == 1
+
+
+def test_triton_kernels_that_cannot_be_built_give_way_too(monkeypatch):
+    triton = pytest.importorskip("triton")
+    from linf_plugins.ops import cuda
+
+    monkeypatch.setattr(operands, "_cpu_back_end", lambda: cuda)
+    monkeypatch.setattr(triton.JITFunction, "run", mock.Mock(side_effect=RuntimeError("Failed to find C compiler")))
+    with pytest.warns(UserWarning, match="cuda.largest.*C compiler") as caught:
+        for name in LAYERS:
+            assert_right(name)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("rows", [3, 30])
+@pytest.mark.parametrize("name", LAYERS)
+def test_trials_compile_nothing_more_and_are_taken_once(name, rows, monkeypatch):
+    calls = []
+
+    def spy(kernel, *args):
+        calls.append((kernel, *map(numba.typeof, args)))
+        kernel(*args)
+
+    for module, kernel in numba_kernels():
+        monkeypatch.setattr(module, kernel, partial(spy, getattr(module, kernel)))
+    uses = []
+    for _ in range(3):
+        torch.manual_seed(0)
+        with warnings.catch_warnings(action="error"):
+            assert_right(name, rows)
+        uses.append(calls.copy())
+        calls.clear()
+    assert set(uses[0]) == set(uses[1]) and len(uses[0]) > len(uses[1]) and uses[1] == uses[2]
+
+
+def test_trials_leave_the_global_generator_alone():
+    x, weight = torch.randn(30, 48, requires_grad=True), torch.randn(40, 48)
+    state = torch.get_rng_state()
+    for layer, _ in LAYERS.values():
+        layer(x, weight).sum().backward()
+    assert_same(torch.get_rng_state(), state)
+    assert len(first_use._record.passed) > len(LAYERS)
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+)
+@pytest.mark.parametrize("tried", [False, True])
+def test_running_out_of_memory_does_not_count_against_a_kernel(error, tried):
+    if tried:
+        assert_right("infinity")
+    with mock.patch.object(cpu.infinity, "search", side_effect=error), pytest.raises(type(error)):
+        assert_right("infinity")
+    assert_right("infinity")
+    assert all(first_use._record.passed.values())
+
+
+def test_a_launch_that_fails_after_the_trial_falls_back():
+    assert_right("infinity")
+    with mock.patch.object(cpu.infinity, "search", side_effect=RuntimeError("no launch")) as search:
+        with pytest.warns(UserWarning, match="no launch"):
+            assert_right("infinity")
+        assert_right("infinity")
+    assert search.call_count == 1
+
+
+def test_the_benchmarks_check_raises_for_a_kernel_that_has_fallen_back(monkeypatch):
+    monkeypatch.setattr(cpu.infinity, "search", mock.Mock(side_effect=RuntimeError("no compiler")))
+    with pytest.warns(UserWarning, match="no compiler"):
+        assert_right("infinity")
+    with pytest.raises(FloatingPointError, match="cpu.largest.*no compiler"):
+        bench.check_kernels(torch.device("cpu"))
+
+
+def on_operands(change):
+    """A fault in what a kernel reads."""
+    return lambda right: lambda *args: right(*(change(a) if is_matrix(a) else a for a in args))
+
+
+def on_result(index, change):
+    return lambda right: lambda *args: [change(r) if n == index else r for n, r in enumerate(right(*args))]
+
+
+def is_matrix(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim == 2
+
+
+FAULTS = {
+    "one bit low": on_result(0, lambda result: result.nextafter(torch.zeros(())).where(result.isfinite(), result)),
+    "drops NaN": on_operands(lambda matrix: matrix.where(~matrix.isnan(), 30)),
+    "flushes denormals": on_operands(lambda matrix: matrix.where(~(matrix.abs() < 2.0**-126), 0)),
+    "skips the last input": on_operands(lambda matrix: matrix.index_fill(1, torch.tensor(CASE.shape[2] - 1), 0)),
+    "rounds its operands": on_operands(lambda matrix: matrix.half().float()),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("name", ["largest", "bounds", "ranked"])
+def test_the_exact_trials_catch(name, fault):
+    trial, right = getattr(trials, name), getattr(reference, name)
+    trial(right, CASE)
+    with pytest.raises(FloatingPointError):
+        trial(FAULTS[fault](right), CASE)
+
+
+@pytest.mark.parametrize("change", [torch.neg, torch.zeros_like, lambda places: places + 100 * places.sign()])
+@pytest.mark.parametrize("name", ["largest", "ranked"])
+def test_trials_catch_wrong_places(name, change):
+    with pytest.raises(FloatingPointError, match="place"):
+        getattr(trials, name)(on_result(1, change)(getattr(reference, name)), CASE)
+
+
+@pytest.mark.parametrize("name", ["largest", "forward", "backward", "smooth_entries", "smooth_slopes"])
+def test_trials_catch_an_ignored_mask(name):
+    trial = partial(trials.backward, reference.forward) if name == "backward" else getattr(trials, name)
+    right, position = getattr(reference, name), 3 if name in ("backward", "smooth_slopes") else 2
+    trial(right, CASE)
+    with pytest.raises(FloatingPointError):
+        trial(lambda *args: right(*args[:position], None, *args[position + 1 :]), CASE)
