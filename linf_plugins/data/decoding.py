@@ -18,7 +18,7 @@ from .split import ArrayImages, Split, TensorInputs
 from .transfer import Batch
 
 
-def seed_all(*key: int) -> None:
+def seed_all(*key: int, device: torch.device | None = None) -> None:
     """Seed Python, NumPy and torch from a tuple of numbers: timm's augmentations use all three."""
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
     random.seed(seed)
@@ -26,6 +26,8 @@ def seed_all(*key: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)  # the run's GPU need not be the current one
+    elif device is not None and device.type != "cpu":
+        torch.manual_seed(seed)  # it reaches every kind of device, but is slow
 
 
 @dataclass(frozen=True)

@@ -170,5 +170,5 @@ class TrainLoader:
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         """Batches from number `start` on. Each reseeds the global generators, for mixup and dropout too."""
         for n, (pixels, labels) in enumerate(self._on_device(epoch, start), start):
-            seed_all(self.seed, epoch, n, self.shard.rank, 1)
+            seed_all(self.seed, epoch, n, self.shard.rank, 1, device=self.device)
             yield self.augmentation.on_batch(_as_floats(pixels), self.config), labels

@@ -14,6 +14,7 @@ from ..errors import UsageError
 from ..layers.borrowing import frozen
 from ..layers.domain import UNIT_RANGE, Domain
 from ..layers.logits import ClassLogits
+from ..layers.randomness import MatchedRandomness
 from ..layers.sequential import has_relaxation
 from ..options import check_radius
 from .adversaries import ATTACKS
@@ -129,9 +130,8 @@ class _Evaluation:
         images, labels, numbers = map(torch.cat, zip(*self.waiting, strict=True))
         flags, eps = self.outcomes.flags, self.protocol.eps or 0.0
         domain = Domain.of(self.protocol.domain, images)
-        gpus = list(range(torch.cuda.device_count())) if images.is_cuda else []  # manual_seed reaches them all
         for name in self.protocol.attacks:
-            with torch.random.fork_rng(gpus, device_type="cuda"), frozen(self.model), torch.enable_grad():
+            with MatchedRandomness(images.device).replay(), frozen(self.model), torch.enable_grad():
                 torch.manual_seed(self.protocol.seed + int(numbers[0]))
                 allowed = attacked(ATTACKS[name], self.model, images, labels, eps, domain)
             for number in numbers[~_is_correct(self.model, allowed, labels).cpu()].tolist():

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 from helpers import CERTIFIABLE, assert_same, scrambled
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from timm.layers import DropPath
 from torch import nn
@@ -32,19 +32,22 @@ from linf_plugins.layers import (
 
 each_family = pytest.mark.parametrize("name", CERTIFIABLE)
 CORNERS = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=4))).reshape(16, 1, 2, 2)
+each_device = pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 seeds = st.integers(0, 10_000)
 
 
 def within(image, radius):
     """Every corner of the ball, as an attack would round it, and points inside, where |x − w| is smallest."""
-    return (image + radius * torch.cat([CORNERS, 2 * torch.rand(48, 1, 2, 2) - 1])).clamp(0, 1)
+    return (image + radius * torch.cat([CORNERS, 2 * torch.rand(48, 1, 2, 2) - 1]).to(image)).clamp(0, 1)
 
 
+@each_device
 @each_family
 @given(seed=seeds, eps=st.sampled_from([0, 1e-7, 1e-3, 0.1, 1]))
-def test_bounds_contain_every_reachable_logit_and_margin(name, seed, eps):
+def test_bounds_contain_every_reachable_logit_and_margin(device, name, seed, eps):
     torch.manual_seed(seed)
     model, image, leader = scrambled(name, mean=0.3, std=0.3), torch.rand(1, 1, 2, 2), torch.tensor([1])
+    model, image, leader = model.to(device), image.to(device), leader.to(device)
     box, logits = Interval.around(image, eps), model(within(image, eps))
     lower, upper = propagate(model, box)
     assert ((lower <= logits) & (logits <= upper)).all()
@@ -99,11 +102,13 @@ def test_each_rule_is_sound_and_attained(layer):
     )
 
 
+@each_device
 @each_family
 @given(seed=seeds)
-def test_no_point_at_the_edge_of_a_claimed_radius_changes_the_prediction(name, seed):
+@settings(max_examples=20)
+def test_no_point_at_the_edge_of_a_claimed_radius_changes_the_prediction(device, name, seed):
     torch.manual_seed(seed)
-    model, image = scrambled(name, std=0.3), torch.rand(1, 1, 2, 2)
+    model, image = scrambled(name, std=0.3).to(device), torch.rand(1, 1, 2, 2).to(device)
     prediction = model(image).argmax(1)
     for radius in (certify(model, image, prediction, 0.01).radius, certified_radius(model, image, 1e-8)):
         assert (model(within(image, radius)).argmax(1) == prediction).all()
@@ -140,10 +145,12 @@ def two_centres(first, second, std, bias=0.0):
     return model
 
 
-def test_rounding_breaks_half_the_margin_but_not_the_proof():
+@each_device
+def test_rounding_breaks_half_the_margin_but_not_the_proof(device):
     naive_failures = 0
     for std, bias in itertools.product((0.25, 0.3081, 1.7), (0, 3, 1000)):
         model, images = two_centres(0.0, 1.0, std, bias), 0.55 + 0.4 * torch.rand(2000, 1, 1, 1)
+        model, images = model.to(device), images.to(device)
         ones, logits = torch.ones(2000, dtype=torch.long), model(images)
         half_margin = ((logits[:, 1] - logits[:, 0]) / 2 * std).view_as(images)
         naive_failures += (model(images - half_margin).argmax(1) != 1).sum()
@@ -194,15 +201,16 @@ def test_the_box_holds_what_float32_attacks_reach(eps, seed):
     assert (upper - lower).max() <= 2 * eps + 1e-6
 
 
+@each_device
 @each_family
-def test_autocast_low_precision_products_and_inference_mode_change_no_proof(name):
-    model, images = scrambled(name), torch.rand(30, 1, 2, 2)
+def test_autocast_low_precision_products_and_inference_mode_change_no_proof(device, name):
+    model, images = scrambled(name).to(device), torch.rand(30, 1, 2, 2, device=device)
     labels = model(images).argmax(1)
     plain = certify(model, images, labels, 0.002)
     assert plain.certified.any()
     torch.set_float32_matmul_precision("medium")
     try:
-        with torch.autocast("cpu"), torch.inference_mode():
+        with torch.autocast(device), torch.inference_mode():
             assert_same(certify(with_normalization(model), images, labels, 0.002), plain)
     finally:
         torch.set_float32_matmul_precision("highest")

@@ -1,0 +1,145 @@
+"""Run by test_simulated.py, in a process of its own."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from accelerator import simulator
+from helpers import CERTIFIABLE, assert_same, linf, scrambled, tiny_vit, toy_tensors, write_folders
+from safetensors.torch import load_file
+
+import linf_plugins
+from linf_plugins.runs import Run
+from linf_plugins.training.loop import Trainer
+from linf_plugins.training.stepper import Stepper
+
+simulator.install()
+
+COMMON = "--device sim -j 0 -b 32 --epochs 2 --val-interval 9"
+NET = "--model-kwargs width=64 --crop-pad 1 --crop-prob 0.5 --hflip 0.5"
+VIT = "--preset pyramid-vit-cifar10 --img-size 8 --model-kwargs patch_size=4 embed_dim=16 depth=1 --attack-steps 2"
+METHODS = [
+    f"{NET} --relaxation lp --model-ema",
+    f"{NET} --relaxation lse --temperature-end 90",
+    "--model linf_dist_hybrid_tiny --model-kwargs width=64 head_width=8",
+    "--model linf_sortnet_tiny --model-kwargs width=16 --relaxation lse --loss hinge",
+    "--model linf_sortnet_hybrid_tiny --model-kwargs width=16 head_width=8",
+    "--model linf_dist_conv_tiny --model-kwargs width=2 head_width=8",
+    "--model relu_mlp_tiny --model-kwargs width=16 --loss crown-ibp",
+    "--model groupsort_mlp_tiny --model-kwargs width=16",
+    *(f"{VIT} --adversary {name}" for name in ("none", "pixel", "random-pyramid", "universal-pyramid")),
+    f"{VIT} --aa rand-m9-n2 --mixup 0.5 --reprob 0.5 --bce-loss --grad-accum-steps 2 --train-crop-mode rrc",
+    "--model test_resnet --img-size 8 --adversary pyramid --attack-steps 1 --pyramid-scales 4 2 1",
+]
+
+
+def test_the_simulator_is_strict():
+    on_device = torch.arange(4.0).to("sim")
+    with pytest.raises(RuntimeError, match="same device"):
+        on_device + torch.ones(4)
+    for waiting in (
+        lambda: on_device.sum().item(),
+        on_device.tolist,
+        on_device.nonzero,
+        lambda: on_device[on_device > 1],
+        lambda: on_device[torch.arange(2)],
+        lambda: torch.ones(2).to("sim", non_blocking=True),
+        lambda: on_device.new_tensor([1.0]),
+    ):
+        simulator.waits.clear()
+        waiting()
+        assert len(simulator.waits) == 1
+    simulator.waits.clear()
+    state = torch.get_rng_state()
+    total = torch.ones(4).pin_memory().to("sim", non_blocking=True) * torch.rand(4, device="sim") * torch.tensor(2.0)
+    assert not simulator.waits and total.device.type == "sim" and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("flags", METHODS)
+def test_every_method_trains_and_waits_once_in_a_step(flags, small_data, monkeypatch):
+    step, waits = Trainer._step, []
+
+    def counted(*args):
+        simulator.waits.clear()
+        result = step(*args)
+        waits.append(list(simulator.waits))
+        return result
+
+    monkeypatch.setattr(Trainer, "_step", counted)
+    assert linf("train --experiment run", COMMON, flags, "--data-dir", small_data) == 0
+    assert max(waits[1:], key=len) == waits[-1] and len(waits[-1]) == 1  # the first step also sets things up
+    assert linf("eval runs/run --attacks none --device cpu --json cpu.json") == 0
+    on_cpu, on_device = linf_plugins.runs.read_json(Path("cpu.json")), Run(Path("runs/run")).results()
+    assert (on_cpu["clean"], on_cpu.get("certified")) == (on_device["clean"], on_device.get("certified"))
+
+
+@pytest.mark.parametrize("relaxation", ["lp", "lse"])
+def test_training_follows_the_cpus(relaxation, small_data):
+    for device in ("cpu", "sim"):
+        flags = f"--model-kwargs width=64 --relaxation {relaxation} --attacks none --experiment {device}"
+        assert linf("train", COMMON, flags, f"--device {device} --data-dir", small_data) == 0
+    on_cpu, on_device = ([row["train_loss"] for row in Run(Path("runs", name)).summary()] for name in ("cpu", "sim"))
+    assert on_device == pytest.approx(on_cpu, rel=0.03)
+
+
+@pytest.mark.parametrize("flags", [METHODS[3], f"{VIT} --adversary universal-pyramid", METHODS[-1]])
+def test_resuming_is_exact(flags, small_data, monkeypatch):
+    command, update = (
+        ("train", COMMON, flags, "--recovery-interval 1 --attacks none --data-dir", small_data),
+        Stepper.update,
+    )
+    assert linf(*command, "--experiment whole") == 0
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Stepper, "update", lambda self, step: (1 / (step - 5), update(self, step)))
+        linf(*command, "--experiment broken")
+    assert linf("train --resume runs/broken") == 0
+    assert_same(load_file("runs/broken/model.safetensors"), load_file("runs/whole/model.safetensors"))
+
+
+@pytest.mark.parametrize("name", CERTIFIABLE)
+def test_proofs_are_the_cpus(name):
+    model, images = scrambled(name), torch.rand(20, 1, 2, 2)
+    labels, twin = model(images).argmax(1), copy.deepcopy(model).to("sim")
+    for eps in (0.01, torch.full((1, 2, 2), 0.05)):
+        proof = linf_plugins.certify(twin, images.to("sim"), labels, eps)
+        assert_same(
+            [part.cpu() for part in proof], list(linf_plugins.certify(model, images, labels, eps)), rtol=0, atol=1e-6
+        )
+
+
+def test_evaluation_tables_and_figures(distance_run, vit_run):
+    flags = "--device sim -j 0 --limit 4"
+    assert linf("compare", distance_run, vit_run, flags, "--eps 0.5 --attacks pgd relaxed --output out") == 0
+    assert linf("eval", distance_run, flags, "--eps 0.8 --attacks autoattack") == 0
+    assert linf("eval", distance_run, flags, "--audit --attacks pgd --corrupt --severities 1") == 0
+    for figure in ("radius", "training", "pyramid", "attention", "fourier", "noise"):
+        assert linf("plot", figure, distance_run if figure == "radius" else vit_run, flags) == 0
+
+
+def test_class_folders_rows_and_a_module_that_goes_back_to_its_device():
+    write_folders(Path("data/train"), count=30), write_folders(Path("data/val"), ("ant", "cat"))
+    run = linf_plugins.train(None, "data", device="sim", epochs=1, model_kwargs={"width": 8}, workers=0)
+    assert linf_plugins.evaluate(run.model, "data/val", workers=0, attacks=["pgd"])["classes"] == 2
+    rows, net = 5 * torch.randn(40, 3), timm.create_model("linf_dist_tiny", in_features=3, width=8, num_classes=2)
+    linf_plugins.train(net, (rows, rows[:, 0] > 0), device="sim", epochs=1, domain=None)
+    assert linf_plugins.evaluate(net, (rows, rows[:, 0] > 0), device="cpu", attacks=["pgd"])["images"] == 40
+    assert net.head.weight.device.type == "sim"
+
+
+def test_the_own_loops_never_wait_after_their_first_step():
+    images, labels = (part.to("sim") for part in toy_tensors(16))
+    net = timm.create_model("linf_dist_tiny", img_size=8, width=64, num_classes=3).to("sim")
+    certified = linf_plugins.CertifiedTask(net, 0.1, steps=3, relaxation="lse")
+    pyramid = linf_plugins.PyramidTask(tiny_vit(in_chans=1, drop_rate=0.1).to("sim"), mean=[0.5], std=[0.5], steps=2)
+    for task, optimizer in (
+        (certified, certified.create_optimizer()),
+        (pyramid, torch.optim.SGD(pyramid.parameters())),
+    ):
+        for step in range(3):
+            simulator.waits.clear()
+            task(images, labels)["loss"].backward()
+            optimizer.step()
+            assert not (step and simulator.waits)
+    assert not certified.finish([toy_tensors(16)]).training
