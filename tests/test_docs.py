@@ -96,6 +96,16 @@ def test_the_comparing_recipes(monkeypatch, small_data, capsys):
     assert len(weights) == 7  # every change changes the result
 
 
+@pytest.mark.slow
+def test_the_small_data_recipe(monkeypatch, small_data, capsys):
+    flags = SMALL_VIT, "--train-subset 64 -b 16 --limit 2 --severities 1 --data-dir", small_data
+    for study, seeds in (("strength", "0 1"), ("adversaries", "0")):
+        recipe(monkeypatch, "pyramid_small_data.py", study, "--seeds", seeds, *flags)
+    assert len(re.findall(r"clean .*, corrupted", capsys.readouterr().out)) == 5 + 6
+    weights = {path.read_bytes() for path in Path("runs/pyramid-small-data").glob("*/model.safetensors")}
+    assert len(weights) == 2 * 5 + 4 and Path("runs/pyramid-small-data/strength.png").exists()
+
+
 PUBLIC = {module.__name__: module for module in (linf_plugins, linf_plugins.layers, linf_plugins.extend)}
 DOCUMENTED = {name: getattr(module, name) for module in PUBLIC.values() for name in module.__all__}
 CALLABLE = [name for name, thing in DOCUMENTED.items() if callable(thing)]

@@ -12,11 +12,10 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from ..attacks import PyramidAttack
-from ..attacks.pyramid import one_or_each
+from ..attacks.pyramid import one_or_each, scales_for
 from ..evaluation import Subject
 
 FORMATS = ("png", "svg", "pdf")
-_PAPER_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,7 @@ class Sample:
         """The adversary that the run trained with. Otherwise the paper's, with blocks shrunk to suit small images."""
         record, side = self.subject.record, min(self.subject.config["input_size"][1:])
         if "pyramid" not in record.adversary:
-            scales = (32, 16, 1) if side >= _PAPER_SIDE else (max(1, side // 2), max(1, side // 4), 1)
-            return PyramidAttack(self.model, scales)
+            return PyramidAttack(self.model, scales_for(side))
         multipliers = [record.attack_strength * multiplier for multiplier in record.pyramid_multipliers]
         return PyramidAttack(
             self.model,

@@ -12,7 +12,8 @@ from ..certification import is_certifiable
 from ..data.corruptions import stored_corruptions
 from ..errors import UsageError
 from ..evaluation import ATTACKS, Protocol, Subject, costs
-from ..evaluation.published import guess_dataset, published_figures
+from ..evaluation.named_sets import named_set, prepared
+from ..evaluation.published import guess_dataset, published_figures, published_on_sets
 from ..runs import Run, new_folder, write_text
 from ..values import parsed
 from .evaluating import protocol_for
@@ -42,6 +43,19 @@ def _checkpoints(models: Sequence[Model], files: list) -> list:
         raise UsageError(f"there are {len(files)} checkpoints, for {len(takers)} models that are not run folders")
     chosen = dict(zip(takers, files, strict=False))
     return [chosen.get(n) for n in range(len(models))]
+
+
+def folders_by_name(value: Any) -> dict[str, str]:
+    """A mapping, or NAME=FOLDER words."""
+    pairs = list(value.items()) if isinstance(value, dict) else [str(word).split("=", 1) for word in _listed(value)]
+    if any(len(pair) != 2 or not pair[0] for pair in pairs):
+        raise UsageError("expected NAME=FOLDER pairs, such as r=imagenet-r")
+    folders = {str(name): Path(folder).expanduser() for name, folder in pairs}
+    if len({named_set(name).label for name in folders}) < len(pairs):
+        raise UsageError("two test sets have one name")
+    if missing := [folder for folder in folders.values() if not folder.is_dir()]:
+        raise UsageError(f"the folder {missing[0]} does not exist")
+    return {name: str(folder) for name, folder in folders.items()}
 
 
 def _shared_radius(subjects: Sequence[Subject]) -> float | None:
@@ -83,6 +97,7 @@ def compare(
     data: Any = None,
     *,
     checkpoint: Any = None,
+    test_sets: Any = None,
     published: str | bool | None = None,
     published_csv: Any = None,
     output: str | os.PathLike | None = None,
@@ -95,6 +110,9 @@ def compare(
         models: Each is as for `evaluate`.
         data: As for `evaluate`.
         checkpoint: One file of weights, or one for each model that is not a run folder.
+        test_sets: A mapping from names to folders, each of which gets a column. `imagenet`, `real`, `v2`, `objectnet`,
+            `a`, `c`, `r`, `sketch` and `stylized` are read as the pyramid paper reads them. With no other data, these
+            are the only columns.
         published: A dataset's name, to add the papers' figures for it; True for the one that the data's name suggests.
         published_csv: Files of further published figures.
         output: The folder; by default `runs/compare-TIME`.
@@ -116,25 +134,34 @@ def compare(
         raise UsageError("there are no models to compare")
     copies = {name: parsed(name, file, output_file) for name in FORMATS if (file := settings.pop(name, None))}
     chosen = Measuring(**Measuring.parse(with_data_dir(settings, data), "compare"))
+    sets = parsed("test_sets", test_sets, folders_by_name)
+    has_main_data = not sets or data is not None or bool(chosen.data_dir or chosen.dataset)
+    if not has_main_data and (chosen.attacks not in (None, [], ["none"]) or chosen.corrupt or chosen.audit):
+        raise UsageError("attacks and corruptions run on --data-dir, and not on --test-sets; give it too")
     folder = Path(output).expanduser() if output else None
     if folder and (folder.is_file() or Run(folder).started):
         raise UsageError(f"--output {folder} is a file or a run, which would be overwritten")
     with loaded(models, _checkpoints(models, _listed(checkpoint)), data, chosen) as opened:
         subjects = opened.subjects
-        eps = _shared_radius(subjects) if chosen.eps is None else chosen.eps
-        from_papers = _published(opened, published, _listed(published_csv), eps)
+        eps = _shared_radius(subjects) if chosen.eps is None and has_main_data else chosen.eps
+        if sets and published and (eps is None or not has_main_data):
+            from_papers = published_on_sets([named_set(name).label for name in sets])
+        else:
+            from_papers = _published(opened, published, _listed(published_csv), eps)
         if chosen.audit and not any(is_certifiable(subject.model) for subject in subjects):
             raise UsageError("--audit checks certificates, and none of these models has any")
         suites = [opened.suite(_protocol(subject, chosen, eps)) for subject in subjects]
         # Opening every model's data first finds a mistake before hours of attacks, not after.
         pairs = list(zip(subjects, suites, strict=True))
-        samples = [] if stored_corruptions(chosen.data_dir) else [sample_of(*pair) for pair in pairs]
+        has_figures = has_main_data and not stored_corruptions(chosen.data_dir)
+        samples = [sample_of(*pair) for pair in pairs] if has_figures else []
+        on_sets = [prepared(sets.items(), suite, subject) for subject, suite in pairs]
         folder = folder or new_folder(Path("runs"), "compare-%Y%m%d-%H%M%S")
         folder.mkdir(parents=True, exist_ok=True)
-        rows = [
-            {**suite.run(subject)[0], **costs(subject), "model": label}
-            for (subject, suite), label in zip(pairs, _labels(subjects), strict=True)
-        ]
+        rows = []
+        for (subject, suite), score_sets, label in zip(pairs, on_sets, _labels(subjects), strict=True):
+            results = suite.run(subject)[0] if has_main_data else {"eps": None}
+            rows.append({**results, **(score_sets() if sets else {}), **costs(subject), "model": label})
         table = report.Table.of(rows + from_papers)
         for name, (extension, writer) in report.FORMATS.items():
             for path in filter(None, (folder / f"comparison.{extension}", copies.get(name))):
@@ -153,4 +180,4 @@ def _protocol(subject: Subject, settings: Measuring, eps: float | None) -> Proto
         name for name in settings.attacks if name == "none" or ATTACKS[name].suits(subject.model)
     ]
     own = replace(settings, attacks=named, audit=settings.audit and is_certifiable(subject.model))
-    return protocol_for(subject, own, eps, list(ATTACKS))
+    return protocol_for(subject, own, eps, [name for name, attack in ATTACKS.items() if attack.within_eps])

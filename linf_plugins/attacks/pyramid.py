@@ -37,6 +37,11 @@ def random_targets(labels: Tensor, classes: int) -> Tensor:
     return (torch.rand(labels.shape, device=labels.device) + allowed).argmax(1)
 
 
+def scales_for(side: int) -> tuple[int, int, int]:
+    """The paper's blocks, or for small images a half and a quarter of the side."""
+    return (32, 16, 1) if side >= 128 else (max(1, side // 2), max(1, side // 4), 1)
+
+
 def one_or_each(limits: Sequence[float]) -> float | Sequence[float]:
     """`--pyramid-eps` is always a list, and a list of one is meant for every level."""
     return limits[0] if len(limits) == 1 else limits

@@ -11,6 +11,7 @@ from typing import Any
 from .. import api
 from ..api.comparing import FORMATS
 from ..api.settings import Measuring, output_file
+from ..evaluation.named_sets import NAMED_SETS
 from .flags import add_fields, add_flag
 from .output import print_table
 
@@ -21,6 +22,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--checkpoint", action="append", help="weights for the models that are not folders: once, or once for each"
     )
     add_fields(parser, fields(Measuring))
+    parser.add_argument(
+        "--test-sets",
+        nargs="+",
+        metavar="NAME=FOLDER",
+        help=f"a column for each; these names are read as in the pyramid paper: {', '.join(NAMED_SETS)}",
+    )
     parser.add_argument(
         "--published",
         nargs="?",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ ALEXNET_ERRORS = {
 """The benchmark's fifteen corruptions, and AlexNet's mean error on each, by which mCE divides."""
 SEVERITIES = (1, 2, 3, 4, 5)
 _SMALLEST_SIDE = 32
+_LARGEST_NATIVE = 64
 
 Corrupted = Iterator[tuple[str, int, Split]]
 
@@ -97,34 +99,45 @@ def _corrupt() -> Callable[..., np.ndarray]:
 @dataclass(frozen=True)
 class _CorruptedImages:
     items: Any
-    transform: Callable
+    config: dict[str, Any]
     name: str
     severity: int
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        image, label = self.items[index]
-        pixels = self.transform(as_picture(image).convert("RGB")).permute(1, 2, 0).numpy()
-        height, width = pixels.shape[:2]
+    @cached_property
+    def _resize(self) -> Callable:
+        return eval_transform(self.config)
+
+    def _sized(self, image: Image.Image) -> Image.Image:
+        return Image.fromarray(self._resize(image).permute(1, 2, 0).numpy())
+
+    def _corrupted(self, image: Image.Image, index: int) -> Image.Image:
+        width, height = image.size
         top, left = (max(0, _SMALLEST_SIDE - side + 1) // 2 for side in (height, width))
+        padded = np.pad(np.asarray(image), ((top, top), (left, left), (0, 0)), "edge")
         seed = index * len(SEVERITIES) + self.severity  # every model meets the same images
         np.random.seed(seed)
         own_generator = {"seed": seed} if self.name in ("impulse_noise", "glass_blur") else {}
-        corrupted = _corrupt()(
-            np.pad(pixels, ((top, top), (left, left), (0, 0)), "edge"), self.severity, self.name, **own_generator
-        )
-        return Image.fromarray(corrupted[top : top + height, left : left + width]), label
+        corrupted = _corrupt()(padded, self.severity, self.name, **own_generator)
+        return Image.fromarray(corrupted[top : top + height, left : left + width])
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        item, label = self.items[index]
+        image = as_picture(item).convert("RGB")
+        if max(image.size) <= _LARGEST_NATIVE:
+            return self._sized(self._corrupted(image, index)), label
+        return self._corrupted(self._sized(image), index), label
 
 
 def corrupt_on_the_fly(split: Split, config: dict[str, Any], severities: Sequence[int]) -> Corrupted:
-    """As in ImageNet-C, images are resized and cropped first."""
+    """Small images are corrupted at their own size, as in CIFAR-10-C. Photos are cropped first, as in ImageNet-C."""
     _corrupt()  # fail now, not after the clean evaluation
     if split.streamed or len(config["input_size"]) != 3:
         raise UsageError("--corrupt needs images that can be indexed, and not rows, a loader or a streamed dataset")
     return (
-        (name, severity, replace(split, items=_CorruptedImages(split.items, eval_transform(config), name, severity)))
+        (name, severity, replace(split, items=_CorruptedImages(split.items, config, name, severity)))
         for name in ALEXNET_ERRORS
         for severity in severities
     )

@@ -49,7 +49,7 @@ def _raise(error: OSError) -> None:
     raise error  # os.walk would pass over a folder that it may not read
 
 
-def _images_under(folder: Path) -> Iterator[str]:
+def images_under(folder: Path) -> Iterator[str]:
     seen = set()
     for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
@@ -72,12 +72,12 @@ def _annotated(root: Path) -> dict[str, list[str]]:
                     f"but found {line[:80]!r}"
                 )
             classes.setdefault(fields[1], []).append(str(root / "images" / fields[0]))
-    if unlisted := set(_images_under(root / "images")).difference(*classes.values()):
+    if unlisted := set(images_under(root / "images")).difference(*classes.values()):
         raise UsageError(f"{root / _ANNOTATIONS} is truncated: it has no line for {Path(min(unlisted)).name}")
     return dict(sorted(classes.items(), key=lambda entry: natural_key(entry[0])))
 
 
-def _in_order(classes: list[list[str]]) -> list[tuple[str, int]]:
+def in_order(classes: list[list[str]]) -> list[tuple[str, int]]:
     """The first N images should be a fair sample, and if possible the dataset's own first N.
 
     Where one numbering runs through all folders, as in CIFAR-10 and ImageNet's validation set, that is the order.
@@ -98,11 +98,11 @@ def is_labelled(root: Path) -> bool:
 
 
 def has_images(root: Path) -> bool:
-    return any(_images_under(root))
+    return any(images_under(root))
 
 
 def _class_folders(root: Path) -> dict[str, list[str]]:
-    found = {folder.name: list(_images_under(folder)) for folder in subfolders(root)}
+    found = {folder.name: list(images_under(folder)) for folder in subfolders(root)}
     classes = {name: images for name, images in found.items() if images}
     if classes and (empty := [name for name in found if name not in classes]):
         warnings.warn(f"{root / empty[0]} holds no image of a known type, so it is not a class", stacklevel=1)
@@ -121,4 +121,4 @@ def read(root: Path) -> Split:
         classes = _class_folders(root)
     if not classes:
         raise UsageError(f"{root} holds neither IDX files nor class folders with images in them")
-    return Split(FileImages(_in_order(list(classes.values()))), len(classes), list(classes), origin=str(root))
+    return Split(FileImages(in_order(list(classes.values()))), len(classes), list(classes), origin=str(root))

@@ -45,10 +45,15 @@ class Protocol:
 
     def __post_init__(self) -> None:
         check_radius("eps", self.eps, self.domain)
-        if self.attacks and self.eps is None:
+        if self.bounded and self.eps is None:
             raise UsageError("attacks need a radius: give --eps, such as 0.1 or 8/255")
-        if self.audit and not self.attacks:
-            raise UsageError("--audit needs at least one attack")
+        if self.audit and not self.bounded:
+            raise UsageError("--audit needs at least one attack within --eps")
+
+    @property
+    def bounded(self) -> list[str]:
+        """The attacks that keep within eps."""
+        return [name for name in self.attacks if ATTACKS[name].within_eps]
 
     def check(self, model: nn.Module) -> None:
         if self.audit and not is_certifiable(model):
@@ -122,19 +127,31 @@ class _Evaluation:
             certified = torch.zeros_like(correct)
         for name in flags:
             flags[name] += bytes((certified if name == "certified" else correct).tolist())
+        if correct.any():
+            numbers = correct.nonzero()[:, 0]
+            for name in self.protocol.attacks:
+                if not ATTACKS[name].within_eps:
+                    for number in self._broken_by(name, images[numbers], labels[numbers], first + numbers):
+                        flags[name][number] = False
         undecided = (correct if self.protocol.audit else correct & ~certified).nonzero()[:, 0]
-        if self.protocol.attacks and self.protocol.eps and len(undecided):
+        if self.protocol.bounded and self.protocol.eps and len(undecided):
             self.waiting.append((images[undecided], labels[undecided], first + undecided))
+
+    def _broken_by(self, name: str, images: Tensor, labels: Tensor, numbers: Tensor) -> list[int]:
+        attack, domain = ATTACKS[name], Domain.of(self.protocol.domain, images)
+        if not attack.within_eps and not (images.ndim == 4 and domain.is_unit):
+            raise UsageError(f"the {name} attack needs images in [0, 1]")
+        eps = (self.protocol.eps or 0.0) if attack.within_eps else 1.0
+        with MatchedRandomness(images.device).replay(), frozen(self.model), torch.enable_grad():
+            torch.manual_seed(self.protocol.seed + int(numbers[0]))
+            allowed = attacked(attack, self.model, images, labels, eps, domain)
+        return numbers[~_is_correct(self.model, allowed, labels).cpu()].tolist()
 
     def attack_waiting(self) -> None:
         images, labels, numbers = map(torch.cat, zip(*self.waiting, strict=True))
-        flags, eps = self.outcomes.flags, self.protocol.eps or 0.0
-        domain = Domain.of(self.protocol.domain, images)
-        for name in self.protocol.attacks:
-            with MatchedRandomness(images.device).replay(), frozen(self.model), torch.enable_grad():
-                torch.manual_seed(self.protocol.seed + int(numbers[0]))
-                allowed = attacked(ATTACKS[name], self.model, images, labels, eps, domain)
-            for number in numbers[~_is_correct(self.model, allowed, labels).cpu()].tolist():
+        flags, eps = self.outcomes.flags, self.protocol.eps
+        for name in self.protocol.bounded:
+            for number in self._broken_by(name, images, labels, numbers):
                 if "certified" in flags and flags["certified"][number]:
                     raise BrokenCertificate(
                         f"CERTIFICATE BROKEN: {name} changed the prediction of image {number}, "
@@ -158,7 +175,7 @@ def evaluate(
     """
     protocol.check(model)
     measures = ["clean", *protocol.attacks]
-    if protocol.attacks:
+    if protocol.bounded:
         measures.append("worst_case")
     if not is_certifiable(model):
         model = ClassLogits(model)

@@ -10,7 +10,8 @@ import torchattacks
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from ..attacks import RelaxedPGD
+from ..attacks import PyramidAttack, RelaxedPGD
+from ..attacks.pyramid import scales_for
 from ..errors import UsageError
 from ..layers.probing import count_classes
 from ..layers.sequential import has_relaxation
@@ -27,6 +28,7 @@ class Attack:
     label: str
     suits: Callable[[nn.Module], bool]
     by_default: bool
+    within_eps: bool
 
     def __call__(self, model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
         return self.run(model, images, labels, eps)
@@ -42,6 +44,7 @@ def register_attack(
     label: str | None = None,
     suits: Callable[[nn.Module], bool] = lambda model: True,
     by_default: bool = False,
+    within_eps: bool = True,
 ) -> None:
     """Add an attack to `--attacks`, to the results and to the tables.
 
@@ -52,6 +55,8 @@ def register_attack(
         label: Its heading in a table; by default its name.
         suits: `(model) -> bool`, for an attack that only some models can meet.
         by_default: Whether `evaluate` runs it unasked. `compare` runs every attack that suits.
+        within_eps: False for an attack with a budget of its own. It needs no radius, meets certified images too, is
+            no part of the worst case, and runs only when it is named.
 
     Example:
         >>> import torchattacks
@@ -64,7 +69,7 @@ def register_attack(
         raise UsageError(
             f"an attack needs a name of its own, in lower case and without spaces, and {name!r} is not one"
         )
-    ATTACKS[name] = Attack(run, label or name, suits, by_default)
+    ATTACKS[name] = Attack(run, label or name, suits, by_default, within_eps)
 
 
 def _pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
@@ -91,6 +96,12 @@ def _autoattack(model: nn.Module, images: Tensor, labels: Tensor, eps: float) ->
     return suite.run_standard_evaluation(images.float().contiguous(), labels.long(), batch_size=len(images))[0]
 
 
+def _pyramid(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+    """Untargeted, at the strength of the authors' code. It is the same for every model, so that figures compare."""
+    return PyramidAttack(model, scales_for(min(images.shape[2:])), eps=3 / 255, alpha=0.5 / 255)(images, labels)
+
+
 register_attack("pgd", _pgd, label=f"PGD-{PGD_STEPS}", by_default=True)
 register_attack("relaxed", _relaxed, label="relaxed PGD", suits=has_relaxation, by_default=True)
 register_attack("autoattack", _autoattack, label="AutoAttack")
+register_attack("pyramid", _pyramid, within_eps=False)

@@ -14,7 +14,7 @@ def measures_in(results: dict[str, Any]) -> dict[str, str]:
     known = {"clean": "clean", **attacks, "worst_case": "worst case", "certified": "certified"}
     known |= {"corrupted": "corrupted", "mce": "mCE"}
     labels = {key: label for key, label in known.items() if key in results}
-    if len(labels.keys() & ATTACKS) < 2:
+    if sum(name in labels and attack.within_eps for name, attack in ATTACKS.items()) < 2:
         labels.pop("worst_case", None)
     if results.get("corruption_source") == "stored":
         del labels["clean"]

@@ -5,7 +5,7 @@ import io
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -105,4 +105,17 @@ def published_figures(dataset: str, eps: float, files: Sequence[Path] = ()) -> l
         if not same and path != BUILT_IN:
             raise UsageError(f"{path} has no row for the dataset {dataset} at eps {eps:.4g}")
         rows += same
+    return rows
+
+
+def published_on_sets(labels: Collection[str]) -> list[dict[str, Any]]:
+    """The pyramid paper's rows, on those of the named test sets that it reports."""
+    rows = []
+    for row in csv.DictReader(BUILT_IN.with_name("published_sets.csv").read_text("utf-8").splitlines()):
+        if scores := {
+            label: {"score": float(row[label])} for label in labels if label in row.keys() - {"method", "source"}
+        }:
+            rows.append(
+                {"model": row["method"], "published": True, "source": row["source"], "eps": None, "test_sets": scores}
+            )
     return rows

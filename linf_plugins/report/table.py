@@ -7,6 +7,7 @@ from typing import Any
 from ..evaluation import confidence_interval, measures_in
 
 Row = dict[str, Any]
+_ON = "on "
 _WITHOUT_INTERVAL = ("corrupted", "mce")  # they count each image many times
 
 
@@ -27,7 +28,12 @@ _COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 def with_intervals(row: Row) -> Row:
     keys = [] if row.get("published") else [key for key in measures_in(row) if key not in _WITHOUT_INTERVAL]
-    return row | {f"{key}_interval": confidence_interval(row[key], row["images"]) for key in keys}
+    row = row | {f"{key}_interval": confidence_interval(row[key], row["images"]) for key in keys}
+    for label, result in row.get("test_sets", {}).items():  # each becomes a measure like any other
+        row[_ON + label] = result["score"]
+        if result.get("images"):
+            row[f"{_ON}{label}_interval"] = confidence_interval(result["score"], result["images"])
+    return row
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,8 @@ class Table:
 
     @property
     def measures(self) -> dict[str, str]:
-        return measures_in({key: value for row in reversed(self.rows) for key, value in row.items()})
+        usual = measures_in({key: value for row in reversed(self.rows) for key, value in row.items()})
+        return usual | {_ON + label: label for row in self.rows for label in row.get("test_sets", ())}
 
     @property
     def costs(self) -> list[str]:

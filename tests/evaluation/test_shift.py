@@ -1,3 +1,5 @@
+import csv
+import json
 from pathlib import Path
 
 import numpy as np
@@ -5,10 +7,14 @@ import pytest
 import timm
 import torch
 from helpers import error_of, linf, toy_images, write_folders
+from PIL import Image
 from safetensors.torch import save_file
 from timm.data import ImageNetInfo
+from torch.nn import functional as F
 
-from linf_plugins.data.corruptions import ALEXNET_ERRORS
+from linf_plugins import compare
+from linf_plugins.data import Source
+from linf_plugins.data.corruptions import ALEXNET_ERRORS, corrupt_on_the_fly
 from linf_plugins.runs import read_json
 
 WNIDS = [ImageNetInfo().label_names()[n] for n in (1, 2, 4)]
@@ -70,3 +76,84 @@ def test_corruption_on_the_fly_is_labelled_and_repeatable(distance_run, capsys):
     )
     assert first["corruptions"] == second["corruptions"] and first["corruptions"].keys() == ALEXNET_ERRORS.keys()
     assert first["corrupted"] < first["clean"] and "corrupted (on the fly)" in capsys.readouterr().out
+
+
+def save(path, pixels):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, format="PNG")
+
+
+class ReadsItsClass(torch.nn.Module):
+    """A picture's brightest value is its class. Class 0 comes second, and the class after it third."""
+
+    def forward(self, x):
+        top = (255 * x.amax((1, 2, 3))).round().long()
+        return sum(weight * F.one_hot(n, 1000) for weight, n in ((4.0, top), (2.0, 0 * top), (1.0, top + 1)))
+
+
+def picture(value, frame=None):
+    pixels = np.full((16, 16, 3), value if frame is None else frame, np.uint8)
+    pixels[2:-2, 2:-2] = value
+    return pixels
+
+
+def write_named_sets():
+    for n, value in enumerate((7, 8, 9, 3), 1):
+        save(f"real/val/ILSVRC2012_val_{n:08d}.JPEG", picture(value))
+    Path("real/real.json").write_text("[[7], [], [5, 9], [4]]", "utf-8-sig")
+    for folder, value in (("2", 2), ("10", 10), ("100", 100), ("9", 0)):
+        save(f"v2/{folder}/0.jpeg", picture(value))
+    for wnid, (value, frame) in zip(WNIDS, ((0, 1), (0, 2), (4, 4)), strict=True):  # a crop would lose the frame
+        save(f"stylized/{wnid}/0.png", picture(value, frame))
+    for name, value in (("chair/0", 11), ("chair/1", 12), ("chair/2", 10), ("mug/0", 11), ("unshared/0", 1)):
+        save(f"objectnet/images/{name}.png", picture(value, frame=255))
+    (mappings := Path("objectnet/mappings")).mkdir()
+    files = {
+        "folder_to_objectnet_label.json": {"chair": "Chair", "mug": "Mug", "unshared": "Unshared"},
+        "objectnet_to_imagenet_1k.json": {"Chair": "folding chair; rocking chair, rocker", "Mug": "coffee mug"},
+        "pytorch_to_imagenet_2012_id.json": {"20": 0, "12": 1, "11": 2},
+    }
+    for name, content in files.items():
+        (mappings / name).write_text(json.dumps(content))
+    (mappings / "imagenet_to_label_2012_v2").write_bytes(b"coffee mug\r\nrocking chair, rocker\r\nfolding chair\r\n")
+    return {name: name for name in ("real", "v2", "stylized", "objectnet")}
+
+
+def test_each_named_set_is_read_and_scored_in_its_own_way():
+    settings = {"input_size": (3, 16, 16), "crop_pct": 0.5, "workers": 0}
+    ours, *papers = compare([ReadsItsClass()], test_sets=write_named_sets(), published=True, output="out", **settings)
+    scores = {label: (round(result["score"]), result["images"]) for label, result in ours["test_sets"].items()}
+    assert scores == {"ReaL": (67, 3), "V2": (75, 4), "Stylized": (100, 3), "ObjectNet": (75, 4)}
+    assert [row["test_sets"] for row in papers][2] == {"ReaL": {"score": 86.82}, "Stylized": {"score": 19.14}}
+    assert Path("out/comparison.md").read_text("utf-8").startswith("| model | ReaL | V2 | Stylized | ObjectNet |")
+
+
+def test_named_sets_stand_beside_the_usual_columns(capsys):
+    write_folders(Path("r"), WNIDS, count=8)
+    assert linf("compare", IMAGENET, "--data-dir r --attacks pyramid --test-sets r=r mine=r --csv t.csv") == 0
+    (row,) = csv.DictReader(Path("t.csv").read_text().splitlines())
+    assert row["clean"] == row["pyramid"] == row["on R"] == row["on mine"] == "25.0"
+    for sets, message in (
+        ("r", "NAME=FOLDER"),
+        ("r=none", "none does not exist"),
+        ("v2=r", "named 0 to 999"),
+        ("c=r", "all of ImageNet-C"),
+        ("real=r", "ILSVRC2012_val"),
+        ("objectnet=r", "mappings/"),
+    ):
+        assert message in error_of(capsys, "compare", IMAGENET, "--test-sets", sets)
+
+
+def test_the_pyramid_attack_has_its_own_budget(distance_run):
+    results = results_of(distance_run, "--eps 0.001 --attacks pgd pyramid")
+    assert results["pyramid"] < results["certified"] == results["worst_case"] == results["clean"]
+
+
+def test_small_images_are_corrupted_before_they_are_enlarged():
+    split, config = (
+        Source().for_evaluation(None),
+        {"input_size": (3, 56, 56), "crop_pct": 1, "interpolation": "nearest"},
+    )
+    name, _, corrupted = next(corrupt_on_the_fly(split, config, [1]))
+    pixels = np.asarray(corrupted.items[0][0])
+    assert name == "gaussian_noise" and (pixels[::2, ::2] == pixels[1::2, 1::2]).all()
