@@ -98,7 +98,7 @@ def test_the_comparing_recipes(monkeypatch, small_data, capsys):
 
 @pytest.mark.slow
 def test_the_small_data_recipe(monkeypatch, small_data, capsys):
-    flags = SMALL_VIT, "--train-subset 64 -b 16 --limit 2 --severities 1 --data-dir", small_data
+    flags = SMALL_VIT, "depth=2 --train-subset 64 -b 16 --limit 2 --severities 1 --data-dir", small_data
     for study, seeds in (("strength", "0 1"), ("adversaries", "0")):
         recipe(monkeypatch, "pyramid_small_data.py", study, "--seeds", seeds, *flags)
     assert len(re.findall(r"clean .*, corrupted", capsys.readouterr().out)) == 5 + 6

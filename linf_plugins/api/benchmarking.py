@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..training.processes import choose_device
 from ..values import Several, one_of, parsed, whole
 from .settings import output_file
 
-PARTS = ("kernels", "wide", "steps", "pyramid", "proofs")
+PARTS = ("kernels", "wide", "steps", "pyramid", "proofs", "compiled")
 
 
 def _parts(device: torch.device, quick: bool) -> dict[str, tuple[str, Callable[[], list]]]:
@@ -25,7 +26,16 @@ def _parts(device: torch.device, quick: bool) -> dict[str, tuple[str, Callable[[
     def timing(measure: Callable[..., list], count: int, size: int, rounds_on_cpu: int) -> Callable[[], list]:
         return partial(measure, device, count, size, 1 if quick else 10 if on_gpu else rounds_on_cpu)
 
+    @cache
+    def machine_code() -> list:
+        return [row for capability in (80, 90) for row in bench.inspect_kernels(capability, quick)]
+
     return {
+        "compiled": ("The GPU kernels' machine code, for one layer of 5120 → 5120 at batch 512", machine_code),
+        "estimates": (
+            "A step of linf_dist_base that those instructions imply: estimates, not measurements",
+            lambda: bench.estimate_steps(machine_code()),
+        ),
         "kernels": (f"One layer, {narrow} → {narrow}, batch {batch}", timing(bench.time_kernels, batch, narrow, 5)),
         "wide": (f"One layer, {wide} → {wide}, batch {batch}", timing(bench.time_kernels, batch, wide, 1)),
         "steps": (
@@ -57,7 +67,8 @@ def benchmark(
     Memory is measured in fresh processes, so a script that calls this needs `if __name__ == "__main__":`.
 
     Args:
-        parts: Any of `kernels`, `wide`, `steps`, `pyramid` and `proofs`; by default all.
+        parts: Any of `kernels`, `wide`, `steps`, `pyramid`, `proofs` and `compiled`, which brings `estimates` with it.
+            By default all, or without Triton all but the last.
         device: By default cuda where there is one.
         threads: By default torch's.
         quick: Tiny sizes, only to see that it runs.
@@ -73,7 +84,11 @@ def benchmark(
     """
     from .. import bench
 
-    names, chosen = parsed("parts", parts, Several(one_of(*PARTS))) or PARTS, choose_device(device)
+    usual = [name for name in PARTS if name != "compiled" or find_spec("triton")]
+    names, chosen = parsed("parts", parts, Several(one_of(*PARTS))) or usual, choose_device(device)
+    if "compiled" in names:
+        names.insert(names.index("compiled") + 1, "estimates")
+    known = _parts(chosen, quick)
     file = parsed("json", json, output_file) if json else None
     before = torch.get_num_threads()
     torch.set_num_threads(parsed("threads", threads, whole(1, 4096)) if threads else before)
@@ -81,7 +96,7 @@ def benchmark(
         results: dict[str, Any] = {"machine": bench.describe_machine(chosen)}
         bench.check_kernels(chosen)
         for name in names:
-            title, measure = _parts(chosen, quick)[name]
+            title, measure = known[name]
             results[name] = {"title": title, "rows": measure()}
             if on_part:
                 on_part(results[name])

@@ -58,6 +58,7 @@ def time_pyramid_steps(device: torch.device, batch: int, side: int, rounds: int)
     """ViT-Ti/16, in bfloat16 on a GPU."""
     common = {"batch_size": batch, "img_size": side, "amp": device.type == "cuda", "amp_dtype": "bfloat16"}
     cases = {name: {**common, "adversary": name} for name in ("none", "pyramid", "universal-pyramid")}
+    cases["pyramid, one attack step"] = {**cases["pyramid"], "attack_steps": 1}
     step = partial(_step, device, "pyramid-vit-ti16")
     peaks = {
         name: peak_bytes(partial(step, flags), partial(step, {**flags, **_TINY, "model_kwargs": {"depth": 1}}), device)[
