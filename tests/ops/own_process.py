@@ -21,6 +21,7 @@ from linf_plugins.ops import (
     sorted_distance,
     sorted_distance_bounds,
 )
+from linf_plugins.ops.orders import is_unrolled
 
 assert_same = partial(assert_close, rtol=0, atol=0, equal_nan=True)
 
@@ -153,6 +154,8 @@ def triton_powers():
     for n, p in enumerate(with_each_tile([1, 1.01, 2, 3, 8, 15, 38, 38.5, 97, 961, 1025, 5000])):
         x, weight = 1000 + torch.randn(5, 13), 1000 + torch.randn(7, 13)
         compare(p, x, weight, torch.rand(x.shape) < 0.8 if n % 3 else None)
+    for p in with_each_tile(filter(is_unrolled, range(2000))):  # near terms, so that a wrong power shows at any p
+        compare(p, 1 + torch.rand(2, 5) / p, torch.zeros(1, 5), None)
     for p in with_each_tile([8, 38.5]):  # two panels each way, and every sum is split
         x, weight = torch.randn(69, 67).T, torch.randn(70, 69)
         compare(p, x, weight, torch.rand(x.shape) < 0.8)
