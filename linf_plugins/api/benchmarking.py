@@ -11,7 +11,7 @@ import torch
 from ..runs import write_json
 from ..training.processes import choose_device
 from ..values import Several, one_of, parsed, whole
-from .settings import output_file
+from .evaluation_settings import output_file
 
 PARTS = ("kernels", "wide", "steps", "pyramid", "proofs", "compiled")
 

@@ -17,7 +17,7 @@ from ..evaluation.published import guess_dataset, published_figures, published_o
 from ..runs import Run, new_folder, write_text
 from ..values import parsed
 from .evaluating import protocol_for
-from .settings import Measuring, output_file
+from .evaluation_settings import Measuring, output_file
 from .subjects import Loaded, Model, is_path, loaded, sample_of, with_data_dir
 
 FORMATS = ("csv", "json", "markdown", "latex")

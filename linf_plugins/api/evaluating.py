@@ -13,7 +13,7 @@ from ..evaluation import ATTACKS, Outcomes, Protocol, Subject
 from ..evaluation.accuracy import warn_if_unprovable
 from ..runs import FORMAT_VERSION, write_json, write_text
 from ..values import parsed
-from .settings import Measuring, output_file
+from .evaluation_settings import Measuring, output_file
 from .subjects import Model, loaded, with_data_dir
 
 

@@ -9,7 +9,7 @@ from ..errors import UsageError
 from ..evaluation import Protocol
 from ..files import write_bytes
 from ..values import one_of, parsed
-from .settings import Loading, output_file
+from .evaluation_settings import Loading, output_file
 from .subjects import Loaded, Model, loaded, sample_of, with_data_dir
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from ..layers.borrowing import device_of, kept_modes
 from ..models.normalized import normalizes_input
 from ..options import spelled
 from ..training.processes import choose_device
-from .settings import Loading, Measuring
+from .evaluation_settings import Loading, Measuring
 
 if TYPE_CHECKING:
     from ..analysis import Sample

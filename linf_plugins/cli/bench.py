@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import api
 from ..api.benchmarking import PARTS
-from ..api.settings import output_file
+from ..api.evaluation_settings import output_file
 from ..training.settings import FIELDS
 from ..values import whole
 from .flags import add_fields, add_flag

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import api
 from ..api.comparing import FORMATS
-from ..api.settings import Measuring, output_file
+from ..api.evaluation_settings import Measuring, output_file
 from ..evaluation.named_sets import NAMED_SETS
 from .flags import add_fields, add_flag
 from .output import print_table

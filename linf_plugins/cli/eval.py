@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 from .. import api
-from ..api.settings import Measuring, output_file
+from ..api.evaluation_settings import Measuring, output_file
 from .flags import add_fields, add_flag
 from .output import print_results
 

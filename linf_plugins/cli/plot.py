@@ -10,8 +10,8 @@ from dataclasses import fields
 from typing import Any
 
 from .. import api
+from ..api.evaluation_settings import Loading
 from ..api.plotting import FIGURES, figure_file
-from ..api.settings import Loading
 from ..values import Several
 from .flags import add_fields, add_flag
 

@@ -3,8 +3,8 @@
 from ..files import atomic, write_text
 from .claim import claim, held, new_folder
 from .creation import architecture_of, create_model, has_fixed_size
-from .folder import Run
 from .record import Record
+from .run import Run
 from .versioned import FORMAT_VERSION, as_json, read_json, write_json
 
 __all__ = [

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..errors import UsageError
-from .folder import Run
+from .run import Run
 
 
 def new_folder(output: Path, name: str) -> Path:
