@@ -10,7 +10,8 @@ import linf_plugins
 
 HEAD = """# API reference
 
-These names are stable, as are the model names, the flags and the run folder's format. Other submodules are not.
+These names and `linf_plugins.__version__` are stable, as are the model names, the flags and the run folder's format.
+Other submodules are not.
 The examples assume `import timm, torch, linf_plugins`, and all names of its `layers` and `extend`.
 `python docs/make_api.py` makes this page from the docstrings.
 """

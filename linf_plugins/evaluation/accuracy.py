@@ -105,7 +105,10 @@ def _is_correct(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         raise UsageError(
             f"the model has {logits.shape[1]} classes, but labels range over {labels.min()} to {labels.max()}"
         )
-    return logits.argmax(1) == labels
+    is_number = ~logits.isnan().any(1)  # argmax would take a NaN for the largest
+    if not is_number.all():
+        warnings.warn("some logits are NaN, and their images count as misclassified", stacklevel=1)
+    return (logits.argmax(1) == labels) & is_number
 
 
 @dataclass
@@ -174,6 +177,8 @@ def evaluate(
     outcomes can be passed back as `resume`, with the same batches, to go on from there.
     """
     protocol.check(model)
+    if damaged := [name for name, weight in model.named_parameters() if weight.isnan().any()]:
+        raise UsageError(f"the model's {damaged[0]} holds NaN, so its predictions mean nothing")
     measures = ["clean", *protocol.attacks]
     if protocol.bounded:
         measures.append("worst_case")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from ..errors import UsageError
 from ..values import parsed, share
 
 
@@ -109,3 +110,5 @@ def recompute_means(model: nn.Module, batches: Iterable[Tensor]) -> None:
     finally:
         for layer, momentum in momenta.items():
             layer.eval().momentum = momentum
+    if not seen:
+        raise UsageError("there are no batches to recompute the means from; a generator yields its batches only once")

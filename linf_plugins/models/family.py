@@ -49,7 +49,7 @@ class Family:
         def construct(**arguments: Any) -> ChainNet:
             origin = Origin(self.net, arguments, MatchedRandomness(device))
             model: Any = self.net(**arguments)
-            model.origin = None if pretrained else origin
+            model.origin = None if pretrained or device.type == "meta" else origin
             return model
 
         with device:

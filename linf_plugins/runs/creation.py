@@ -11,6 +11,7 @@ from torch import nn
 
 from ..errors import UsageError, refusals_of
 from ..layers.sizes import MAX_DEPTH
+from ..models import Normalized
 from ..models.family import check_weights_exist
 from ..values import parsed, whole
 from .versioned import read_any_json
@@ -37,7 +38,10 @@ def architecture_of(name: str) -> str:
 def _with_own_names(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """timm takes `module.` off every key, also where it is the name of the model's own attribute."""
     names = clean_state_dict({key: key for key in model.state_dict()})
-    return {names.get(key, key): value for key, value in state.items()}
+    state = {names.get(key, key): value for key, value in state.items()}
+    if isinstance(model, Normalized) and "normalize.mean" not in state:  # runs save the bare model
+        return {**model.normalize.state_dict(prefix="normalize."), **state}
+    return state
 
 
 def load_weights(model: nn.Module, path: str) -> None:

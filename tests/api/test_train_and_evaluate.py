@@ -242,3 +242,19 @@ def test_mistakes_are_named_and_leave_nothing(call, message):
     with pytest.raises(UsageError, match=message):
         call()
     assert not Path("runs").exists()
+
+
+def test_nan_never_counts_as_a_right_answer():
+    net, rows = nn.Linear(1, 2), (torch.tensor([[0.0], [1.0]]), [0, 0])
+    net.weight.data[:, 0], net.bias.data[:] = torch.tensor([torch.inf, 0]), 0
+    with pytest.warns(UserWarning, match="NaN"):
+        assert evaluate(net, rows)["clean"] == 50
+    net.bias.data[0] = torch.nan
+    with pytest.raises(UsageError, match="bias holds NaN"):
+        evaluate(net, rows)
+
+
+def test_a_runs_weights_load_into_a_model_behind_its_normalisation():
+    run = train(linf_plugins.with_normalization(OwnNet(), [0.5], [0.2]), TRAIN, TEST, lr=0.02, **QUICK)
+    fresh = linf_plugins.with_normalization(OwnNet(), [0.5], [0.2])
+    assert evaluate(fresh, TEST, checkpoint=run.folder / "model.safetensors")["clean"] == run.results["clean"] > 90

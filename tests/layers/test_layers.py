@@ -60,3 +60,11 @@ def test_recomputed_means_are_the_exact_networks():
 
 def test_unit_rows_have_norm_one():
     assert UnitDense(9, 4).affine(torch.float64)[0].abs().sum(1).tolist() == pytest.approx([1] * 4)
+
+
+def test_means_are_weighed_by_batch_size_and_need_a_batch():
+    layer, rows = MeanShift(3), torch.randn(10, 3)
+    recompute_means(layer, rows.split(9))
+    assert_same(layer.running_mean, rows.mean(0), rtol=1e-5, atol=1e-6)
+    with pytest.raises(ValueError, match="no batches"):
+        recompute_means(layer, iter(()))
