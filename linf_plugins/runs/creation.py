@@ -37,11 +37,11 @@ def architecture_of(name: str) -> str:
 
 def _with_own_names(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """timm takes `module.` off every key, also where it is the name of the model's own attribute."""
-    names = clean_state_dict({key: key for key in model.state_dict()})
-    state = {names.get(key, key): value for key, value in state.items()}
     if isinstance(model, Normalized) and "normalize.mean" not in state:  # runs save the bare model
-        return {**model.normalize.state_dict(prefix="normalize."), **state}
-    return state
+        bare = {f"module.{key}": value for key, value in _with_own_names(state, model.module).items()}
+        return model.normalize.state_dict(prefix="normalize.") | bare
+    names = clean_state_dict({key: key for key in model.state_dict()})
+    return {names.get(key, key): value for key, value in state.items()}
 
 
 def load_weights(model: nn.Module, path: str) -> None:
