@@ -130,7 +130,7 @@ def build_task(model: nn.Module, settings: Settings, config: dict[str, Any], ste
 def _distribute(task: Task, device: torch.device) -> None:
     """Buffers are averaged at the end of an epoch, and not broadcast in every step."""
     keywords = inspect.signature(nn.parallel.DistributedDataParallel).parameters
-    keyword = "forward_sync_buffers" if "forward_sync_buffers" in keywords else "broadcast_buffers"  # before torch 2.13
+    keyword = "forward_sync_buffers" if "forward_sync_buffers" in keywords else "broadcast_buffers"  # in older torch
     task.prepare_distributed([device] if device.type == "cuda" else None, **{keyword: False})
 
 

@@ -26,8 +26,9 @@ def _exchange(builder: Any, name: str, mode: Any) -> Any:
     if not builder.module.triple.startswith("x86"):
         return mode
     slot = cgutils.alloca_once_value(builder, mode)
-    kind = ir.FunctionType(ir.VoidType(), [slot.type])
-    builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}"), [slot])
+    address = builder.bitcast(slot, cgutils.voidptr_t)  # LLVM 15 checks what a pointer points to
+    kind = ir.FunctionType(ir.VoidType(), [address.type])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}"), [address])
     return builder.load(slot)
 
 
