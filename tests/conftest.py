@@ -10,6 +10,9 @@ from linf_plugins.cache import cache_folder
 
 # Each test has a cache folder of its own, but all share the user's compiled kernels.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("test-kernels") or tempfile.mkdtemp()))
+# Tests are tiny, so they run side by side on one thread each. Their idle threads must then not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

@@ -34,6 +34,7 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_fenced_examples_run(page):
     """Commands that need a dataset, a GPU or an installation are indented instead."""
     names = {}  # a page's examples build on each other
@@ -72,6 +73,7 @@ def recipe(monkeypatch, name, *parts):
 SMALL_VIT = "--img-size 8 --epochs 1 -j 0 --attack-steps 1 --model-kwargs patch_size=4 embed_dim=24 depth=1"
 
 
+@pytest.mark.slow
 def test_the_training_recipes(monkeypatch, small_data):
     paper = "cifar10-hybrid --experiment paper --epochs 1 --input-size 3 8 8 --model-kwargs width=16 --data-dir"
     recipe(monkeypatch, "train_linf_dist.py", paper, small_data)

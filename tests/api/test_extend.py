@@ -1,6 +1,7 @@
 """A layer, a family, a method and an attack, all added from outside the package."""
 
 import importlib
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,17 @@ from linf_plugins.evaluation import ATTACKS
 from linf_plugins.runs import Run, read_json
 
 
-@pytest.fixture(scope="module", autouse=True)
-def plugin():
-    yield importlib.import_module("api.outside_package")
-    del ATTACKS["one-step"]  # or every later comparison would run it
+@cache
+def imported_plugin():
+    """Its attack is taken out again, or every later comparison would run it."""
+    return importlib.import_module("api.outside_package"), ATTACKS.pop("one-step")
+
+
+@pytest.fixture(autouse=True)
+def plugin(monkeypatch):
+    module, attack = imported_plugin()
+    monkeypatch.setitem(ATTACKS, "one-step", attack)
+    return module
 
 
 def test_a_family_with_a_new_layer_is_trained_saved_proved_and_met_by_a_new_attack(small_data, capsys):

@@ -143,6 +143,7 @@ def test_a_timm_model_gets_its_own_normalisation():
     ],
     ids=["family", "plain", "hybrid", "relu"],
 )
+@pytest.mark.slow
 def test_rows_outside_the_unit_range(model):
     labels = torch.arange(400) % 2
     rows = 0.5 * torch.randn(400, 5) + 6 * labels[:, None] - 3

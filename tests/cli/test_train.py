@@ -31,6 +31,7 @@ def weights(name):
     return load_file(f"runs/{name}/model.safetensors")
 
 
+@pytest.mark.slow
 def test_the_main_job():
     assert linf("train") == 0
     (folder,) = Path("runs").iterdir()
@@ -49,7 +50,8 @@ def test_the_main_job():
     [
         "--loss hinge --hinge-mix 0.75 --weight-decay 0.005",
         "--loss cross-entropy --opt lamb --sched wsd --warmup-epochs 1 --lr 0.1",
-        "--relaxation lse --torchcompile aot_eager",
+        "--relaxation lse",
+        pytest.param("--relaxation lse --torchcompile aot_eager", marks=pytest.mark.slow),
         "--relaxation none",
         "--model linf_dist_hybrid_tiny --amp --amp-dtype bfloat16",
         "--model linf_sortnet_tiny --relaxation lse",
@@ -115,7 +117,8 @@ def test_moments_of_idle_weights_decay_to_zero_and_not_to_denormals(small_data):
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(small_data):
     flags = DISTANCE, "--epochs 25 --data-dir", small_data
-    with subprocess.Popen([sys.executable, *words("-m linf_plugins train --experiment killed", *flags)]) as process:
+    command = [sys.executable, *words("-m linf_plugins train --experiment killed", *flags)]
+    with subprocess.Popen(command, env={**os.environ, "OMP_NUM_THREADS": str(torch.get_num_threads())}) as process:
         while not Path("runs/killed/last.pth.tar").exists() and process.poll() is None:
             time.sleep(0.01)
         process.kill()

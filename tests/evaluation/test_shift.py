@@ -45,6 +45,7 @@ def test_folders_that_match_no_class_are_refused(capsys):
     assert "--data-dir" in error_of(capsys, "eval", IMAGENET)
 
 
+@pytest.mark.slow
 def test_imagenet_c_gives_mce():
     for name in ALEXNET_ERRORS:
         for severity in "12345":
@@ -70,6 +71,7 @@ def test_cifar_10_c_arrays(distance_run, capsys):
     assert "fog.npy is truncated" in error_of(capsys, "eval", distance_run, "--data-dir c")
 
 
+@pytest.mark.slow
 def test_corruption_on_the_fly_is_labelled_and_repeatable(distance_run, capsys):
     first, second = (
         results_of(distance_run, "--corrupt --severities 5 --limit 9 --attacks none -j 0") for _ in range(2)

@@ -59,6 +59,7 @@ def test_the_benchmarks_check_catches_a_wrong_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize("kernel", ["ranked", "masked_rows"])
+@pytest.mark.slow
 def test_the_benchmarks_check_covers_sortnet_and_masks(kernel, monkeypatch):
     from linf_plugins.ops import cpu
 

@@ -73,7 +73,9 @@ def test_unmatched_passes_have_no_dropout():
     assert clean.any() and len(others) == 4 and not torch.stack(others).any()
 
 
-@pytest.mark.parametrize("options", [{}, {"grad_checkpointing": True}, {"torchcompile": "aot_eager"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"grad_checkpointing": True}, pytest.param({"torchcompile": "aot_eager"}, marks=pytest.mark.slow)]
+)
 def test_the_gradient_is_that_of_clean_plus_weighted_adversarial(options):
     model, (images, labels) = tiny_vit(num_classes=2).double(), batch(classes=2)
     images, twin = images.double(), with_normalization(copy.deepcopy(model))
