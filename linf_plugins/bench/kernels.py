@@ -56,6 +56,8 @@ def _try_unrolled_kernels(device: torch.device) -> None:
 def _compare_with_float64(device: torch.device) -> None:
     generator = torch.Generator().manual_seed(0)
     x, weight, grad = (torch.randn(shape, generator=generator) for shape in ((67, 208), (131, 208), (67, 131)))
+    largest = (x[:, None] - weight).abs().topk(11).values
+    grad *= (largest.diff() < 0).all(-1)  # where float32 cannot order two terms, either may take a rank's gradient
 
     def run(layer: Layer, place: torch.device | torch.dtype) -> list[Tensor]:
         operands = [tensor.to(place, copy=True).requires_grad_() for tensor in (x, weight)]

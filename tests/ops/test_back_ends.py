@@ -71,3 +71,8 @@ def test_the_benchmarks_check_covers_sortnet_and_masks(kernel, monkeypatch):
     monkeypatch.setattr(cpu, kernel, wrong[kernel])
     with pytest.raises(FloatingPointError, match="SortNet|masked"):
         bench.check_kernels(torch.device("cpu"))
+
+
+@pytest.mark.slow
+def test_the_benchmarks_check_passes_right_kernels():
+    bench.check_kernels(torch.device("cpu"))
