@@ -34,7 +34,10 @@ class Drift(NamedTuple):
 
     def exact(self, value: Tensor) -> "Drift":
         """After an operation that is 1-Lipschitz in ℓ∞ and does not round, such as a maximum."""
-        room = (SAFE_SIZE - largest_in_row(value) - self.offset) / self.slope
+        return self._holding(value, largest_in_row(value))
+
+    def _holding(self, value: Tensor, size: Tensor) -> "Drift":
+        room = (SAFE_SIZE - size - self.offset) / self.slope
         return self._replace(value=value, reach=self.reach.minimum(room))
 
     def rounded(self, value: Tensor, gain: float = 1.0, times: int = 1) -> "Drift":
@@ -49,9 +52,8 @@ class Drift(NamedTuple):
         That `size` is the true result's. We know the computed one, which may be smaller by a factor of 1 − u, and
         (1 + u)^times exceeds its first-order term. A factor of 1 + 4u on everything covers both while u is below 1/4.
         """
-        share = times * UNIT
-        error = 2 * (share * largest_in_row(value) + times * TINY)
+        share, size = times * UNIT, largest_in_row(value)
+        error = 2 * (share * size + times * TINY)
         growth = 1 + 4 * share
-        return self._replace(slope=self.slope * gain * growth, offset=(self.offset * gain + error) * growth).exact(
-            value
-        )
+        moved = self._replace(slope=self.slope * gain * growth, offset=(self.offset * gain + error) * growth)
+        return moved._holding(value, size)

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from ..errors import UsageError
 from .intervals import Interval
 from .provable import provable_layers
-from .rounding import SAFE_SIZE, largest_in_row
+from .rounding import SAFE_SIZE
 from .rules import rules_for
 
 
 def _is_safe(box: Interval) -> Tensor:
-    return (largest_in_row(box.lower) < SAFE_SIZE) & (largest_in_row(box.upper) < SAFE_SIZE)
+    return (box.lower.flatten(1).amin(1) > -SAFE_SIZE) & (box.upper.flatten(1).amax(1) < SAFE_SIZE)
 
 
 def through(layers: Sequence[nn.Module], box: Interval) -> Interval:

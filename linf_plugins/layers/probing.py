@@ -13,4 +13,5 @@ def count_classes(model: nn.Module, inputs: Tensor) -> int:
     refusal = f"the model does not take {inputs.dtype} inputs of shape {tuple(inputs.shape[1:])}"
     with torch.no_grad(), evaluating(model), refusals_of(refusal):
         output = model(inputs[:1])
+    torch.clear_autocast_cache()  # or a training pass could reuse these casts of the weights, which have no gradient
     return class_logits(output).shape[1]

@@ -281,6 +281,7 @@ def test_timms_batches_with_mixup_erasing_autocast_and_an_average():
         result = task(images, F.one_hot(labels).float().lerp(F.one_hot(labels).flip(0).float(), 0.3))
     result["loss"].backward()
     task.update_ema(1)
+    assert all(gradient is not None for gradient in gradients(model))
     assert result["adversarial_loss"] == result["clean_loss"]
     assert task.get_checkpoint_state(ema=True)["state_dict_ema"].keys() == model.state_dict().keys()
     with torch.no_grad():
