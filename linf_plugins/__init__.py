@@ -4,12 +4,13 @@ Importing the package registers its models and its attacks. It compiles nothing.
 """
 
 from . import extend, layers
-from .api import TrainedRun, benchmark, compare, evaluate, import_checkpoint, load_dataset, plot, train
+from .api import TrainedRun, benchmark, compare, evaluate, export, import_checkpoint, load_dataset, plot, train
 from .attacks import PyramidAttack, RelaxedPGD
 from .certification import Proof, certified_radius, certify
 from .cli import main, parse_flags
 from .errors import UsageError
 from .evaluation import BrokenCertificate
+from .exporting import to_plain_torch
 from .models import VQEncoder, with_normalization
 from .ops import linf_distance_bounds, lp_distance, lse_distance
 from .training.certified_task import CertifiedTask
@@ -32,6 +33,7 @@ __all__ = [
     "certify",
     "compare",
     "evaluate",
+    "export",
     "extend",
     "import_checkpoint",
     "layers",
@@ -42,6 +44,7 @@ __all__ = [
     "main",
     "parse_flags",
     "plot",
+    "to_plain_torch",
     "train",
     "with_normalization",
 ]

@@ -1,6 +1,6 @@
 """Where the pyramid helps: a small ViT that overfits a subset of CIFAR-10, under each adversary.
 
-    python recipes/pyramid_small_data.py STUDY --data-dir CIFAR10 [--seeds 0 1 2] [any flag of linf train]
+    python recipes/pyramid_small_data.py STUDY --data-dir CIFAR10 [--seeds 0 1 2] [--only VARIANT] [flags of linf train]
 
 It prints each variant's clean and corrupted accuracy on the test set, as a mean over the seeds. Finished runs and
 evaluations are kept, and unfinished ones resumed, so the script can be run again after a kill.
@@ -26,7 +26,7 @@ STUDIES = {
         "random-pyramid": {"adversary": "random-pyramid", "attack_strength": 1},
         "pyramid": {},
         "unmatched": {"matched_dropout": False},
-        "universal": {"adversary": "universal-pyramid", "attack_alpha": "0.5/255", "attack_cooldown": 0.3},
+        "universal": {"adversary": "universal-pyramid", "attack_cooldown": 0.3},
     },
     "baselines": {
         "none-equal-time": NONE | {"epochs": 500},
@@ -78,10 +78,14 @@ if __name__ == "__main__":
     )
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
+    parser.add_argument("--only", nargs="+", metavar="VARIANT", help="of the study; by default all")
     parser.add_argument("--output", type=Path, default=Path("runs/pyramid-small-data"))
     parser.add_argument("--limit", help="test images to corrupt; by default all")
     parser.add_argument("--severities", nargs="+", default=["1", "2"], help="of the corruptions")
     args, training_flags = parser.parse_known_args()
+    variants = STUDIES[args.study]
+    if unknown := set(args.only or ()) - variants.keys():
+        parser.error(f"{min(unknown)} is not one of {', '.join(variants)}")
     flags = linf_plugins.parse_flags(["train", *training_flags])
     corrupted = {"limit": args.limit, "severities": args.severities}
 
@@ -90,7 +94,8 @@ if __name__ == "__main__":
             scores(f"{name}-seed{seed}", flags | variant | {"seed": seed}, args.output, corrupted)
             for seed in args.seeds
         ]
-        for name, variant in STUDIES[args.study].items()
+        for name, variant in variants.items()
+        if name in (args.only or variants)
     }
     for name, runs in table.items():
         print(

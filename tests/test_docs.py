@@ -108,6 +108,12 @@ def test_the_small_data_recipe(monkeypatch, small_data, capsys):
     assert len(weights) == 2 * 5 + 4 and Path("runs/pyramid-small-data/strength.png").exists()
 
 
+@pytest.mark.slow
+def test_the_export_recipe(monkeypatch, distance_run, small_data, capsys):
+    recipe(monkeypatch, "check_export.py", f"local-dir:{distance_run} --data-dir", small_data)
+    assert "0 of 135 logits differ" in capsys.readouterr().out
+
+
 PUBLIC = {module.__name__: module for module in (linf_plugins, linf_plugins.layers, linf_plugins.extend)}
 DOCUMENTED = {name: getattr(module, name) for module in PUBLIC.values() for name in module.__all__}
 CALLABLE = [name for name, thing in DOCUMENTED.items() if callable(thing)]

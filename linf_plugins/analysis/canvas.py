@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from timm.data import ImageNetInfo
 from torch import Tensor, nn
 
 from ..attacks import PyramidAttack
 from ..attacks.pyramid import one_or_each, scales_for
 from ..evaluation import Subject
+from ..layers import ClassSubset
 
 FORMATS = ("png", "svg", "pdf")
 
@@ -30,6 +32,15 @@ class Sample:
     @property
     def label(self) -> str:
         return self.subject.label
+
+    def class_name(self, label: int) -> str:
+        subsets = [layer for layer in self.model.children() if isinstance(layer, ClassSubset)]
+        if subsets and self.model is not self.subject.model:
+            label = int(subsets[0].classes[label])
+        names, subset = self.subject.label_names or self.subject.usual_names, self.subject.imagenet_subset
+        if subset and not names:
+            return ImageNetInfo(subset).index_to_description(label).partition(",")[0]
+        return names[label] if label < len(names) else f"class {label}"
 
     def first(self, count: int) -> tuple[Tensor, Tensor]:
         images, labels = next(iter(self.batches()))

@@ -4,14 +4,18 @@ import math
 from collections.abc import Sequence
 
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 from torch import Tensor
 
 from ..certification import certified_radius, is_certifiable
 from ..errors import UsageError
 from ..evaluation import Subject
+from ..evaluation.measures import radius_text
 from .canvas import Sample, finish_plot, grid
+
+History = list[dict[str, float]]
 
 
 @torch.no_grad()
@@ -30,46 +34,69 @@ def _radii(sample: Sample) -> Tensor:
     ).cpu()
 
 
-def radius_curves(samples: Sequence[Sample], eps: float | None) -> Figure:
+def radius_curves(samples: Sequence[Sample], marked: Sequence[float]) -> Figure:
+    """Each radius in `marked` gets a line."""
     figure, ((axes,),) = grid(1, 1, 6.4, 3.8)
     radii = [_radii(sample) for sample in samples]
-    reach = max(1.2 * (eps or 0), 1e-3, *(1.1 * float(r.quantile(0.98)) for r in radii))
+    reach = max(1.2 * max(marked, default=0), 1e-3, *(1.1 * float(r.quantile(0.98)) for r in radii))
     if samples[0].has_images:
         reach = min(1.0, reach)
     across = torch.linspace(0, reach, 400)
     for radius in radii:
         axes.plot(across, 100 * (1 - torch.searchsorted(radius.sort().values, across) / len(radius)))
-    if eps:
+    for eps in marked:
         axes.axvline(eps, color="grey", linestyle=":")
+        where = {"xycoords": axes.get_xaxis_transform(), "xytext": (-3, 4), "textcoords": "offset points"}
+        axes.annotate(f"ε = {radius_text(eps)}", (eps, 0), rotation=90, ha="right", va="bottom", **where)
     axes.set(xlim=(0, reach), ylim=(0, 100), title=f"Certified accuracy on {min(map(len, radii)):,} images")
     finish_plot(axes, "ℓ∞ radius, in pixel units", "certified accuracy (%)", [sample.label for sample in samples])
     return figure
+
+
+def _draw(axes: Axes, histories: Sequence[History], key: str, style: str = "-", top: float = math.inf) -> bool:
+    """A line for each run that has the key, and whether there was any. ∞ is drawn at `top`."""
+    before = len(axes.lines)
+    for n, history in enumerate(histories):
+        if points := [(row["epoch"], min(row[key], top)) for row in history if key in row]:
+            axes.plot(*zip(*points, strict=True), style, marker=".", color=f"C{n}")
+    return len(axes.lines) > before
+
+
+def _draw_relaxation(axes: Axes, histories: Sequence[History], finite: Sequence[float]) -> None:
+    """On a logarithmic axis with plain numbers, and ∞ above them."""
+    least, most = min(finite), max(finite)
+    top = max(2.5 * most, most * (most / least) ** 0.25)
+    _draw(axes, histories, "p", top=top)
+    has_temperature = _draw(axes, histories, "temperature", "--")
+    axes.set_yscale("log")
+    round_numbers = [
+        digit * 10.0**power for power in range(-3, 10) for digit in ((1,) if most > 300 * least else (1, 2, 5))
+    ]
+    ticks = [tick for tick in round_numbers if least / 1.5 <= tick <= 1.3 * most] or [most]
+    axes.set_yticks([*ticks, top], [*(f"{tick:g}" for tick in ticks), "∞"])
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.set_ylim(least / 1.6, 1.25 * top)
+    axes.axhspan(math.sqrt(1.3 * most * top), 1.25 * top, color="grey", alpha=0.12, linewidth=0)
+    finish_plot(axes, "epoch", "p and temperature (dashed)" if has_temperature else "p")
 
 
 def training_curves(subjects: Sequence[Subject]) -> Figure:
     if strangers := [subject.name for subject in subjects if not subject.history]:
         raise UsageError(f"{strangers[0]} is not a run that was trained here, so it has no training curves")
     histories = [subject.history for subject in subjects]
-    relaxed = any(row.get("p", math.inf) < math.inf for history in histories for row in history)
     figure, ((loss, accuracy, schedule),) = grid(1, 3, 3.6, 3.2)
-    panels = [(loss, "train_loss", "-"), (accuracy, "eval_clean", "-"), (accuracy, "eval_certified", "--")]
-    panels += [(schedule, "p", "-"), (schedule, "temperature", "--")] if relaxed else [(schedule, "lr", "-")]
-    drawn = set()
-    for axes, key, style in panels:
-        for n, history in enumerate(histories):
-            if points := [(row["epoch"], row[key]) for row in history if math.isfinite(row.get(key, math.nan))]:
-                axes.plot(*zip(*points, strict=True), style, marker=".", color=f"C{n}")
-                drawn.add(key)
+    _draw(loss, histories, "train_loss")
+    finish_plot(loss, "epoch", "training loss", [subject.label for subject in subjects])
+    _draw(accuracy, histories, "eval_clean")
+    is_certified = _draw(accuracy, histories, "eval_certified", "--")
+    finish_plot(accuracy, "epoch", "clean and certified (dashed), %" if is_certified else "clean accuracy (%)")
+    values = (row.get(key, math.inf) for history in histories for row in history for key in ("p", "temperature"))
+    if finite := [value for value in values if value < math.inf]:
+        _draw_relaxation(schedule, histories, finite)
+    else:
+        _draw(schedule, histories, "lr")
+        finish_plot(schedule, "epoch", "learning rate")
+    for axes in (loss, accuracy, schedule):
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.set_xlim(0, 0.5 + max(map(len, histories)))
-    finish_plot(loss, "epoch", "training loss", [subject.label for subject in subjects])
-    finish_plot(
-        accuracy, "epoch", "clean and certified (dashed), %" if "eval_certified" in drawn else "clean accuracy (%)"
-    )
-    finish_plot(
-        schedule,
-        "epoch",
-        "p and temperature (dashed)" if "temperature" in drawn else "p, until it is ∞" if relaxed else "learning rate",
-    )
-    schedule.set_yscale("log" if relaxed else "linear")
     return figure

@@ -4,8 +4,19 @@ from .benchmarking import benchmark
 from .comparing import compare
 from .datasets import load_dataset
 from .evaluating import evaluate
+from .exporting import export
 from .importing import import_checkpoint
 from .plotting import plot
 from .running import TrainedRun, train
 
-__all__ = ["TrainedRun", "benchmark", "compare", "evaluate", "import_checkpoint", "load_dataset", "plot", "train"]
+__all__ = [
+    "TrainedRun",
+    "benchmark",
+    "compare",
+    "evaluate",
+    "export",
+    "import_checkpoint",
+    "load_dataset",
+    "plot",
+    "train",
+]

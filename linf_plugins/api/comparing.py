@@ -3,8 +3,9 @@
 import math
 import os
 import warnings
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,25 @@ from ..certification import is_certifiable
 from ..data.corruptions import stored_corruptions
 from ..errors import UsageError
 from ..evaluation import ATTACKS, Protocol, Subject, costs
+from ..evaluation.measures import ON
 from ..evaluation.named_sets import named_set, prepared
 from ..evaluation.published import guess_dataset, published_figures, published_on_sets
+from ..options import field_name
 from ..runs import Run, new_folder, write_text
-from ..values import parsed
+from ..values import one_of, parsed
 from .evaluating import protocol_for
-from .evaluation_settings import Measuring, output_file
+from .evaluation_settings import Measuring, Tabulating, output_file
 from .subjects import Loaded, Model, is_path, loaded, sample_of, with_data_dir
+from .table_rows import grouped_by_seed, row_labels
 
 FORMATS = ("csv", "json", "markdown", "latex")
 
 
 class Comparison(list):
-    """The rows of a table, which also know the `folder` that they were written to."""
+    """The rows of a table, which also know the `folder` that they were written to, and their `columns`."""
 
     folder: Path
+    columns: list[str] | None
 
 
 def _listed(value: Any) -> list:
@@ -53,7 +58,7 @@ def folders_by_name(value: Any) -> dict[str, str]:
     folders = {str(name): Path(folder).expanduser() for name, folder in pairs}
     if len({named_set(name).label for name in folders}) < len(pairs):
         raise UsageError("two test sets have one name")
-    if missing := [folder for folder in folders.values() if not folder.is_dir()]:
+    if missing := [folder for folder in folders.values() if not folder.exists()]:
         raise UsageError(f"the folder {missing[0]} does not exist")
     return {name: str(folder) for name, folder in folders.items()}
 
@@ -67,29 +72,47 @@ def _shared_radius(subjects: Sequence[Subject]) -> float | None:
     return radii[0] if radii else None
 
 
-def _published(models: Loaded, dataset: str | bool | None, files: list, eps: float | None) -> list[dict[str, Any]]:
+def _published(
+    models: Loaded, dataset: str | bool | None, files: list, radii: Sequence[float | None]
+) -> list[list[dict[str, Any]]]:
+    """The rows for each radius."""
     if dataset in (None, False) and not files:
-        return []
-    if eps is None:
+        return [[] for _ in radii]
+    if not (known := [eps for eps in radii if eps is not None]):
         raise UsageError("published figures need a radius: give --eps")
     if not (isinstance(dataset, str) and dataset):
         if models.given is not None:
             raise UsageError("name the dataset, as in published='cifar10'")
         named = models.settings if models.settings.data_dir or models.settings.dataset else models.subjects[0].record
         dataset = guess_dataset(named.data_dir, named.dataset)
-    rows = published_figures(dataset, eps, [Path(file).expanduser() for file in files])
-    if not rows:
-        warnings.warn(f"there are no published figures for {dataset} at eps {eps:.4g}", stacklevel=1)
-    return rows
+    paths = [Path(file).expanduser() for file in files]
+    by_radius = [published_figures(dataset, eps, paths, also=known) for eps in known]
+    for eps, rows in zip(known, by_radius, strict=True):
+        if not rows:
+            warnings.warn(f"there are no published figures for {dataset} at eps {eps:.4g}", stacklevel=1)
+    return by_radius
 
 
-def _labels(subjects: Sequence[Subject]) -> list[str]:
-    """Short ones where they differ, and numbered ones where even the full names do not."""
-    short = [subject.label for subject in subjects]
-    labels = [
-        label if short.count(label) == 1 else subject.name for label, subject in zip(short, subjects, strict=True)
-    ]
-    return [label if labels.count(label) == 1 else f"{label} ({n})" for n, label in enumerate(labels, 1)]
+def _column_keys(names: list[str] | None, sets: Iterable[str], attacks: list[str] | None) -> list[str] | None:
+    from ..report import COSTS
+
+    if not names:
+        return None
+    keys = ("clean", *ATTACKS, "worst_case", "certified", "corrupted", "mce", *COSTS)
+    known = {field_name(key): key for key in keys} | {
+        field_name(name).lower(): ON + named_set(name).label for name in sets
+    }
+    chosen = [known[parsed("a column", field_name(name), one_of(*known))] for name in names]
+    if missing := [key for key in chosen if key in ATTACKS and attacks is not None and key not in attacks]:
+        raise UsageError(f"--columns has {missing[0]}, but --attacks does not")
+    return list(dict.fromkeys(chosen))
+
+
+def _usual_attacks(columns: list[str] | None) -> list[str]:
+    """No attack runs unasked that the table would not show."""
+    if columns and "worst_case" not in columns:
+        return [name for name in ATTACKS if name in columns]
+    return [name for name, attack in ATTACKS.items() if attack.within_eps or name in (columns or ())]
 
 
 def compare(
@@ -117,8 +140,9 @@ def compare(
         published_csv: Files of further published figures.
         output: The folder; by default `runs/compare-TIME`.
         command: What the report says it was made by.
-        **settings: Any other flag of `linf compare`. Unless `attacks` says otherwise, every attack runs. `csv`, `json`,
-            `markdown` and `latex` name files for further copies of the table.
+        **settings: Any other flag of `linf compare`. Unless `attacks` or `columns` says otherwise, every attack
+            runs. `eps` may be a list. `group_seeds`, `labels`, `columns`, `intervals` and `dataset_name` shape the
+            table, and `csv`, `json`, `markdown` and `latex` name files for further copies of it.
 
     Returns:
         A list with each row's results, whose attribute `folder` says where the files are.
@@ -133,51 +157,69 @@ def compare(
     if not (models := _listed(models)):
         raise UsageError("there are no models to compare")
     copies = {name: parsed(name, file, output_file) for name in FORMATS if (file := settings.pop(name, None))}
+    of_table = {entry.name: settings.pop(entry.name) for entry in fields(Tabulating) if entry.name in settings}
+    layout = Tabulating(**of_table)
     chosen = Measuring(**Measuring.parse(with_data_dir(settings, data), "compare"))
     sets = parsed("test_sets", test_sets, folders_by_name)
+    columns = _column_keys(layout.columns, sets, chosen.attacks)
     has_main_data = not sets or data is not None or bool(chosen.data_dir or chosen.dataset)
     if not has_main_data and (chosen.attacks not in (None, [], ["none"]) or chosen.corrupt or chosen.audit):
         raise UsageError("attacks and corruptions run on --data-dir, and not on --test-sets; give it too")
     folder = Path(output).expanduser() if output else None
     if folder and (folder.is_file() or Run(folder).started):
         raise UsageError(f"--output {folder} is a file or a run, which would be overwritten")
-    with loaded(models, _checkpoints(models, _listed(checkpoint)), data, chosen) as opened:
+    checkpoints = _checkpoints(models, _listed(checkpoint))
+    with loaded(models, checkpoints, data, chosen) as opened:
         subjects = opened.subjects
-        eps = _shared_radius(subjects) if chosen.eps is None and has_main_data else chosen.eps
-        if sets and published and (eps is None or not has_main_data):
-            from_papers = published_on_sets([named_set(name).label for name in sets])
+        groups = grouped_by_seed(subjects, checkpoints) if layout.group_seeds else [[n] for n in range(len(subjects))]
+        if layout.group_seeds and len(groups) == len(subjects):
+            warnings.warn("--group-seeds found no two runs that differ only in their seed", stacklevel=1)
+        labels = row_labels(subjects, groups, layout.labels)
+        radii = chosen.radii(_shared_radius(subjects) if chosen.eps is None else None) if has_main_data else [None]
+        if sets and published and radii == [None]:
+            from_papers = [published_on_sets([named_set(name).label for name in sets])]
         else:
-            from_papers = _published(opened, published, _listed(published_csv), eps)
+            from_papers = _published(opened, published, _listed(published_csv), radii)
         if chosen.audit and not any(is_certifiable(subject.model) for subject in subjects):
             raise UsageError("--audit checks certificates, and none of these models has any")
-        suites = [opened.suite(_protocol(subject, chosen, eps)) for subject in subjects]
+        suites = [[opened.suite(_protocol(subject, chosen, eps, columns)) for subject in subjects] for eps in radii]
         # Opening every model's data first finds a mistake before hours of attacks, not after.
-        pairs = list(zip(subjects, suites, strict=True))
+        pairs = list(zip(subjects, suites[0], strict=True))
         has_figures = has_main_data and not stored_corruptions(chosen.data_dir)
         samples = [sample_of(*pair) for pair in pairs] if has_figures else []
         on_sets = [prepared(sets.items(), suite, subject) for subject, suite in pairs]
         folder = folder or new_folder(Path("runs"), "compare-%Y%m%d-%H%M%S")
         folder.mkdir(parents=True, exist_ok=True)
+        at_any_radius = [
+            (score() if sets else {}) | costs(subject) for score, subject in zip(on_sets, subjects, strict=True)
+        ]
+        of_sets_alone = {"eps": None, "dataset": ", ".join(named_set(name).label for name in sets)}
+        named = {"dataset": layout.dataset_name} if layout.dataset_name else {}
         rows = []
-        for (subject, suite), score_sets, label in zip(pairs, on_sets, _labels(subjects), strict=True):
-            results = suite.run(subject)[0] if has_main_data else {"eps": None}
-            rows.append({**results, **(score_sets() if sets else {}), **costs(subject), "model": label})
-        table = report.Table.of(rows + from_papers)
+        for at_radius, papers in zip(suites, from_papers, strict=True):
+            results = [
+                (suite.run(subject)[0] if has_main_data else of_sets_alone) | rest | named
+                for suite, subject, rest in zip(at_radius, subjects, at_any_radius, strict=True)
+            ]
+            for group, label in zip(groups, labels, strict=True):
+                rows.append(report.over_seeds([results[n] for n in group]) | {"model": label})
+            rows += papers
+        table = report.Table.of(rows, columns, layout.intervals)
         for name, (extension, writer) in report.FORMATS.items():
             for path in filter(None, (folder / f"comparison.{extension}", copies.get(name))):
                 write_text(path, writer(table))
         write_text(folder / "report.html", report.comparison_page(table, samples, command))
-    for suite in suites:
+    for suite in chain.from_iterable(suites):
         suite.discard_journals()
     comparison = Comparison(table.rows)
-    comparison.folder = folder
+    comparison.folder, comparison.columns = folder, columns
     return comparison
 
 
-def _protocol(subject: Subject, settings: Measuring, eps: float | None) -> Protocol:
+def _protocol(subject: Subject, settings: Measuring, eps: float | None, columns: list[str] | None) -> Protocol:
     """An attack or an audit that cannot apply to this model leaves its cell empty."""
     named = settings.attacks and [
         name for name in settings.attacks if name == "none" or ATTACKS[name].suits(subject.model)
     ]
     own = replace(settings, attacks=named, audit=settings.audit and is_certifiable(subject.model))
-    return protocol_for(subject, own, eps, [name for name, attack in ATTACKS.items() if attack.within_eps])
+    return protocol_for(subject, own, eps, _usual_attacks(columns))

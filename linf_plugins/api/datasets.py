@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms.functional import to_tensor
 
@@ -27,7 +28,9 @@ class _Transformed(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         image, label = self.split.items[int(self.split.positions(np.asarray(index)))]
-        return self.transform(image), label if self.split.relabel is None else int(self.split.relabel[label])
+        if self.transform is not to_tensor or not isinstance(image, Tensor):  # an archive's floats are tensors already
+            image = self.transform(image)
+        return image, label if self.split.relabel is None else int(self.split.relabel[label])
 
 
 def load_dataset(
@@ -40,7 +43,7 @@ def load_dataset(
     """The images that `train` would read, as a torch `Dataset` for your own loop.
 
     Args:
-        data_dir: A folder in any layout that `--data-dir` takes. By default the packaged sample of Fashion-MNIST.
+        data_dir: A path in any layout that `--data-dir` takes. By default the packaged sample of Fashion-MNIST.
         train: Whether to take the training images, or the held-out ones.
         dataset: A timm dataset, as for `--dataset`.
         transform: From a PIL image to an input. By default a float tensor in [0, 1].

@@ -11,6 +11,7 @@ from ..data.corruptions import SEVERITIES, stored_corruptions
 from ..errors import UsageError
 from ..evaluation import ATTACKS, Outcomes, Protocol, Subject
 from ..evaluation.accuracy import warn_if_unprovable
+from ..evaluation.adversaries import PGD_STEPS
 from ..runs import FORMAT_VERSION, write_json, write_text
 from ..values import parsed
 from .evaluation_settings import Measuring, output_file
@@ -27,13 +28,23 @@ def protocol_for(subject: Subject, settings: Measuring, eps: float | None, usual
     if attacks is None:
         attacks = [] if eps is None or is_stored else [name for name in usual if ATTACKS[name].suits(subject.model)]
     attacks = [name for name in dict.fromkeys(attacks) if name != "none"]
-    return Protocol(eps, attacks, settings.audit, settings.seed, subject.record.domain)
+    if "pgd" not in attacks and (settings.pgd_steps, settings.pgd_restarts) != (PGD_STEPS, 1):
+        warnings.warn("--pgd-steps and --pgd-restarts have no effect without the pgd attack", stacklevel=1)
+    return Protocol(
+        eps, attacks, settings.audit, settings.seed, subject.record.domain, settings.pgd_steps, settings.pgd_restarts
+    )
 
 
-def _write_verdicts(path: Path, outcomes: Outcomes) -> None:
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(["image", *outcomes.flags])
-    writer.writerows(zip(range(len(outcomes)), *outcomes.flags.values(), strict=True))
+def _write_verdicts(path: Path, by_radius: dict[float | None, Outcomes]) -> None:
+    """With several radii, each has its own rows, and a last column tells them apart."""
+    rows = []
+    for eps, outcomes in by_radius.items():
+        radius = {"eps": eps} if len(by_radius) > 1 else {}
+        for n, verdicts in enumerate(zip(*outcomes.flags.values(), strict=True)):
+            rows.append({"image": n, **dict(zip(outcomes.flags, verdicts, strict=True)), **radius})
+    writer = csv.DictWriter(text := io.StringIO(), rows[0])
+    writer.writeheader()
+    writer.writerows(rows)
     write_text(path, text.getvalue())
 
 
@@ -45,7 +56,7 @@ def evaluate(
     json: str | os.PathLike | None = None,
     per_image: str | os.PathLike | None = None,
     **settings: Any,
-) -> dict[str, Any]:
+) -> Any:
     """Measure clean, attacked, certified and corrupted accuracy, as `linf eval` does.
 
     Args:
@@ -60,6 +71,7 @@ def evaluate(
 
     Returns:
         The keys of `results.json`: `clean`, `certified` and each attack as percentages, with `eps` and `images`.
+        If `eps` is a list, a list of those, one for each radius.
 
     Example:
         >>> results = linf_plugins.evaluate("linf_dist_tiny.e01_fmnist", eps=0.1, attacks=["pgd"], limit=50)
@@ -73,13 +85,15 @@ def evaluate(
         raise UsageError("--per-image does not apply to a corrupted copy of a dataset")
     with loaded([model], [checkpoint], data, chosen) as models:
         (subject,) = models.subjects
-        eps = subject.eps if chosen.eps is None else chosen.eps
         usual = [name for name, attack in ATTACKS.items() if attack.by_default]
-        suite = models.suite(protocol_for(subject, chosen, eps, usual))
-        results, outcomes = suite.run(subject)
+        suites = [models.suite(protocol_for(subject, chosen, eps, usual)) for eps in chosen.radii(subject.eps)]
+        measured = [suite.run(subject) for suite in suites]
+    rows = [{"format_version": FORMAT_VERSION, **results} for results, _ in measured]
+    is_list = isinstance(chosen.eps, list)
     if json_file:
-        write_json(json_file, results)
-    if verdicts_file and outcomes:
-        _write_verdicts(verdicts_file, outcomes)
-    suite.discard_journals()
-    return {"format_version": FORMAT_VERSION, **results}
+        write_json(json_file, {"rows": rows} if is_list else rows[0])
+    if verdicts_file:
+        _write_verdicts(verdicts_file, {results["eps"]: outcomes for results, outcomes in measured if outcomes})
+    for suite in suites:
+        suite.discard_journals()
+    return rows if is_list else rows[0]

@@ -34,7 +34,7 @@ def _drawn(figure: str, models: Loaded) -> "Figure":
         return analysis.training_curves(subjects)
     samples = [sample_of(subject, models.suite(Protocol()), settings.limit) for subject in subjects]
     if figure == "radius":
-        return analysis.radius_curves(samples, subjects[0].eps if settings.eps is None else settings.eps)
+        return analysis.radius_curves(samples, [eps for eps in settings.radii(subjects[0].eps) if eps])
     if not all(sample.has_images for sample in samples):
         raise UsageError(f"the {figure} figure needs grey or RGB images in [0, 1]")
     if figure == "pyramid":

@@ -1,6 +1,8 @@
 """`train`."""
 
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,10 @@ def _model_flags(model: Model | None) -> dict[str, Any]:
 def _run_to_resume(resume: Any, flags: dict[str, Any], preset: Any, module: nn.Module | None) -> Run:
     if is_path(resume) and os.fspath(resume):
         path = Path(resume).expanduser()
+        if re.fullmatch(r"(model_best|checkpoint-\d+)\.pth\.tar", path.name) and Run(path.parent).started:
+            raise UsageError(
+                f"{path} holds weights alone; --resume the run's folder, or give it as --initial-checkpoint"
+            )
         return Run(path.parent if path.is_file() else path)
     settings = training.resolve(preset, flags, module)
     output = Path(settings.output).expanduser()
@@ -67,11 +73,13 @@ def _run_to_resume(resume: Any, flags: dict[str, Any], preset: Any, module: nn.M
     return unfinished[-1]
 
 
-def _given(module: nn.Module | None, train_data: Any, val_data: Any, domain: Any) -> Given:
+def _given(module: nn.Module | None, train_data: Any, val_data: Any, domain: Any, callback: Any) -> Given:
+    if callback is not None and not callable(callback):
+        raise UsageError(f"callback must be a function, but is a {type(callback).__name__}")
     train, held_out = (
         None if data is None or is_path(data) else as_split(data, domain) for data in (train_data, val_data)
     )
-    return Given(module, train, held_out)
+    return Given(module, train, held_out, callback)
 
 
 def _reopened(run: Finished, given: Given, device: str | None) -> Subject:
@@ -103,6 +111,7 @@ def train(
     *,
     preset: str | os.PathLike | None = None,
     resume: str | os.PathLike | bool = False,
+    callback: Callable[[dict[str, float]], object] | None = None,
     command: str = "linf_plugins.train(...)",
     **settings: Any,
 ) -> TrainedRun:
@@ -119,6 +128,8 @@ def train(
         preset: A preset's name, or a YAML file of flags.
         resume: A run folder to go on with, or True for `output`/`experiment` or else the last unfinished run. A
             module or data that the run was given must be given again.
+        callback: Called with each epoch's row of `summary.csv`, in the first process. The epoch has been saved by then,
+            so a run that it stops with an exception can be resumed.
         command: What the run folder says it was made by.
         **settings: Any flag of `linf train`, such as `eps=8 / 255`, `epochs=8` or `adversary="pyramid"`.
 
@@ -137,11 +148,11 @@ def train(
         flags["val_data_dir"] = val_data if is_path(val_data) else stand_in(val_data)
     if resume is False or resume is None:
         chosen = training.resolve(preset, flags, module)
-        given = _given(module, train_data, val_data, chosen.domain)
+        given = _given(module, train_data, val_data, chosen.domain, callback)
         run = training.train(chosen, command, given, typed_by_user(preset, flags))
     else:
         folder = _run_to_resume(resume, flags, preset, module)
-        given = _given(module, train_data, val_data, settings_of(folder).domain if folder.started else None)
+        given = _given(module, train_data, val_data, settings_of(folder).domain if folder.started else None, callback)
         run = training.resume(folder, flags, given)
     subject = run.subject or _reopened(run, given, flags.get("device"))
     if run.is_first_process and not (run.folder / "report.html").exists():

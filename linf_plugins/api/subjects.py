@@ -49,7 +49,7 @@ class Loaded:
     """Data that was given in Python."""
 
     def suite(self, protocol: Protocol) -> Suite:
-        names = "data_dir", "dataset", "dataset_download", "split", "limit", "batch_size", "workers"
+        names = "data_dir", "dataset", "dataset_download", "class_map", "split", "limit", "batch_size", "workers"
         suite = Suite(protocol, **{name: getattr(self.settings, name) for name in names}, given=self.given)
         if isinstance(self.settings, Measuring):
             return replace(
@@ -95,6 +95,7 @@ def loaded(models: Sequence[Model], checkpoints: Sequence[Any], data: Any, setti
     given = None if data is None or is_path(data) else as_split(data, None, loaders=True)
     sizes = {key: getattr(settings, key) for key in ("input_size", "img_size", "in_chans", "crop_pct", "mean", "std")}
     kwargs = {"num_classes": settings.num_classes, **(settings.model_kwargs or {})}
+    images, shape = partial(_any_images, settings, given), None if given is None else given.shape
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         subjects = []
@@ -107,7 +108,6 @@ def loaded(models: Sequence[Model], checkpoints: Sequence[Any], data: Any, setti
                 device, source = choose_device(settings.device), os.fspath(model)
             else:
                 raise UsageError(f"a model is a timm name, a run folder or an nn.Module, not a {type(model).__name__}")
-            images, shape = partial(_any_images, settings, given), None if given is None else given.shape
             subject = load_subject(source, device, checkpoint and os.fspath(checkpoint), sizes, images, shape, **kwargs)
             if settings.domain != "own":
                 subject = replace(subject, record=replace(subject.record, domain=settings.domain))

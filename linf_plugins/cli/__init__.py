@@ -12,8 +12,8 @@ import torch
 from ..errors import UsageError
 from ..evaluation import BrokenCertificate
 from ..version import __version__
-from . import bench, compare, eval, import_, plot, train
-from .flags import Parser
+from . import bench, compare, eval, export, import_, plot, train
+from .flags import Parser, with_radii_joined
 
 __all__ = ["main", "parse_flags"]
 
@@ -29,7 +29,7 @@ def _parser() -> Parser:
     parser = Parser(prog="linf", description="Certified ℓ∞-dist nets and pyramid adversarial training.")
     parser.add_argument("--version", action="version", version=f"linf-plugins {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, eval, compare, plot, import_, bench):
+    for command in (train, eval, compare, plot, import_, export, bench):
         name = command.__name__.rpartition(".")[2].removesuffix("_")
         summary = str(command.__doc__).splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=command.__doc__)
@@ -39,7 +39,7 @@ def _parser() -> Parser:
 
 
 def _parsed(words: Sequence[str]) -> tuple[Callable[[dict[str, Any], str], None], dict[str, Any]]:
-    args, unknown = _parser().parse_known_args(words)
+    args, unknown = _parser().parse_known_args(with_radii_joined(words))
     flags = vars(args)
     run, parser = flags.pop("_run"), flags.pop("_parser")
     if unknown:

@@ -10,10 +10,12 @@ from typing import Any
 
 from .. import api
 from ..api.comparing import FORMATS
-from ..api.evaluation_settings import Measuring, output_file
+from ..api.evaluation_settings import Measuring, Tabulating, output_file
 from ..evaluation.named_sets import NAMED_SETS
 from .flags import add_fields, add_flag
-from .output import print_table
+from .output import print_tables, tables_that_fit
+
+_MOST_TABLES = 2
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint", action="append", help="weights for the models that are not folders: once, or once for each"
     )
-    add_fields(parser, fields(Measuring))
+    add_fields(parser, (*fields(Measuring), *fields(Tabulating)))
     parser.add_argument(
         "--test-sets",
         nargs="+",
@@ -45,6 +47,9 @@ def run(flags: dict[str, Any], command: str) -> None:
     from .. import report  # it brings matplotlib, which other commands need not wait for
 
     rows = api.compare(command=command, **flags)
-    table = report.Table(rows)
-    print_table(table.header, table.cells(), table.caption)
+    table = report.Table(rows, rows.columns)
+    for shown in (table, table.without_intervals()):
+        if len(parts := tables_that_fit(shown.header, shown.cells(), len(shown.leading))) <= _MOST_TABLES:
+            break
+    print_tables(shown.caption, parts)
     print(f"Written to {rows.folder}")

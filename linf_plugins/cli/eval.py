@@ -23,4 +23,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any], command: str) -> None:
-    print_results(flags["model"], api.evaluate(**flags))
+    results = api.evaluate(**flags)
+    for at_radius in results if isinstance(results, list) else [results]:
+        print_results(flags["model"], at_radius)

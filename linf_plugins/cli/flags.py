@@ -1,8 +1,10 @@
 """argparse, with one-line errors and flags made from the settings' fields. A flag that is not typed is left out."""
 
 import argparse
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import UsageError
@@ -21,6 +23,17 @@ class Parser(argparse.ArgumentParser):
 
     def reject(self, word: str) -> NoReturn:
         self.error(f"unknown argument {word}{suggestion(word.partition('=')[0], self._option_string_actions)}")
+
+
+def with_radii_joined(words: Sequence[str]) -> list[str]:
+    """The numbers after --eps as one word. With nargs="+", argparse would take a model that follows them too."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-2:-1] == ["--eps"] and re.fullmatch(r"\.?\d[-\d./e]*", word) and not Path(word).is_dir():
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 class _Parsed(argparse.Action):

@@ -36,6 +36,9 @@ class Augmentation:
     hflip: float = 0.0
     vflip: float = 0.0
     color_jitter: float = 0.0
+    color_jitter_prob: float | None = None
+    grayscale_prob: float = 0.0
+    gaussian_blur_prob: float = 0.0
     aa: str | None = None
     train_interpolation: str = "random"
     reprob: float = 0.0
@@ -58,7 +61,7 @@ class Augmentation:
     def on_image(self, config: dict[str, Any]) -> Callable | None:
         """The random steps that need a PIL image, ending in uint8 pixels, if there are any."""
         pads = self.train_crop_mode in ("pad", "none")
-        if pads and not self.aa and not self.color_jitter:
+        if pads and not (self.aa or self.color_jitter or self.grayscale_prob or self.gaussian_blur_prob):
             return None
         with refusals_of(f"timm does not understand --aa {self.aa}"):
             crop, colour, to_pixels = create_transform(
@@ -69,6 +72,9 @@ class Augmentation:
                 ratio=self.ratio,
                 hflip=0.0,
                 color_jitter=self.color_jitter or None,  # type: ignore[arg-type]
+                color_jitter_prob=self.color_jitter_prob,
+                grayscale_prob=self.grayscale_prob,
+                gaussian_blur_prob=self.gaussian_blur_prob,
                 auto_augment=self.aa,
                 interpolation=self.train_interpolation,
                 mean=config["mean"],

@@ -1,4 +1,4 @@
-"""Folders of images, one for each class, and Tiny-ImageNet's annotated folder."""
+"""Folders of images, one for each class, and the flat folders of ImageNet and Tiny-ImageNet."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from PIL import Image
 from timm.utils import natural_key
 
 from ..errors import UsageError
+from . import kaggle
 from .images import read_image
 from .split import Split
 
@@ -92,9 +93,15 @@ def in_order(classes: list[list[str]]) -> list[tuple[str, int]]:
     return numbered if sum(a[1] != b[1] for a, b in pairwise(numbered)) >= len(classes) else files
 
 
+def _solution_for(root: Path) -> Path | None:
+    return None if subfolders(root) else kaggle.solution_for(root)
+
+
 def is_labelled(root: Path) -> bool:
     """Tiny-ImageNet's test folder, for one, is not."""
-    return (root / _ANNOTATIONS).is_file() or [folder.name for folder in subfolders(root)] not in ([], ["images"])
+    if (root / _ANNOTATIONS).is_file() or _solution_for(root):
+        return True
+    return [folder.name for folder in subfolders(root)] not in ([], ["images"])
 
 
 def has_images(root: Path) -> bool:
@@ -117,8 +124,10 @@ def read(root: Path) -> Split:
         and len(subfolders(root)) == 1
     ):
         classes = _annotated(root)
+    elif solution := _solution_for(root):
+        classes = kaggle.sorted_into_classes(images_under(root), solution)
     else:
         classes = _class_folders(root)
     if not classes:
-        raise UsageError(f"{root} holds neither IDX files nor class folders with images in them")
+        raise UsageError(f"{root} holds neither IDX files nor class folders with images in them, and no .npz file")
     return Split(FileImages(in_order(list(classes.values()))), len(classes), list(classes), origin=str(root))

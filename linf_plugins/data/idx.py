@@ -4,6 +4,8 @@ import gzip
 import math
 import re
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +57,7 @@ def _dataset(path: Path) -> str:
     return re.sub(r"[-_.]|\.gz$", "", str(path).removesuffix(".gz"))
 
 
-def read(root: Path, files: dict[tuple[str, str], Path], split: str) -> Split:
+def _split(root: Path, files: dict[tuple[str, str], Path], split: str) -> Split:
     for kind, dimensions in (("images", 3), ("labels", 1)):
         if (split, kind) not in files:
             raise UsageError(
@@ -67,3 +69,11 @@ def read(root: Path, files: dict[tuple[str, str], Path], split: str) -> Split:
             f"{files[split, 'images']} has {len(pixels)} images, but {files[split, 'labels']} has {len(labels)} labels"
         )
     return Split(ArrayImages(pixels, labels), int(labels.max()) + 1, origin=str(files[split, "labels"]))
+
+
+def splits(root: Path) -> dict[str, Callable[[], Split]]:
+    """A reader for each split. Empty if there are no IDX files."""
+    if not (files := find(root)):
+        return {}
+    train, test = (partial(_split, root, files, name) for name in ("train", "test"))
+    return {"train": train, "val": test, "test": test}

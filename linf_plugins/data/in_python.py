@@ -1,7 +1,7 @@
 """Data that a user holds in Python: a pair of arrays, a `Dataset`, or a loader."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -47,7 +47,7 @@ def _floats(inputs: Tensor, domain: Any) -> Tensor:
     return inputs.clamp(limits.low.to(inputs), limits.high.to(inputs))
 
 
-def _from_arrays(inputs: Any, labels: Any, domain: Any) -> Split:
+def from_arrays(inputs: Any, labels: Any, domain: Any) -> Split:
     inputs = _channels_first(_tensor(inputs, "the inputs"), isinstance(inputs, Tensor))
     if inputs.ndim < 2 or not inputs.numel():
         raise UsageError(f"expected images or rows, but the inputs have the shape {tuple(inputs.shape)}")
@@ -57,6 +57,13 @@ def _from_arrays(inputs: Any, labels: Any, domain: Any) -> Split:
         pixels = inputs.movedim(1, 3).squeeze(3).contiguous().numpy()
         return Split(ArrayImages(pixels, indices), classes, shape=shape)
     return Split(TensorInputs(_floats(inputs, domain), indices), classes, shape=shape, fixed=False)
+
+
+def within(split: Split, domain: Any) -> Split:
+    """Floats from a file are read before the domain is known. This checks them against it."""
+    if not isinstance(split.items, TensorInputs):
+        return split
+    return replace(split, items=replace(split.items, inputs=_floats(split.items.inputs, domain)))
 
 
 def _pair(item: Any, source: Any) -> tuple[Any, Any]:
@@ -140,7 +147,7 @@ def as_split(data: Any, domain: Any, loaders: bool = False) -> Split:
     if isinstance(data, TensorDataset) and len(data.tensors) == 2:
         data = data.tensors
     if _is_pair_of_arrays(data):
-        return _from_arrays(data[0], data[1], domain)
+        return from_arrays(data[0], data[1], domain)
     if isinstance(data, Dataset) and hasattr(data, "__len__") and not isinstance(data, IterableDataset):
         return _from_dataset(data, domain)
     if isinstance(data, Iterable) and not isinstance(data, Tensor | np.ndarray | dict):

@@ -102,7 +102,11 @@ class TrainLoader:
         device: torch.device | str = "cpu",
         workers: int = 0,
         shard: Shard | None = None,
+        repeats: float = 1,
     ) -> None:
+        if repeats != 1 and split.streamed:
+            raise UsageError("--aug-repeats needs a dataset that can be indexed, and not a streamed one")
+        self.repeats = repeats
         self.config, self.augmentation, self.batch_size = config, augmentation, batch_size
         self.seed, self.device, self.workers, self.shard = seed, torch.device(device), workers, shard or Shard()
         self.resizing, self.on_image = augmentation.resizing(config), augmentation.on_image(config)
@@ -140,6 +144,7 @@ class TrainLoader:
     def _order(self, epoch: int, start: int) -> np.ndarray:
         """(batches, batch_size) indices, for this process."""
         order = np.random.default_rng((self.seed, epoch)).permutation(len(self.split))
+        order = order[(np.arange(len(order)) // self.repeats).astype(int)]
         joint = order[: len(self) * self.shard.world_size * self.batch_size].reshape(len(self), -1, self.batch_size)
         return joint[start:, self.shard.rank]
 

@@ -1,8 +1,9 @@
 """From `--data-dir` and `--dataset` to splits."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.error import URLError
@@ -11,13 +12,14 @@ import numpy as np
 from timm.data import create_dataset
 
 from ..errors import UsageError, refusals_of
-from . import folders, idx
+from . import cifar, class_map, folders, idx, kaggle, npz
 from .split import Split
 
 SAMPLE = Path(__file__).parent / "sample"
 _TRAIN = ("train", "training")
 _VALIDATION = ("val", "validation", "valid", "eval", "evaluation")
 _TEST = ("test", "testing")
+_CURE = f"sort them into one for each class, or for ImageNet put {kaggle.SOLUTION} beside the folder"
 DEFAULT_HOLDOUT = 0.1
 
 
@@ -32,6 +34,7 @@ class Source:
     """The share of the training images that is set aside for evaluation."""
     val_data_dir: str | None = None
     """The held-out images, if they are not under `data_dir`."""
+    class_map: str | None = None
 
     def for_training(
         self, train_split: str | None, val_split: str | None, batch_size: int, seed: int, samples: int | None = None
@@ -41,11 +44,15 @@ class Source:
         if self.holdout:
             return divide(train, self.holdout)
         if self.val_data_dir:
-            return train, numbered_alike(Source(self.val_data_dir).held_out_images(val_split), train)
+            return train, numbered_alike(self.elsewhere().held_out_images(val_split), train)
         if not val_split and self.lacks_test_images():
             self._mention_unlabelled(_VALIDATION + _TEST)
             return divide(train, DEFAULT_HOLDOUT)
         return train, numbered_alike(self.held_out_images(val_split, whole=False), train)
+
+    def elsewhere(self) -> "Source":
+        """That of `val_data_dir`."""
+        return Source(self.val_data_dir, class_map=self.class_map and str(self._class_map))
 
     def training_images(self, split: str | None, **stream: Any) -> Split:
         train = self._open(_spellings(split, _TRAIN), is_training=True, **stream)
@@ -68,36 +75,69 @@ class Source:
         return self.dataset in (None, "", "folder", "torch/folder", "torch/image_folder")
 
     @property
+    def _class_map(self) -> Path:
+        return class_map.locate(str(self.class_map), self.data_dir)
+
+    @property
     def _root(self) -> Path:
         root = Path(self.data_dir).expanduser() if self.data_dir else SAMPLE
+        if root.is_file() and root.suffix.lower() == ".npz":
+            return root
         if not root.is_dir():
-            raise UsageError(f"the data folder {root} {'is not a folder' if root.exists() else 'does not exist'}")
+            problem = "is not a folder or an .npz file" if root.exists() else "does not exist"
+            raise UsageError(f"the data folder {root} {problem}")
+        if (root / kaggle.SPLITS).is_dir():
+            return root / kaggle.SPLITS
         # An archive often unpacks into one folder of its own name.
         while len(inner := folders.subfolders(root)) == 1 and _find(inner[0], _TRAIN) and not idx.find(root):
             root = inner[0]
         return root
 
+    @cached_property
+    def _packed(self) -> dict[str, Callable[[], Split]]:
+        """A reader for each split, where the images are not files of their own."""
+        root = self._root
+        if root.is_file():
+            return npz.splits(root)
+        if found := idx.splits(root):
+            return found
+        if _find(root, _TRAIN + _VALIDATION + _TEST):
+            return {}
+        if found := cifar.splits(root):
+            return found
+        archive = None if any(map(folders.has_images, folders.subfolders(root))) else npz.find(root)
+        return npz.splits(archive) if archive else {}
+
     def lacks_test_images(self) -> bool:
-        return self._is_local and not idx.find(self._root) and not _find(self._root, _VALIDATION + _TEST)
+        if not self._is_local:
+            return False
+        return not (self._packed.keys() & {"val", "test"} if self._packed else _find(self._root, _VALIDATION + _TEST))
 
     def _mention_unlabelled(self, names: Sequence[str]) -> None:
-        if folder := _unlabelled(self._root, names):
-            warnings.warn(f"{folder} has images but no class folders, so it is passed over", stacklevel=1)
+        if not self._packed and (folder := _unlabelled(self._root, names)):
+            warnings.warn(f"{folder} has images but no class folders, so it is passed over; {_CURE}", stacklevel=1)
 
     def _open(self, names: Sequence[str], whole: bool = True, **stream: Any) -> Split:
         if not self._is_local:
             return self._from_timm(names, **stream)
+        split = self._from_packed(names, whole) if self._packed else self._from_folders(names, whole)
+        return class_map.mapped(split, self._class_map) if self.class_map else split
+
+    def _from_packed(self, names: Sequence[str], whole: bool) -> Split:
+        groups = [group[0] for name in names for group in (_TRAIN, _VALIDATION, _TEST) if name.lower() in group]
+        for group in [*groups, "whole"] if whole and groups else groups:
+            if group in self._packed:
+                return self._packed[group]()
+        raise UsageError(f"{self._root} has the splits {', '.join(self._packed)}, but no {names[0]!r}")
+
+    def _from_folders(self, names: Sequence[str], whole: bool) -> Split:
         root = self._root
-        if files := idx.find(root):
-            if names[0].lower() not in _TRAIN + _VALIDATION + _TEST:
-                raise UsageError(f"the IDX files in {root} have the splits train and test, but no {names[0]!r}")
-            return idx.read(root, files, "train" if names[0].lower() in _TRAIN else "test")
         if folder := _find(root, names):
             if folder.name.lower() in _TEST:
                 self._mention_unlabelled(names[: [name.lower() for name in names].index(folder.name.lower())])
             return folders.read(folder)
         if unlabelled := _unlabelled(root, names):
-            raise UsageError(f"{unlabelled} has images but no class folders; sort them into one for each class")
+            raise UsageError(f"{unlabelled} has images but no class folders; {_CURE}")
         if not whole or _find(root, _TRAIN + _VALIDATION + _TEST) or names[0] not in _TRAIN + _TEST + _VALIDATION:
             raise UsageError(f"{root} has no folder named {names[0]} with class folders in it")
         return folders.read(root)
@@ -105,6 +145,9 @@ class Source:
     def _from_timm(self, names: Sequence[str], **stream: Any) -> Split:
         if not self.data_dir and str(self.dataset).lower().startswith(("torch/", "wds/")):
             raise UsageError(f"--dataset {self.dataset} needs a --data-dir to keep its files in")
+        if self.class_map and str(self.dataset).lower().startswith("torch/"):
+            raise UsageError("timm takes no --class-map for torch/ datasets; give their folder as --data-dir alone")
+        numbers = class_map.read(self._class_map) if self.class_map else None
         errors = []
         for name in [name for name in names if name in ("train", "validation", "test")] or names[:1]:
             try:
@@ -114,6 +157,7 @@ class Source:
                         self.data_dir,
                         name,
                         search_split=False,
+                        class_map=numbers,  # type: ignore[arg-type]
                         download=self.download,
                         input_img_mode=None,  # type: ignore[arg-type]
                         **stream,

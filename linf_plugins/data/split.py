@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from ..errors import UsageError
+from .class_names import all_matched, places_of
 
 _LARGEST_NATIVE = 64
 _USUAL_SIDE = 32
@@ -59,6 +60,8 @@ class Split:
     """That of one input, where the user gave arrays or tensors."""
     fixed: bool = True
     """Whether items are 8-bit images that never change, and so can be decoded once and kept."""
+    is_mapped: bool = False
+    """Whether `--class-map` gave the labels, which then are the model's own."""
 
     @property
     def streamed(self) -> bool:
@@ -77,12 +80,9 @@ class Split:
 
     def labelled_as(self, names: Sequence[str], owner: str) -> "Split":
         """Number the classes as `names` does."""
-        numbers = {name: n for n, name in enumerate(names)}
-        if unknown := [name for name in self.names or () if name not in numbers]:
-            raise UsageError(f"the class folder {unknown[0]!r} is not a class of {owner}")
-        return replace(
-            self, num_classes=len(names), names=names, relabel=np.array([numbers[name] for name in self.names or ()])
-        )
+        own = self.names or ()
+        numbers = all_matched(own, places_of(own, [[name] for name in names]), owner)
+        return replace(self, num_classes=len(names), names=names, relabel=np.array(numbers))
 
     def examples(self, count: int) -> Iterator[Any]:
         """Up to `count` images, from all over the split."""

@@ -6,8 +6,9 @@ from .adversaries import ATTACKS
 from .cost import costs
 from .loading import load_subject
 from .measures import confidence_interval, measures_in
+from .progress import progress_bar
 from .subject import Subject
-from .suite import Suite, progress_bar
+from .suite import Suite
 
 __all__ = [
     "ATTACKS",

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..layers.logits import ClassLogits
 from ..layers.randomness import MatchedRandomness
 from ..layers.sequential import has_relaxation
 from ..options import check_radius
-from .adversaries import ATTACKS
+from .adversaries import ATTACKS, PGD_STEPS, Attack, pgd
 from .unit_cube import attacked
 
 
@@ -42,6 +43,8 @@ class Protocol:
     """Attack the certified images too."""
     seed: int = 0
     domain: Sequence[float] | None = UNIT_RANGE
+    pgd_steps: int = PGD_STEPS
+    pgd_restarts: int = 1
 
     def __post_init__(self) -> None:
         check_radius("eps", self.eps, self.domain)
@@ -54,6 +57,13 @@ class Protocol:
     def bounded(self) -> list[str]:
         """The attacks that keep within eps."""
         return [name for name in self.attacks if ATTACKS[name].within_eps]
+
+    def tries(self, name: str) -> list[Attack]:
+        """The attack, once for each random start."""
+        attack = ATTACKS[name]
+        if name == "pgd" and self.pgd_steps != PGD_STEPS:
+            attack = replace(attack, run=partial(pgd, steps=self.pgd_steps))
+        return [attack] * (self.pgd_restarts if name == "pgd" else 1)
 
     def check(self, model: nn.Module) -> None:
         if self.audit and not is_certifiable(model):
@@ -141,14 +151,23 @@ class _Evaluation:
             self.waiting.append((images[undecided], labels[undecided], first + undecided))
 
     def _broken_by(self, name: str, images: Tensor, labels: Tensor, numbers: Tensor) -> list[int]:
-        attack, domain = ATTACKS[name], Domain.of(self.protocol.domain, images)
-        if not attack.within_eps and not (images.ndim == 4 and domain.is_unit):
+        within_eps, domain = ATTACKS[name].within_eps, Domain.of(self.protocol.domain, images)
+        if not within_eps and not (images.ndim == 4 and domain.is_unit):
             raise UsageError(f"the {name} attack needs images in [0, 1]")
-        eps = (self.protocol.eps or 0.0) if attack.within_eps else 1.0
-        with MatchedRandomness(images.device).replay(), frozen(self.model), torch.enable_grad():
+        eps = (self.protocol.eps or 0.0) if within_eps else 1.0
+        broken = []
+        with MatchedRandomness(images.device).replay(), frozen(self.model):
             torch.manual_seed(self.protocol.seed + int(numbers[0]))
-            allowed = attacked(attack, self.model, images, labels, eps, domain)
-        return numbers[~_is_correct(self.model, allowed, labels).cpu()].tolist()
+            for attack in self.protocol.tries(name):
+                with torch.enable_grad():
+                    allowed = attacked(attack, self.model, images, labels, eps, domain)
+                holds = _is_correct(self.model, allowed, labels).cpu()
+                broken += numbers[~holds].tolist()
+                if not holds.any():
+                    break
+                left = holds.nonzero()[:, 0]
+                images, labels, numbers = images[left], labels[left], numbers[left]
+        return broken
 
     def attack_waiting(self) -> None:
         images, labels, numbers = map(torch.cat, zip(*self.waiting, strict=True))

@@ -17,7 +17,10 @@ from ..layers.probing import count_classes
 from ..layers.sequential import has_relaxation
 
 PGD_STEPS = 20
-_RESULT_KEYS = "clean certified worst_case corrupted mce eps images model classes settings audited source none"
+_RESULT_KEYS = (
+    "clean certified worst_case corrupted mce eps images model dataset classes settings audited source none "
+    "seeds runs pgd_steps pgd_restarts"
+)
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,9 @@ def register_attack(
     ATTACKS[name] = Attack(run, label or name, suits, by_default, within_eps)
 
 
-def _pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    return torchattacks.PGD(model, eps=eps, alpha=eps / 4, steps=PGD_STEPS)(images, labels)
+def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int = PGD_STEPS) -> Tensor:
+    """Under ten steps they grow, so that they can still cross the ball."""
+    return torchattacks.PGD(model, eps=eps, alpha=eps * max(0.25, 2.5 / steps), steps=steps)(images, labels)
 
 
 def _relaxed(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
@@ -101,7 +105,7 @@ def _pyramid(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Te
     return PyramidAttack(model, scales_for(min(images.shape[2:])), eps=3 / 255, alpha=0.5 / 255)(images, labels)
 
 
-register_attack("pgd", _pgd, label=f"PGD-{PGD_STEPS}", by_default=True)
+register_attack("pgd", pgd, label=f"PGD-{PGD_STEPS}", by_default=True)
 register_attack("relaxed", _relaxed, label="relaxed PGD", suits=has_relaxation, by_default=True)
 register_attack("autoattack", _autoattack, label="AutoAttack")
 register_attack("pyramid", _pyramid, within_eps=False)

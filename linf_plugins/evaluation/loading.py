@@ -18,7 +18,7 @@ from ..data import Source, Split
 from ..data.config import KEYS, data_config, taking_pixels
 from ..errors import UsageError
 from ..layers.logits import ClassLogits
-from ..models import TAG_RADII, Normalized
+from ..models import TAG_CLASSES, TAG_RADII, Normalized
 from ..models.family import family_named
 from ..options import read_yaml
 from ..runs import Record, Run, architecture_of, create_model, has_fixed_size
@@ -84,7 +84,7 @@ def _from_timms_folder(
     model = _from_timm(name, checkpoint or str(saved[0]), {"in_chans": 3} | given, own | kwargs)
     if family_named(architecture_of(name)) and ("mean" in given or "std" in given):  # timm normalised once more
         model = Normalized(model, given.get("mean", [0]), given.get("std", [1]))
-    data = {key: args[key] for key in ("data_dir", "dataset", "train_split", "val_split") if key in args}
+    data = {key: args[key] for key in ("data_dir", "dataset", "train_split", "val_split", "class_map") if key in args}
     return model, given, Record.of({"data_dir": args.get("data"), **data}, str(folder / "args.yaml"))
 
 
@@ -109,7 +109,7 @@ def load_subject(
     """The model with its own weights, or those of `checkpoint`. `data`, `images` and `shape` go to `data_config`."""
     given = {key: value for key, value in (data or {}).items() if value is not None}
     kwargs = {key: value for key, value in kwargs.items() if value is not None}
-    run, timms = None, None
+    run, timms, tag = None, None, ""
     beside = Path(checkpoint).expanduser().parent if checkpoint else None
     if isinstance(name, nn.Module) or (_FACTORY.fullmatch(name) and not Path(name).exists()):
         model = name if isinstance(name, nn.Module) else _called(name, kwargs)
@@ -135,11 +135,14 @@ def load_subject(
             model = _from_timm(folder.model_name, checkpoint, given, kwargs)
         else:
             model = _from_timm(name, checkpoint, given, kwargs)
-            record = Record(eps=None if checkpoint else TAG_RADII.get(model.pretrained_cfg.get("tag")))
+            tag = "" if checkpoint else model.pretrained_cfg.get("tag")
+            record = Record(eps=TAG_RADII.get(tag))
     if beside and not run and (own := record_beside_weights(beside)).eps is not None:
         record = replace(record, eps=own.eps, domain=own.domain)
     config = data_config(model, given, images, shape)
-    return Subject(name, ready(model, config, device), config, run, record, knows_its_images=bool(run or timms))
+    return Subject(
+        name, ready(model, config, device), config, run, record, bool(run or timms), TAG_CLASSES.get(tag, ())
+    )
 
 
 def ready(model: nn.Module, config: dict[str, Any], device: torch.device) -> nn.Module:

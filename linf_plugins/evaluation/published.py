@@ -1,18 +1,17 @@
 """Figures from papers: the package's own list, and users' CSV files in the same layout."""
 
 import csv
-import io
 import math
-import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
+from ..spreadsheets import plain, read_rows
 
 BUILT_IN = Path(__file__).with_name("published.csv")
-MAX_BYTES = 1 << 20
+_MEBIBYTES = 1
 _REQUIRED = ("method", "dataset", "eps", "source")
 _FIGURES = ("clean", "pgd", "autoattack", "certified")
 _SYNONYMS = {"model": "method", "epsilon": "eps", "ε": "eps", "pgd20": "pgd", "aa": "autoattack"}
@@ -20,41 +19,13 @@ _BLANKS = ("", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null", "none")
 _DATASETS = ("fashionmnist", "tinyimagenet", "cifar100", "cifar10", "mnist")
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
-
-
 def guess_dataset(data_dir: str | None, dataset: str | None) -> str:
     if not data_dir and not dataset:
         return "fashionmnist"
-    name = _plain(Path(dataset or data_dir or "").name)
+    name = plain(Path(dataset or data_dir or "").name)
     if not (found := [known for known in _DATASETS if name.startswith(known)]):
         raise UsageError(f"cannot tell which dataset {dataset or data_dir} is; name it, as in --published cifar10")
     return found[0]
-
-
-def _lines(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows below the header, which may follow a title, and be separated by commas, semicolons or tabs."""
-    if path.stat().st_size > MAX_BYTES:
-        raise UsageError(f"{path} is larger than the 1 MiB that a table of published figures may have")
-    text = path.read_text("utf-8-sig")
-    for delimiter in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        headers = ([_SYNONYMS.get(_plain(cell), _plain(cell)) for cell in row] for row in reader)
-        if header := next((names for names in headers if set(_REQUIRED) <= set(names)), None):
-            break
-    else:
-        raise UsageError(f"{path} has no header with the columns {', '.join(_REQUIRED)}")
-    if twice := [name for name in _REQUIRED + _FIGURES if header.count(name) > 1]:
-        raise UsageError(f"{path} has two columns named {twice[0]}")
-    for row in reader:
-        cells = [re.sub(r"[\s\x00-\x1f]+", " ", cell).strip() for cell in row]
-        if any(cells[len(header) :]):
-            raise UsageError(
-                f"{path}, line {reader.line_num}: more cells than columns; quote cells that contain {delimiter!r}"
-            )
-        if any(cells) and [_SYNONYMS.get(_plain(cell), _plain(cell)) for cell in cells] != header:
-            yield reader.line_num, dict(zip(header, cells, strict=False))
 
 
 def _number(cell: str, most: float, where: str) -> float:
@@ -69,7 +40,7 @@ def _number(cell: str, most: float, where: str) -> float:
 
 
 def _read(path: Path) -> Iterator[dict[str, Any]]:
-    for line, row in _lines(path):
+    for line, row in read_rows(path, _MEBIBYTES, _REQUIRED, _FIGURES, _SYNONYMS):
         where = f"{path}, line {line}:"
         if missing := [name for name in _REQUIRED if not row.get(name)]:
             raise UsageError(f"{where} {missing[0]} is empty")
@@ -90,21 +61,20 @@ def _read(path: Path) -> Iterator[dict[str, Any]]:
         }
 
 
-def published_figures(dataset: str, eps: float, files: Sequence[Path] = ()) -> list[dict[str, Any]]:
-    """Those for the same data and radius. 0.031 counts as 8/255."""
+def published_figures(
+    dataset: str, eps: float, files: Sequence[Path] = (), also: Sequence[float] = ()
+) -> list[dict[str, Any]]:
+    """Those for the same data and radius. A file needs a row at `eps`, or at one of the radii in `also`."""
+
+    def at(radius: float, row: dict[str, Any]) -> bool:
+        return math.isclose(row["eps"], radius, rel_tol=0.02)  # 0.031 counts as 8/255
+
     rows: list[dict[str, Any]] = []
     for path in (BUILT_IN, *files):
-        try:
-            same = [
-                row
-                for row in _read(path)
-                if _plain(row["dataset"]) == _plain(dataset) and math.isclose(row["eps"], eps, rel_tol=0.02)
-            ]
-        except (UnicodeDecodeError, csv.Error) as error:
-            raise UsageError(f"{path} is not a CSV file in UTF-8: {error}") from error
-        if not same and path != BUILT_IN:
+        of_dataset = [row for row in _read(path) if plain(row["dataset"]) == plain(dataset)]
+        if path != BUILT_IN and not any(at(radius, row) for radius in (eps, *also) for row in of_dataset):
             raise UsageError(f"{path} has no row for the dataset {dataset} at eps {eps:.4g}")
-        rows += same
+        rows += [row for row in of_dataset if at(eps, row)]
     return rows
 
 

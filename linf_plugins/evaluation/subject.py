@@ -1,24 +1,24 @@
 """The model under evaluation, and how a dataset's classes map to its logits."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
-from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.data import infer_imagenet_subset
 from torch import Tensor, nn
 
 from ..data import Split
-from ..errors import UsageError
 from ..layers import ClassSubset
 from ..layers.borrowing import device_of
 from ..layers.logits import ClassLogits
 from ..layers.probing import count_classes
 from ..models.normalized import bare_model
 from ..runs import Record, Run
+from .class_matching import logits_for
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Subject:
     """How the weights were made, as far as that is known."""
     knows_its_images: bool = False
     """Whether the record says what the model was trained and evaluated on."""
+    usual_names: Sequence[str] = ()
+    """For packaged weights, what their dataset's classes are called."""
 
     @property
     def bare(self) -> Any:
@@ -78,34 +80,15 @@ class Subject:
         """A row for each epoch, if it was trained here."""
         return self.run.summary() if self.run else []
 
-    def class_names(self, like: Sequence[str]) -> Sequence[str] | None:
-        """What the model calls its classes: the folders that it was trained on, or ImageNet's WordNet ids."""
-        known = self.label_names
-        if self.imagenet_subset and all(re.fullmatch(r"n\d{8}", name) for name in like):
-            return known if set(like) <= set(known) else ImageNetInfo(self.imagenet_subset).label_names()
-        if known:
-            return known
-        numbers = [str(n) for n in range(self.num_classes)]
-        return numbers if set(like) <= set(numbers) else None
-
     def facing(self, split: Split, mask: bool = True) -> tuple[nn.Module, Split]:
         """The model and the split, with classes numbered alike.
 
         Where folders hold only some classes, only their logits count.
         """
-        if not split.names:
+        if not split.names or split.is_mapped:
             return self.model, split
-        names = self.class_names(split.names)
-        if names is None:
-            if len(split.names) != self.num_classes:
-                raise UsageError(
-                    f"{self.name} has {self.num_classes} unnamed classes, "
-                    f"so the {len(split.names)} class folders cannot be matched to them"
-                )
-            return self.model, split
-        split = split.labelled_as(names, self.name) if list(split.names) != list(names) else split
-        present = [] if split.relabel is None else split.relabel.tolist()
-        if not mask or not 1 < len(present) < len(names):
-            return self.model, split
+        present = logits_for(split, self.name, self.num_classes, self.label_names, self.usual_names)
+        if not mask or not 1 < len(present) < self.num_classes:
+            return self.model, replace(split, relabel=np.array(present), num_classes=self.num_classes)
         masked = nn.Sequential(self.model, ClassSubset(present)).to(self.device).eval()
         return masked, replace(split, relabel=None, num_classes=len(present))

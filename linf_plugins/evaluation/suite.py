@@ -6,31 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from torch import nn
 
-from ..data import Source, Split, corruptions, eval_batches
+from ..data import Source, Split, class_map, corruptions, eval_batches
 from ..data.in_python import LoadedBatches
 from ..data.transfer import Batch
 from ..errors import UsageError
-from ..runs.record import is_stand_in
+from ..runs.record import data_name, is_stand_in
 from .accuracy import Outcomes, Protocol, evaluate
 from .adversaries import skipped_by_autoattack
 from .cost import proof_seconds
 from .journal import Journal
+from .progress import progress_bar
 from .shift import corruption_results
 from .subject import Subject
-
-
-def progress_bar(console: Console) -> Progress:
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeRemainingColumn(),
-        TextColumn("left"),
-    )
-    return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
 
 
 @dataclass(frozen=True)
@@ -41,6 +30,7 @@ class Suite:
     data_dir: str | None = None
     dataset: str | None = None
     dataset_download: bool = False
+    class_map: str | None = None
     split: str | None = None
     limit: int | None = None
     batch_size: int | None = None
@@ -68,7 +58,8 @@ class Suite:
             raise UsageError(
                 f"give --data-dir or --dataset: {subject.name} is not a model for the packaged Fashion-MNIST sample"
             )
-        return subject.facing(Source(self.data_dir, self.dataset, self.dataset_download).for_evaluation(self.split))
+        source = Source(self.data_dir, self.dataset, self.dataset_download, class_map=self.class_map)
+        return subject.facing(source.for_evaluation(self.split))
 
     def _own_images(self, subject: Subject, named: bool) -> tuple[nn.Module, Split] | None:
         """None where other data was named."""
@@ -80,7 +71,14 @@ class Suite:
             if named:
                 return None
             raise UsageError(f"give --data-dir or --dataset: {subject.name} was evaluated on data given in Python")
-        own = Source(record.data_dir, record.dataset, self.dataset_download, record.holdout, record.val_data_dir)
+        own = Source(
+            record.data_dir,
+            record.dataset,
+            self.dataset_download,
+            record.holdout,
+            record.val_data_dir,
+            self.class_map or record.class_map,
+        )
         if subject.run and subject.run.imported:  # it has no training images, and no claim to the packaged sample
             if not (record.data_dir or record.dataset):
                 raise UsageError(f"give --data-dir or --dataset: {subject.name} was imported without any")
@@ -89,6 +87,17 @@ class Suite:
             return subject.facing(own.for_evaluation(self.split), mask=False)
         _, held_out = own.for_training(record.train_split, record.val_split, batch_size=1, seed=0)
         return subject.facing(held_out, mask=False)
+
+    def data_name(self, subject: Subject) -> str:
+        if self.given is not None:
+            return "data given in Python"
+        if self.data_dir or self.dataset or not subject.knows_its_images:
+            name = data_name(self.data_dir, self.dataset)
+        elif self.split:
+            name = data_name(subject.record.data_dir, subject.record.dataset)
+        else:
+            name = subject.record.data_name
+        return f"{name} ({self.split})" if self.split else name
 
     def batches(self, subject: Subject, split: Split) -> Any:
         size = self.batch_size or (256 if subject.takes_small_images else 16)
@@ -139,7 +148,11 @@ class Suite:
         )
 
         def measure(label: str, split: Split) -> dict[str, Any]:
-            return plain.measure(subject, *((model, split) if model else subject.facing(split)), label).results()
+            if model:
+                return plain.measure(subject, model, split, label).results()
+            if self.class_map and split.names:
+                split = class_map.mapped(split, class_map.locate(self.class_map, self.data_dir))
+            return plain.measure(subject, *subject.facing(split), label).results()
 
         return corruption_results(parts, measure, source, subject.imagenet_subset == "imagenet-1k")
 
@@ -147,7 +160,9 @@ class Suite:
         """The results, and each image's verdicts unless the data is a corrupted copy."""
         protocol = self.protocol
         settings = {**vars(self), **vars(protocol), "device": str(subject.device)}
-        head = {"model": subject.name, "eps": protocol.eps}
+        head: dict[str, Any] = {"model": subject.name, "dataset": self.data_name(subject), "eps": protocol.eps}
+        if "pgd" in protocol.attacks:
+            head |= {"pgd_steps": protocol.pgd_steps, "pgd_restarts": protocol.pgd_restarts}
         tail = {
             "settings": {
                 key: value

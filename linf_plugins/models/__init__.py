@@ -5,10 +5,11 @@ from .baselines import GroupSortNet, ReluNet
 from .chain_net import ChainNet
 from .conv import DistanceConvNet
 from .discrete_vit import VQEncoder
-from .linf_dist import TAG_RADII, DistanceNet, HybridNet
+from .linf_dist import TAG_CLASSES, TAG_RADII, DistanceNet, HybridNet
 from .normalized import Normalized, with_normalization
 
 __all__ = [
+    "TAG_CLASSES",
     "TAG_RADII",
     "ChainNet",
     "DistanceConvNet",

@@ -104,6 +104,8 @@ HYBRID = register_family(
 _WEIGHTS = Path(__file__).parent / "weights"
 TAG_RADII = {"e01_fmnist": 0.1, "e01_fmnist_cpu": 0.1}
 """The radius that each tag's weights were trained to certify."""
+_FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+TAG_CLASSES = {"e01_fmnist": _FASHION, "e01_fmnist_cpu": _FASHION}
 
 default_cfgs = generate_default_cfgs(
     {

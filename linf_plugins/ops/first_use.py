@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from ..stalls import STALLS
 from .trials import Case
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -60,8 +61,11 @@ def _reject(kernel: Callable, case: Case, error: Exception) -> None:
 
 def _passes(kernel: Callable, trial: Trial, case: Case) -> bool:
     if (kernel, case) not in _record.passed:
+        if case.device.type == "cuda":
+            STALLS.announce("Compiling kernels for this GPU, or loading them from Triton's cache.")
         try:
-            trial(kernel, case)
+            with STALLS.one():
+                trial(kernel, case)
         except Exception as error:
             if _is_out_of_memory(error):
                 raise

@@ -2,6 +2,7 @@
 
 from .formats import FORMATS
 from .page import comparison_page, run_page
-from .table import Table
+from .seeds import over_seeds
+from .table import COSTS, Table
 
-__all__ = ["FORMATS", "Table", "comparison_page", "run_page"]
+__all__ = ["COSTS", "FORMATS", "Table", "comparison_page", "over_seeds", "run_page"]

@@ -18,10 +18,10 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def _figures(samples: Sequence[analysis.Sample], eps: float | None) -> dict[str, Figure]:
+def _figures(samples: Sequence[analysis.Sample], radii: Sequence[float]) -> dict[str, Figure]:
     figures = {}
     if certifiable := [sample for sample in samples if is_certifiable(sample.model)]:
-        figures["Certified accuracy against radius"] = analysis.radius_curves(certifiable, eps)
+        figures["Certified accuracy against radius"] = analysis.radius_curves(certifiable, radii)
     if trained := [sample.subject for sample in samples if sample.subject.history]:
         figures["Training"] = analysis.training_curves(trained)
     if ordinary := [sample for sample in samples if sample.has_images and not is_certifiable(sample.model)]:
@@ -30,9 +30,10 @@ def _figures(samples: Sequence[analysis.Sample], eps: float | None) -> dict[str,
 
 
 def _page(title: str, table: Table, samples: Sequence[analysis.Sample], command: str, **details: Any) -> str:
+    radii = sorted({row["eps"] for row in table.rows if row["eps"] and not row.get("published")})
     figures = {
         name: base64.b64encode(analysis.render(figure, "svg")).decode()
-        for name, figure in _figures(samples, table.rows[0]["eps"]).items()
+        for name, figure in _figures(samples, radii).items()
     }
     return _TEMPLATES.get_template("report.html").render(
         title=title, table=table, figures=figures, command=command, details=details
@@ -41,7 +42,7 @@ def _page(title: str, table: Table, samples: Sequence[analysis.Sample], command:
 
 def run_page(run: Run, subject: Subject, sample: analysis.Sample | None) -> str:
     results = run.results()
-    table = Table.of([{**results, **costs(subject), "model": subject.label}])
+    table = Table.of([{**results, **costs(subject), "model": subject.label, "dataset": subject.record.data_name}])
     classes = dict(enumerate(subject.label_names))
     settings = {
         f"--{name.replace('_', '-')}": value for name, value in results["settings"].items() if value is not None

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..evaluation import confidence_interval, measures_in
+from ..evaluation.measures import ON, radius_text
 
 Row = dict[str, Any]
-_ON = "on "
 _WITHOUT_INTERVAL = ("corrupted", "mce")  # they count each image many times
 
 
@@ -16,7 +16,8 @@ def _count(value: float) -> str:
     return f"{value / 1000**power:.3g}{['', 'k', 'M', 'G'][power]}" if value < 999.5 * 1000**power else f"{value:,.0f}"
 
 
-_COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
+COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "seeds": ("seeds", str),
     "images": ("images", "{:,}".format),
     "parameters": ("parameters", _count),
     "flops": ("FLOPs", _count),
@@ -26,63 +27,113 @@ _COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def with_intervals(row: Row) -> Row:
-    keys = [] if row.get("published") else [key for key in measures_in(row) if key not in _WITHOUT_INTERVAL]
-    row = row | {f"{key}_interval": confidence_interval(row[key], row["images"]) for key in keys}
-    for label, result in row.get("test_sets", {}).items():  # each becomes a measure like any other
-        row[_ON + label] = result["score"]
-        if result.get("images"):
-            row[f"{_ON}{label}_interval"] = confidence_interval(result["score"], result["images"])
+def _with_sets_as_measures(row: Row) -> Row:
+    row = dict(row)
+    for label, result in row.get("test_sets", {}).items():
+        row[ON + label] = result["score"]
+        if "score_std" in result:
+            row[f"{ON}{label}_std"] = result["score_std"]
     return row
+
+
+def _with_intervals(row: Row) -> Row:
+    """A mean over seeds has its standard deviation instead."""
+    if row.get("published") or "seeds" in row:
+        return row
+    images = {key: row["images"] for key in measures_in(row) if key not in _WITHOUT_INTERVAL}
+    images |= {ON + label: result.get("images") for label, result in row.get("test_sets", {}).items()}
+    return row | {f"{key}_interval": confidence_interval(row[key], count) for key, count in images.items() if count}
 
 
 @dataclass(frozen=True)
 class Table:
     rows: Sequence[Row]
+    chosen: Sequence[str] | None = None
+    """The keys of the columns, in order. By default every measure, and then every cost."""
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> "Table":
-        return cls([with_intervals(row) for row in rows])
+    def of(cls, rows: Sequence[Row], chosen: Sequence[str] | None = None, intervals: bool = True) -> "Table":
+        rows = [_with_sets_as_measures(row) for row in rows]
+        return cls([_with_intervals(row) for row in rows] if intervals else rows, chosen)
+
+    def without_intervals(self) -> "Table":
+        rows = [{key: value for key, value in row.items() if not key.endswith("_interval")} for row in self.rows]
+        return Table(rows, self.chosen)
+
+    def _measured(self, key: str) -> list[Any]:
+        """The distinct values in the rows that are not published."""
+        values = (row.get(key) for row in self.rows if not row.get("published"))
+        return [value for value in dict.fromkeys(values) if value is not None]
+
+    @property
+    def has_several_radii(self) -> bool:
+        return len(self._measured("eps")) > 1
 
     @property
     def measures(self) -> dict[str, str]:
-        usual = measures_in({key: value for row in reversed(self.rows) for key, value in row.items()})
-        return usual | {_ON + label: label for row in self.rows for label in row.get("test_sets", ())}
+        merged = {key: value for row in reversed(self.rows) for key, value in row.items()}
+        labels = measures_in(merged) | {ON + label: label for row in self.rows for label in row.get("test_sets", ())}
+        if self.chosen is None:
+            return labels
+        return {key: labels.get(key, key.replace("_", " ")) for key in self.chosen if key not in COSTS}
 
     @property
-    def costs(self) -> list[str]:
-        return [key for key in _COSTS if any(row.get(key) is not None for row in self.rows)]
+    def columns(self) -> list[str]:
+        costs = [key for key in COSTS if any(row.get(key) is not None for row in self.rows)]
+        return list(self.chosen or [*self.measures, *costs])
+
+    @property
+    def leading(self) -> list[str]:
+        """The headings of the columns that tell the rows apart."""
+        needed = {"model": True, "dataset": len(self._measured("dataset")) > 1, "ε": self.has_several_radii}
+        return [heading for heading, is_needed in needed.items() if is_needed]
 
     @property
     def header(self) -> list[str]:
-        return ["model", *self.measures.values(), *(_COSTS[key][0] for key in self.costs)]
+        return [*self.leading, *(self.measures.get(key) or COSTS[key][0] for key in self.columns)]
+
+    @property
+    def title(self) -> str:
+        radii = self._measured("eps")
+        datasets = ", ".join(self._measured("dataset"))
+        title = f"Results on {datasets}" if datasets else "Results"
+        return f"{title}, ε = {radius_text(radii[0])}" if len(radii) == 1 else title
 
     @property
     def caption(self) -> str:
-        eps = self.rows[0]["eps"]
-        notes = [f"Percentages{'' if eps is None else f' at ε = {eps:.4g}'}, with Wilson 95% intervals."]
-        notes += [
+        notes = [f"{self.title}. Figures are percentages."]
+        if any(key.endswith("_interval") for row in self.rows for key in row):
+            notes.append("Brackets hold Wilson 95% intervals.")
+        if counts := self._measured("seeds"):
+            notes.append(f"± is the sample standard deviation over {' or '.join(map(str, sorted(counts)))} seeds.")
+        notes += dict.fromkeys(
             f"AutoAttack skipped {', '.join(row['autoattack_skipped'])} on {row['model']}."
             for row in self.rows
             if row.get("autoattack_skipped")
-        ]
-        if any(row.get("published") for row in self.rows):
-            notes.append("Published figures were not measured here.")
+        )
+        if sources := "; ".join(dict.fromkeys(row["source"] for row in self.rows if row.get("published"))):
+            notes.append(f"Published figures were not measured here, and their attacks may differ ({sources}).")
         return " ".join(notes)
 
     def cells(self) -> list[list[str]]:
-        return [
-            [
-                f"{row['model']} (published)" if row.get("published") else row["model"],
-                *(_percentage(row, key) for key in self.measures),
-                *("–" if row.get(key) is None else _COSTS[key][1](row[key]) for key in self.costs),
-            ]
-            for row in self.rows
-        ]
+        leading, columns = self.leading, self.columns
+        return [[*(_name(row, key) for key in leading), *(_cell(row, key) for key in columns)] for row in self.rows]
 
 
-def _percentage(row: Row, key: str) -> str:
-    if key not in row:
+def _name(row: Row, heading: str) -> str:
+    if heading == "model":
+        return f"{row['model']} (published)" if row.get("published") else row["model"]
+    if heading == "dataset":
+        return row.get("dataset", "–")
+    return "–" if row["eps"] is None else radius_text(row["eps"])
+
+
+def _cell(row: Row, key: str) -> str:
+    if row.get(key) is None:
         return "–"
+    if key in COSTS:
+        return COSTS[key][1](row[key])
+    if f"{key}_std" in row:
+        return f"{row[key]:.2f} ± {row[f'{key}_std']:.2f}"
     interval = row.get(f"{key}_interval")
     return f"{row[key]:.2f}" + (f" [{interval[0]:.1f}, {interval[1]:.1f}]" if interval else "")

@@ -15,6 +15,7 @@ from torch import nn
 from ..errors import UsageError
 from ..files import atomic, write_text
 from ..options import field_name, read_yaml
+from .model_card import write_model_card
 from .record import Record
 from .saved_model import write_model
 from .versioned import FORMAT_VERSION, read_json, versioned, write_json
@@ -55,6 +56,13 @@ class Run:
     def checkpoint_path(self) -> Path:
         return self.folder / "last.pth.tar"
 
+    @property
+    def best_path(self) -> Path:
+        return self.folder / "model_best.pth.tar"
+
+    def epoch_path(self, epoch: int) -> Path:
+        return self.folder / f"checkpoint-{epoch}.pth.tar"
+
     def write_args(self, args: dict[str, Any]) -> None:
         write_text(self.folder / "args.yaml", yaml.safe_dump(args, allow_unicode=True, default_flow_style=None))
 
@@ -90,8 +98,8 @@ class Run:
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{file.name} is truncated or has been edited: {error}") from error
 
-    def write_checkpoint(self, state: dict[str, Any]) -> None:
-        with atomic(self.checkpoint_path) as partial, partial.open("wb") as file:
+    def write_checkpoint(self, state: dict[str, Any], path: Path | None = None) -> None:
+        with atomic(path or self.checkpoint_path) as partial, partial.open("wb") as file:
             try:
                 torch.save({"format_version": FORMAT_VERSION, **state}, file)
             except RuntimeError as error:  # what torch makes of a failed write
@@ -112,6 +120,8 @@ class Run:
         write_model(self.folder, model, data_config, names, record or self.record())
 
     def write_results(self, results: dict[str, Any]) -> None:
+        """With the model card, which repeats them."""
+        write_model_card(self.folder, results)
         write_json(self.folder / "results.json", results)
 
     def results(self) -> dict[str, Any]:

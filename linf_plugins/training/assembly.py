@@ -35,6 +35,9 @@ def build_model(settings: Settings, load_weights: bool) -> Any:
         "in_chans": size[0] if size else settings.in_chans,
         "drop_rate": settings.drop,
         "drop_path_rate": settings.drop_path,
+        "drop_block_rate": settings.drop_block,
+        "bn_momentum": settings.bn_momentum,
+        "bn_eps": settings.bn_eps,
         "global_pool": settings.gp,
     }
     if certified:
@@ -46,11 +49,18 @@ def build_model(settings: Settings, load_weights: bool) -> Any:
     return create_model(settings.model, **kwargs | (settings.model_kwargs or {}))
 
 
-def set_head_bias(model: nn.Module, value: float) -> None:
-    head = model.get_classifier() if hasattr(model, "get_classifier") else None  # type: ignore[operator]
-    if getattr(head, "bias", None) is None:
-        raise UsageError("--head-init-bias needs a model whose get_classifier() gives a layer with a bias")
-    nn.init.constant_(head.bias, value)  # type: ignore[union-attr]
+@torch.no_grad()
+def start_head(model: Any, scale: float | None, bias: float | None) -> None:
+    head: Any = model.get_classifier() if hasattr(model, "get_classifier") else None
+    if scale is not None:
+        if getattr(head, "weight", None) is None:
+            raise UsageError("--head-init-scale needs a model whose get_classifier() gives a layer with weights")
+        for parameter in head.parameters():
+            parameter.mul_(scale)
+    if bias is not None:
+        if getattr(head, "bias", None) is None:
+            raise UsageError("--head-init-bias needs a model whose get_classifier() gives a layer with a bias")
+        head.bias.fill_(bias)
 
 
 def data_config(model: Any, settings: Settings, train: Split | None = None) -> dict[str, Any]:
@@ -78,15 +88,17 @@ def build_loader(
         device=device,
         workers=settings.workers,
         shard=shard,
+        repeats=settings.aug_repeats or 1,
     )
 
 
 def build_mixup(settings: Settings) -> Mixup | None:
-    if not settings.mixup and not settings.cutmix:
+    if not settings.mixes:
         return None
     return Mixup(
         settings.mixup,
         settings.cutmix,
+        settings.cutmix_minmax,
         prob=settings.mixup_prob,
         switch_prob=settings.mixup_switch_prob,
         mode=settings.mixup_mode,
@@ -103,7 +115,7 @@ def method_for(model: nn.Module, settings: Settings) -> str:
     method = settings.method or ("certified" if is_certifiable(model) else adversary or "standard")
     if method == "certified" and adversary:
         raise UsageError(f"--adversary is for ordinary timm models; {settings.model} is trained for certificates")
-    if method == "certified" and (settings.mixup or settings.cutmix or settings.smoothing):
+    if method == "certified" and (settings.mixes or settings.smoothing):
         raise UsageError("certified training needs one true class for each image: no --mixup, --cutmix or --smoothing")
     return method
 
@@ -114,7 +126,8 @@ def build_task(model: nn.Module, settings: Settings, config: dict[str, Any], ste
     criterion = create_classification_loss(
         "bce" if settings.bce_loss else "ce",
         smoothing=settings.smoothing,
-        soft_targets=bool(settings.mixup or settings.cutmix),
+        soft_targets=settings.mixes,
+        bce_target_thresh=settings.bce_target_thresh if settings.bce_loss else None,
         bce_sum=settings.bce_loss and settings.bce_sum,
     )
     arguments = data_configs.taking_pixels(model, config), Plan(steps, criterion)

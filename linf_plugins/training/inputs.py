@@ -7,12 +7,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..data import Shard, Source, Split, describe_images, eval_batches
-from ..data.in_python import count_labels
+from ..data.in_python import count_labels, within
 from ..data.loaders import check_labels
 from ..data.sources import DEFAULT_HOLDOUT, divide, fixed_subset, numbered_alike
 from ..errors import UsageError
 from ..runs.record import is_stand_in
 from .defaults import family_behind
+from .display import Callback
 from .settings import Settings
 
 _MOST_MEANS = 1024
@@ -26,6 +27,7 @@ class Given:
     model: nn.Module | None = None
     train: Split | None = None
     held_out: Split | None = None
+    callback: Callback | None = None
 
     def check(self, settings: Settings) -> None:
         """A run that began with objects goes on only with them."""
@@ -39,7 +41,14 @@ class Given:
 
 def _open(settings: Settings, given: Given) -> tuple[Split, Split]:
     val_data_dir = None if given.held_out else settings.val_data_dir
-    source = Source(settings.data_dir, settings.dataset, settings.dataset_download, settings.holdout, val_data_dir)
+    source = Source(
+        settings.data_dir,
+        settings.dataset,
+        settings.dataset_download,
+        settings.holdout,
+        val_data_dir,
+        settings.class_map,
+    )
     stream = {"batch_size": settings.batch_size, "seed": settings.seed}
     if given.train is None and given.held_out is None:
         return source.for_training(
@@ -52,12 +61,12 @@ def _open(settings: Settings, given: Given) -> tuple[Split, Split]:
         train = replace(train, num_classes=count_labels(train))
     if settings.holdout or not (given.held_out or val_data_dir):
         return divide(train, settings.holdout or DEFAULT_HOLDOUT)
-    return train, numbered_alike(given.held_out or Source(val_data_dir).held_out_images(settings.val_split), train)
+    return train, numbered_alike(given.held_out or source.elsewhere().held_out_images(settings.val_split), train)
 
 
 def open_data(settings: Settings, given: Given) -> tuple[Split, Split]:
     """The training images and the held-out ones."""
-    train, held_out = _open(settings, given)
+    train, held_out = (within(split, settings.domain) for split in _open(settings, given))
     return fixed_subset(train, settings.train_subset) if settings.train_subset else train, held_out
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import distributed
 
-from ..data import Shard, Split
+from ..data import Shard, Split, class_map
 from ..errors import UsageError
 from ..evaluation import Subject
 from ..evaluation.loading import ready
@@ -22,9 +22,20 @@ from .inputs import Given
 from .loop import Trainer
 from .processes import processes
 from .settings import Settings
+from .trackers import tracking
 
-_PATHS = ("data_dir", "val_data_dir")
-_FREE_ON_RESUME = {*_PATHS, "dataset_download", "device", "experiment", "output", "recovery_interval", "workers"}
+_PATHS = ("data_dir", "val_data_dir", "class_map")
+_LOGGING = ("log_interval", "log_tensorboard", "log_wandb", "wandb_project", "wandb_resume_id", "wandb_tags")
+_FREE_ON_RESUME = {
+    *_PATHS,
+    *_LOGGING,
+    "dataset_download",
+    "device",
+    "experiment",
+    "output",
+    "recovery_interval",
+    "workers",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
     paths: dict[str, Any] = {}
     for name in _PATHS:
         if (path := getattr(settings, name)) and not is_stand_in(path):
-            paths[name] = Path(path).expanduser().resolve()
+            found = class_map.locate(path, settings.data_dir) if name == "class_map" else Path(path).expanduser()
+            paths[name] = found.resolve()
     return replace(settings, **paths)
 
 
@@ -72,16 +84,28 @@ def _announce(trainer: Trainer, run: Run, display: Display) -> None:
         display.say(f"Evaluating on {len(trainer.held_out):,} images held out from the training images")
 
 
-def _finish(trainer: Trainer, run: Run) -> Finished:
-    is_first, model = trainer.shard.rank == 0, trainer.stepper.task.model
-    _announce(trainer, run, display := Display(quiet=not is_first))
+def _trained(trainer: Trainer, run: Run, display: Display) -> tuple[Any, dict[str, Any]]:
+    """The final weights, and their scores."""
+    _announce(trainer, run, display)
     try:
         trainer.fit(run, display)
         exact = trainer.exact_model()
-        results = {**trainer.evaluate(exact, trainer.protocol), "settings": asdict(trainer.settings)}
+        scores = trainer.evaluate(exact, trainer.protocol)
     except KeyboardInterrupt:
         display.say(f"Stopped. To go on: linf train --resume {shlex.quote(str(run.folder))}")
         raise
+    display.log({f"final/{name}": value for name, value in scores.items() if value is not None}, trainer.steps)
+    return exact, scores
+
+
+def _finish(trainer: Trainer, run: Run, given: Given | None) -> Finished:
+    is_first, model = trainer.shard.rank == 0, trainer.stepper.task.model
+    if is_first:
+        with tracking(trainer.settings, run.folder, trainer.record.step) as logs:
+            exact, scores = _trained(trainer, run, Display(logs=logs, callback=given.callback if given else None))
+    else:
+        exact, scores = _trained(trainer, run, Display(quiet=True))
+    results = {**scores, "settings": asdict(trainer.settings)}
     names = list(trainer.names or ())
     if names:
         names += [f"unused {n}" for n in range(len(names), trainer.settings.num_classes or 0)]
@@ -112,7 +136,7 @@ def train(
         with held(run) if shard.rank == 0 else nullcontext():
             if shard.rank == 0:
                 run.write_args(asdict(trainer.settings))
-            return _finish(trainer, run)
+            return _finish(trainer, run, given)
 
 
 def settings_of(run: Run) -> Settings:
@@ -130,6 +154,8 @@ def resume(run: Run, flags: dict[str, Any], given: Given | None = None) -> Finis
     if not run.started:
         raise UsageError(f"there is no run of linf's to resume in {run.folder}")
     saved, flags = settings_of(run), Settings.parse(flags, "train")
+    if "lr" in flags:
+        flags.pop("lr_base", None)
     for name, value in flags.items():
         if name not in _FREE_ON_RESUME and not _agrees(name, value, kept := getattr(saved, name)):
             raise UsageError(f"{spelled(name)} was {kept} when the run started, and cannot become {value}")
@@ -144,4 +170,4 @@ def resume(run: Run, flags: dict[str, Any], given: Given | None = None) -> Finis
             moved = replace(saved, **{name: getattr(settings, name) for name in _PATHS})
             if shard.rank == 0 and moved != saved:
                 run.write_args(asdict(moved))
-            return _finish(trainer, run)
+            return _finish(trainer, run, given)

@@ -73,6 +73,8 @@ def _merge(layers: list[_Layer], relaxation: str | None = None) -> Values:
             merged.pop("model_kwargs", None)  # they were another architecture's
         if values.get("model_kwargs"):
             values["model_kwargs"] = {**(merged.get("model_kwargs") or {}), **values["model_kwargs"]}
+        if "lr" in values:  # it wins over an lr_base beside it or beneath it
+            values["lr_base"] = None
         merged |= values
     return merged
 

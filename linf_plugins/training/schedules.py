@@ -9,7 +9,7 @@ from timm.scheduler import create_scheduler_v2
 from torch.optim import Optimizer
 
 from ..ops import fast_order
-from .settings import Optimisation
+from .settings import Optimisation, Settings
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,16 @@ def rise_and_fall(warmup: float, cooldown: float, progress: float) -> float:
     return max(0.0, min(warm_up(warmup, progress), warm_up(cooldown, 1 - progress)))
 
 
+def peak_rate(settings: Settings, processes: int) -> float:
+    """`--lr`, or `--lr-base` as timm scales it."""
+    if settings.lr_base is None:
+        return settings.lr
+    ratio = settings.batch_size * settings.grad_accum_steps * processes / settings.lr_base_size
+    is_adaptive = "ada" in settings.opt.lower() or "lamb" in settings.opt.lower()
+    scale = settings.lr_base_scale or ("sqrt" if is_adaptive else "linear")
+    return settings.lr_base * (math.sqrt(ratio) if scale == "sqrt" else ratio)
+
+
 def learning_rates(
     optimizer: Optimizer, settings: Optimisation, epochs: int, steps_per_epoch: int
 ) -> Callable[[int], None]:
@@ -70,5 +80,8 @@ def learning_rates(
         decay_epochs=decay if decay < 1 and settings.sched != "step" else decay * steps_per_epoch,
         decay_milestones=[int(epoch * steps_per_epoch) - hold for epoch in settings.decay_milestones or (90, 180, 270)],
         decay_rate=settings.decay_rate,
+        noise=settings.lr_noise,  # type: ignore[arg-type]
+        noise_pct=settings.lr_noise_pct,
+        noise_std=settings.lr_noise_std,
     )
     return lambda step: scheduler.step(max(min(step, warmup), step - hold))

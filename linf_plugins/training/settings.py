@@ -28,10 +28,13 @@ def _amp_dtype(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Data(Options):
-    data_dir: str | None = flag(None, text, "IDX files or class folders; by default the packaged Fashion-MNIST sample")
+    data_dir: str | None = flag(
+        None, text, "class folders, an .npz file, or IDX or CIFAR files; by default a Fashion-MNIST sample"
+    )
     val_data_dir: str | None = flag(None, text, "the images to evaluate on, if they are not under --data-dir")
     dataset: str | None = flag(None, text, "a timm dataset, such as torch/cifar10 or hfds/NAME")
     dataset_download: bool = flag(False, boolean, "download the timm dataset")
+    class_map: str | None = flag(None, text, "a file with the class folders' names, one on each line, in order")
     train_split: str | None = flag(None, text, "the split to train on")
     val_split: str | None = flag(None, text, "the split to evaluate on; by default validation, or else test")
     holdout: float = flag(0.0, share, "evaluate on this share of the training images instead, for tuning")
@@ -62,6 +65,10 @@ class Model(Options):
     gp: str | None = flag(None, text, "the global pooling")
     drop: float = flag(0.0, share, "dropout before the classifier")
     drop_path: float | None = flag(None, share, "stochastic depth")
+    drop_block: float | None = flag(None, share, "DropBlock's rate")
+    bn_momentum: float | None = flag(None, share, "for models that take it")
+    bn_eps: float | None = flag(None, number(), "for models that take it")
+    head_init_scale: float | None = flag(None, number(), "multiplies the classifier's first weights")
     head_init_bias: float | None = flag(None, number(-math.inf), "where the classifier's bias starts")
 
 
@@ -72,9 +79,17 @@ class Running(Options):
     method: str | None = flag(None, Choice(METHODS), "by default certified for a certifiable model, else --adversary")
     method_kwargs: dict[str, Any] | None = flag(None, keywords, "KEY=VALUE arguments of a method that a plugin adds")
     epochs: int = flag(300, whole(1), "schedules are fractions of the run, and stretch with it")
+    cooldown_epochs: int = flag(0, whole(0), "further epochs at --min-lr, after a cosine, tanh or poly schedule")
     batch_size: int = flag(128, whole(1), "for each process", "-b")
     validation_batch_size: int | None = flag(None, whole(1), "by default --batch-size", "-vb")
     grad_accum_steps: int = flag(1, whole(1), "batches in one update")
+    lr_base: float | None = flag(
+        None, number(), "in place of --lr: the rate at --lr-base-size, scaled to the joint batch"
+    )
+    lr_base_size: int = flag(256, whole(1), "see --lr-base")
+    lr_base_scale: str | None = flag(
+        None, one_of("linear", "sqrt"), "by default sqrt for Adam's kin and LAMB, else linear"
+    )
     seed: int = flag(42, whole(0), "the run depends on nothing else that is random")
     device: str | None = flag(None, text, "by default cuda where there is one")
     amp: bool = flag(False, boolean, "mixed precision")
@@ -83,10 +98,28 @@ class Running(Options):
     grad_checkpointing: bool = flag(False, boolean, "recompute activations to save memory")
     channels_last: bool = flag(False, boolean, "the channels-last memory layout")
     sync_bn: bool = flag(False, boolean, "BatchNorm over all GPUs' batches")
+    pin_mem: bool = flag(False, boolean, "for timm's recipes; batches for a GPU are always pinned")
+    sched_on_updates: bool = flag(False, boolean, "for timm's recipes; schedulers always step on updates")
     recovery_interval: int = flag(0, whole(0), "also write a checkpoint every so many updates")
     val_interval: int = flag(1, whole(1), "epochs between evaluations")
     eps: float | None = flag(None, number(), "the radius of evaluation, such as 0.1 or 8/255")
     attacks: list[str] | None = flag(None, Several(Choice(ATTACKS, ("none",))), "the attacks of the final evaluation")
+
+
+@dataclass(frozen=True)
+class Watching(Options):
+    log_interval: int | None = flag(None, whole(1), "also log every so many updates")
+    log_tensorboard: bool = flag(False, boolean, "log to RUN/tensorboard")
+    log_wandb: bool = flag(False, boolean, "log to Weights & Biases")
+    wandb_project: str | None = flag(None, text, "its project")
+    wandb_tags: list[str] | None = flag(None, Several(text), "its tags")
+    wandb_resume_id: str | None = flag(None, text, "a run of its own to go on with")
+    eval_metric: str | None = flag(
+        None,
+        one_of("top1", "clean", "top5", "loss", "certified"),
+        "what chooses model_best.pth.tar; by default certified where there is that, else top1",
+    )
+    checkpoint_hist: int = flag(0, whole(0), "also keep the weights of so many of the best epochs")
 
 
 @dataclass(frozen=True)
@@ -111,6 +144,9 @@ class Optimisation(Options):
     warmup_lr: float = flag(1e-6, number(), "where the warm-up starts")
     lr_hold: float = flag(0.0, number(0, 0.99), "the share of the run at the peak, before the scheduler starts")
     min_lr: float = flag(0.0, number(), "where the scheduler ends")
+    lr_noise: list[float] | None = flag(None, Several(share), "the shares of the run at which noise starts, and ends")
+    lr_noise_pct: float = flag(0.67, number(0.01, 1), "the noise's limit, as a share of the rate")
+    lr_noise_std: float = flag(1.0, number(0, 10), "and its spread")
     decay_epochs: float | None = flag(None, number(), "for the step and wsd schedulers")
     decay_milestones: list[float] | None = flag(None, Several(number()), "epochs, for the multistep scheduler")
     decay_rate: float = flag(0.1, number(), "for the step schedulers; the power of poly", "--dr")
@@ -133,6 +169,10 @@ class Augmenting(Options):
     hflip: float = flag(0.5, share, "the chance of a horizontal flip")
     vflip: float = flag(0.0, share, "the chance of a vertical flip")
     color_jitter: float = flag(0.4, number(), "the strength of colour jitter; --aa turns it off")
+    color_jitter_prob: float | None = flag(None, share, "the chance of colour jitter; by default always")
+    grayscale_prob: float = flag(0.0, share, "the chance of turning an image grey")
+    gaussian_blur_prob: float = flag(0.0, share, "the chance of blurring it")
+    aug_repeats: float = flag(0.0, number(), "draw each image so many times in a row; an epoch keeps its length")
     aa: str | None = flag(None, text, "a RandAugment or AutoAugment policy, such as rand-m9-n2")
     train_interpolation: str = flag("random", one_of("random", "bilinear", "bicubic"), "resizing in training")
     reprob: float = flag(0.0, share, "the chance of random erasing")
@@ -140,12 +180,19 @@ class Augmenting(Options):
     recount: int = flag(1, whole(1, 1000), "the most erased blocks")
     mixup: float = flag(0.0, number(), "mixup's alpha")
     cutmix: float = flag(0.0, number(), "cutmix's alpha")
+    cutmix_minmax: list[float] | None = flag(None, Several(share, 2), "the range of cutmix's sides; it turns cutmix on")
+    mixup_off_epoch: int = flag(0, whole(0), "stop mixup and cutmix after so many epochs; 0 for never")
     mixup_prob: float = flag(1.0, share, "the chance of mixup or cutmix")
     mixup_switch_prob: float = flag(0.5, share, "the chance of cutmix, where both are on")
     mixup_mode: str = flag("batch", one_of("batch", "pair", "elem"), "what shares one mixing ratio")
     smoothing: float = flag(0.1, number(0, 0.999), "label smoothing")
     bce_loss: bool = flag(False, boolean, "sigmoid cross-entropy, for the adversary too")
     bce_sum: bool = flag(False, boolean, "sum that loss over the classes")
+    bce_target_thresh: float | None = flag(None, share, "make its targets 1 above this, and else 0")
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix or self.cutmix_minmax)
 
 
 @dataclass(frozen=True)
@@ -204,16 +251,25 @@ class AdversarialTraining(Options):
     attack_cooldown: float = flag(0.0, share, "the share of the run, at its end, over which it falls to 0")
 
 
-GROUPS = (Data, Model, Running, Optimisation, Augmenting, CertifiedTraining, AdversarialTraining)
+GROUPS = (Data, Model, Running, Watching, Optimisation, Augmenting, CertifiedTraining, AdversarialTraining)
 
 
 @dataclass(frozen=True)
-class Settings(Data, Model, Running, Optimisation, Augmenting, CertifiedTraining, AdversarialTraining):
+class Settings(Data, Model, Running, Watching, Optimisation, Augmenting, CertifiedTraining, AdversarialTraining):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_radius("eps", self.eps, self.domain)
-        if (self.mixup or self.cutmix) and self.batch_size % 2:
+        if self.mixes and self.batch_size % 2:
             raise UsageError(f"mixup and cutmix need an even --batch-size, not {self.batch_size}")
+        if self.cutmix_minmax and not self.cutmix_minmax[0] < self.cutmix_minmax[1]:
+            raise UsageError("--cutmix-minmax takes the smaller share, and then the larger")
+        if 0 < self.aug_repeats < 1:
+            raise UsageError("--aug-repeats must be 0 for none, or at least 1")
+
+    @property
+    def total_epochs(self) -> int:
+        """As in timm, only some schedules are followed by the cooldown."""
+        return self.epochs + (self.cooldown_epochs if self.sched in ("cosine", "tanh", "poly") else 0)
 
 
 FIELDS = {entry.name: entry for entry in fields(Settings)}

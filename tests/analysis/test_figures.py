@@ -5,9 +5,11 @@ import pytest
 import torch
 from helpers import assert_same, error_of, linf
 
+import linf_plugins
 from linf_plugins import analysis
 from linf_plugins.analysis.attention import attention
 from linf_plugins.analysis.frequency import NOISE_RMS, band_noise, spectrum
+from linf_plugins.analysis.levels import examples
 from linf_plugins.api.subjects import sample_of
 from linf_plugins.evaluation import Protocol, Suite, load_subject
 
@@ -33,7 +35,7 @@ def test_unsuitable_requests_are_named(distance_run, vit_run, capsys):
 
 def test_the_radius_curve_passes_through_the_measured_accuracies(distance_run):
     shown = sample(distance_run)
-    results, curve = shown.subject.run.results(), analysis.radius_curves([shown], 0.1).axes[0].lines[0].get_data()
+    results, curve = shown.subject.run.results(), analysis.radius_curves([shown], [0.1]).axes[0].lines[0].get_data()
     assert np.interp([0, 0.1], *curve) == pytest.approx([results["clean"], results["certified"]], abs=2.3)  # one image
 
 
@@ -53,3 +55,29 @@ def test_noise_has_its_power_and_its_band(low_pass):
     heat = spectrum(noise)
     assert noise.square().mean().sqrt() == pytest.approx(NOISE_RMS)
     assert heat[:, 6:11, 6:11].sum() / heat.sum() == pytest.approx(float(low_pass), abs=1e-4)
+
+
+def test_each_radius_has_a_labelled_line(distance_run):
+    (axes,) = linf_plugins.plot("radius", distance_run, eps=[8 / 255, 0.2]).axes
+    assert [(text.get_text(), text.xy[0]) for text in axes.texts] == [("ε = 8/255", 8 / 255), ("ε = 0.2", 0.2)]
+
+
+def test_the_training_figure_shows_the_epochs_at_infinity(distance_run):
+    axes = linf_plugins.plot("training", distance_run).axes[2]
+    *finite, infinity = (label.get_text() for label in axes.get_yticklabels())
+    assert infinity == "∞" and finite == ["5", "10", "20", "50", "100"]
+    epochs, heights = axes.lines[0].get_data()
+    exact = [row["epoch"] for row in sample(distance_run).subject.history if row["p"] == np.inf]
+    assert exact and list(np.array(epochs)[np.array(heights) == axes.get_yticks()[-1]]) == exact
+
+
+def test_the_pyramid_figure_shows_both_predictions(vit_run):
+    shown = sample(vit_run)
+    images, labels = examples(shown)
+    rows = np.reshape(analysis.pyramid_levels(shown).axes, (3, -1))
+    for column, inputs in ((0, images), (-1, shown.pyramid()(images, labels))):
+        guesses = shown.model(inputs).argmax(1)
+        expected = [
+            f"{'✓' if guess == label else '✗'} class {guess}" for guess, label in zip(guesses, labels, strict=True)
+        ]
+        assert [axes.get_xlabel().partition(",")[0] for axes in rows[:, column]] == expected

@@ -22,9 +22,7 @@ def test_a_name_is_no_formula(name):
 
 
 def test_a_name_is_no_markup():
-    assert r"{[}a\_b] \textbackslash{}input\{x\} 5\% \& \$ & 50.00 {[}40.4, 59.6] & 100 & 1.86M \\" in written(
-        "latex", "[a_b] \\input{x}\n5% & $"
-    )
+    assert r"{[}a\_b] \textbackslash{}input\{x\} 5\% \& \$ & " in written("latex", "[a_b] \\input{x}\n5% & $")
     assert r"| a\|b \<i\> [x]\(y) | 50.00 [40.4, 59.6] |" in written("markdown", "a|b\n<i> [x](y)")
 
 

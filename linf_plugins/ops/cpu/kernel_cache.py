@@ -15,13 +15,25 @@ from typing import Any
 
 import llvmlite
 import numba
-from numba.core import compiler, serialize
+from numba.core import compiler, event, serialize
 from numba.core.caching import NullCache
 
 from ...cache import cache_folder
 from ...files import write_bytes
+from ...stalls import STALLS
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+class _WhileCompiling(event.Listener):
+    def on_start(self, _: event.Event) -> None:
+        STALLS.begin()
+
+    def on_end(self, _: event.Event) -> None:
+        STALLS.end()
+
+
+event.register("numba:compiler_lock", _WhileCompiling())
 
 
 def source_key(operators: Path) -> str:
@@ -54,6 +66,11 @@ class KernelCache(NullCache):
         return folder and folder / f"{self.name}-{key}"
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
+        if (loaded := self._load(sig, target_context)) is None:
+            STALLS.announce("Compiling kernels for this processor. They are cached, so only a first run waits.")
+        return loaded
+
+    def _load(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()
         if not (path := self._path(sig, target_context.codegen())):
             return None

@@ -1,12 +1,12 @@
-# A ViT that overfits 2,000 of CIFAR-10's training images, which is where the pyramid helps. Give --data-dir.
+# A ViT that overfits 1,000 of CIFAR-10's training images, which is where the pyramid helps. Give --data-dir.
 model: vit_tiny_patch16_224
 model-kwargs: {patch_size: 8, embed_dim: 96, depth: 3, num_heads: 3, mlp_ratio: 2}
 img-size: 32
 drop-path: 0.1
-train-subset: 2000
+train-subset: 1000
 epochs: 200
-val-interval: 50
-batch-size: 128
+val-interval: 200
+batch-size: 100
 validation-batch-size: 500
 lr: 2e-3
 weight-decay: 0.05
