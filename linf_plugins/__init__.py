@@ -4,7 +4,18 @@ Importing the package registers its models and its attacks. It compiles nothing.
 """
 
 from . import extend, layers
-from .api import TrainedRun, benchmark, compare, evaluate, export, import_checkpoint, load_dataset, plot, train
+from .api import (
+    TrainedRun,
+    benchmark,
+    compare,
+    ensemble,
+    evaluate,
+    export,
+    import_checkpoint,
+    load_dataset,
+    plot,
+    train,
+)
 from .attacks import PyramidAttack, RelaxedPGD
 from .certification import Proof, certified_radius, certify
 from .cli import main, parse_flags
@@ -32,6 +43,7 @@ __all__ = [
     "certified_radius",
     "certify",
     "compare",
+    "ensemble",
     "evaluate",
     "export",
     "extend",

@@ -3,6 +3,7 @@
 from .benchmarking import benchmark
 from .comparing import compare
 from .datasets import load_dataset
+from .ensembling import ensemble
 from .evaluating import evaluate
 from .exporting import export
 from .importing import import_checkpoint
@@ -13,6 +14,7 @@ __all__ = [
     "TrainedRun",
     "benchmark",
     "compare",
+    "ensemble",
     "evaluate",
     "export",
     "import_checkpoint",

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..layers import ClassSubset
+from ..layers import ClassSubset, Ensemble
+from ..layers.ensemble import mean_in_order
+from ..models.containers import layers_of
+from .ensemble_rules import copy_of, rounding_of_mean
 from .intervals import Interval
 from .propagation import through
 from .rounding import TINY, UNIT, sum_error
@@ -37,6 +40,10 @@ def _rounding_of_logits(weight: Tensor, bias: Tensor, box: Interval, leader: Ten
     return error + error.gather(1, leader[:, None])
 
 
+def _ends_linearly(model: nn.Module) -> bool:
+    return any(rules_for(layer).affine for layer in layers_of(model)[-1:])
+
+
 def margin_bounds(layers: Sequence[nn.Module], box: Interval, leader: Tensor) -> Tensor:
     """(batch, classes).
 
@@ -46,6 +53,11 @@ def margin_bounds(layers: Sequence[nn.Module], box: Interval, leader: Tensor) ->
     if type(last) is ClassSubset:  # so that a linear layer before it is folded
         margins = margin_bounds(body, box, last.classes[leader])
         return last(margins)
+    if type(last) is Ensemble and any(map(_ends_linearly, last.members)):
+        box = through(body, box)
+        margins = mean_in_order([margin_bounds(layers_of(member), copy_of(box), leader) for member in last.members])
+        error = rounding_of_mean(last, box)
+        return margins - error - error.gather(1, leader[:, None])
     if affine := rules_for(last).affine:
         box, (weight, bias) = through(body, box), affine(last, torch.float64)
         margins = folded_margins(weight, bias, *box.centre_and_radius(), leader)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from ..errors import UsageError
+from ..layers.ensemble import members_of
 from ..models.containers import CONTAINERS, layers_of, modules_run_by
 from .rules import RULES, rules_for
 
@@ -16,7 +17,7 @@ PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 def is_certifiable(model: nn.Module) -> bool:
     """Whether every layer has rules. A proof may still be refused, for a hook or for training mode."""
-    return all(type(layer) in RULES for layer in layers_of(model))
+    return all(type(layer) in RULES and all(map(is_certifiable, members_of(layer))) for layer in layers_of(model))
 
 
 def _check_code(module: nn.Module) -> None:
@@ -53,6 +54,9 @@ def provable_layers(model: nn.Module) -> list[nn.Module]:
         _check_code(module)
         _check_tensors(module)
     layers = layers_of(model)
+    for layer in layers:
+        for member in members_of(layer):
+            provable_layers(member)
     if model.training or any(layer.training for layer in layers):
         raise UsageError(
             "cannot certify a model in training mode, where the output depends on the batch; call model.eval()"

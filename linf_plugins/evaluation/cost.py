@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..certification import certify, is_certifiable
 from ..certification.rules import rules_for
 from ..layers.borrowing import frozen
+from ..layers.ensemble import members_of
 from ..models.containers import layers_of
 from .accuracy import Protocol
 from .subject import Subject
@@ -20,6 +21,7 @@ from .subject import Subject
 def _flops_by_rules(model: nn.Module, x: Tensor) -> int:
     total = 0
     for layer in layers_of(model):
+        total += sum(_flops_by_rules(member, x) for member in members_of(layer))
         x = layer(x)
         if flops := rules_for(layer).flops:
             total += flops(layer, x)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..layers import Dense, Distance, DistanceConv, DistanceHead, MeanShift, SortedDistance, Standardize
+from ..layers.ensemble import mean_in_order
 
 
 def _kept(tensor: Tensor) -> nn.Parameter:
@@ -52,3 +53,8 @@ class PlainShift(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         centred = x.transpose(1, -1) - self.mean  # with the channels last, one line serves every shape
         return (centred if self.scale is None else centred * self.scale).transpose(1, -1)
+
+
+class PlainEnsemble(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        return mean_in_order([member(x.clone()) for member in self])

@@ -9,10 +9,11 @@ from .. import layers as ours
 from ..certification.provable import provable_layers
 from ..errors import UsageError
 from ..layers.borrowing import kept_modes
+from ..layers.ensemble import members_of
 from ..layers.logits import ClassLogits
 from ..models.containers import layers_of
 from ..models.normalized import without_wrappers
-from .plain_layers import PlainDense, PlainDistance, PlainShift
+from .plain_layers import PlainDense, PlainDistance, PlainEnsemble, PlainShift
 
 _NEURONS_AT_ONCE = 16
 _LARGEST = (ours.Distance, ours.DistanceConv, ours.DistanceHead)
@@ -21,13 +22,13 @@ _SHIFTS = (ours.MeanShift, ours.Standardize)
 _IDLE = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, DropPath)
 _BIT_EXACT = (
     *(*_LARGEST, *_SHIFTS, *_IDLE, ours.Normalize, ours.ClassSubset, ours.GroupSort, nn.Flatten, nn.Unflatten, nn.ReLU),
-    *(nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d, ours.Ensemble),
 )
-"""None of these sums, so IEEE 754 fixes each result."""
+"""None of these leaves the order of a sum open, so IEEE 754 fixes each result."""
 
 
 def is_bit_exact(model: nn.Module) -> bool:
-    return all(type(layer) in _BIT_EXACT for layer in layers_of(model))
+    return all(type(layer) in _BIT_EXACT and all(map(is_bit_exact, members_of(layer))) for layer in layers_of(model))
 
 
 def _plain(layer: nn.Module, neurons_at_once: int) -> nn.Module:
@@ -38,7 +39,13 @@ def _plain(layer: nn.Module, neurons_at_once: int) -> nn.Module:
         return PlainDense(layer)
     if isinstance(layer, ours.MeanShift) and type(layer) in _SHIFTS:
         return PlainShift(layer)
+    if members := members_of(layer):
+        return PlainEnsemble(_chain(layers_of(member), neurons_at_once) for member in members)
     return copy.deepcopy(layer)
+
+
+def _chain(layers: list[nn.Module], neurons_at_once: int) -> nn.Module:
+    return nn.Sequential(*(_plain(layer, neurons_at_once) for layer in layers if type(layer) not in _IDLE))
 
 
 def exportable_layers(model: nn.Module) -> list[nn.Module]:
@@ -52,8 +59,7 @@ def exportable_layers(model: nn.Module) -> list[nn.Module]:
 def traced(model: nn.Module, neurons_at_once: int) -> fx.GraphModule:
     model = without_wrappers(model)
     with kept_modes(model):
-        layers = exportable_layers(model.eval())
-        plain = nn.Sequential(*(_plain(layer, neurons_at_once) for layer in layers if type(layer) not in _IDLE))
+        plain = _chain(exportable_layers(model.eval()), neurons_at_once)
     try:
         return fx.symbolic_trace(plain).eval()
     except fx.proxy.TraceError as error:

@@ -3,6 +3,7 @@
 from .dense import Dense
 from .distance import Distance, DistanceConv, DistanceHead, SortedDistance, SortedDistanceHead
 from .dual_statistics import DualStatistics
+from .ensemble import Ensemble
 from .group_sort import GroupSort, UnitDense
 from .mean_shift import MeanShift, Standardize, recompute_means
 from .pixels import ClassSubset, Normalize, check_pixels
@@ -15,6 +16,7 @@ __all__ = [
     "DistanceConv",
     "DistanceHead",
     "DualStatistics",
+    "Ensemble",
     "GroupSort",
     "MeanShift",
     "Normalize",

@@ -1,6 +1,6 @@
 """Architectures. Importing this package registers them with timm."""
 
-from . import sortnet
+from . import saved_ensemble, sortnet
 from .baselines import GroupSortNet, ReluNet
 from .chain_net import ChainNet
 from .conv import DistanceConvNet
@@ -19,6 +19,7 @@ __all__ = [
     "Normalized",
     "ReluNet",
     "VQEncoder",
+    "saved_ensemble",
     "sortnet",
     "with_normalization",
 ]

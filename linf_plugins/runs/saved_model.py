@@ -21,7 +21,7 @@ _OF_OTHER_WEIGHTS = ("tag", "description", "notes")
 """Keys of a `pretrained_cfg` that describe the weights which the architecture is shipped with."""
 
 
-def _timm_config(model: Any, data_config: dict[str, Any], scratch: Path) -> dict[str, Any] | None:
+def timm_config(model: Any, data_config: dict[str, Any], scratch: Path) -> dict[str, Any] | None:
     """None for a module that timm did not build, or built from arguments that JSON cannot hold."""
     if "architecture" not in getattr(model, "pretrained_cfg", {}):
         return None
@@ -43,7 +43,7 @@ def write_model(
     # Copies, since safetensors refuses weights that share memory. Its own files would be private to their owner.
     weights = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in model.state_dict().items()}
     write_bytes(folder / "model.safetensors", safetensors.torch.save(weights))
-    config = _timm_config(model, data_config, folder) or {"data_config": data_config}
+    config = timm_config(model, data_config, folder) or {"data_config": data_config}
     if names:
         config["label_names"] = list(names)
     versions = {"linf_plugins": __version__, "torch": str(torch.__version__), "timm": timm.__version__}

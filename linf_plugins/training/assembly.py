@@ -15,6 +15,7 @@ from ..certification import is_certifiable
 from ..data import Augmentation, Shard, Source, Split, TrainLoader
 from ..data import config as data_configs
 from ..errors import UsageError
+from ..layers.ensemble import members_of
 from ..models.normalized import bare_model
 from ..runs import create_model, has_fixed_size
 from ..runs.record import is_stand_in
@@ -113,6 +114,8 @@ def method_for(model: nn.Module, settings: Settings) -> str:
     if adversary and settings.method not in (None, adversary):
         raise UsageError(f"--adversary {adversary} and --method {settings.method} are two methods; choose one")
     method = settings.method or ("certified" if is_certifiable(model) else adversary or "standard")
+    if method == "certified" and members_of(bare_model(model)):
+        raise UsageError("cannot train an ensemble for certificates; train its members apart, and then join them")
     if method == "certified" and adversary:
         raise UsageError(f"--adversary is for ordinary timm models; {settings.model} is trained for certificates")
     if method == "certified" and (settings.mixes or settings.smoothing):

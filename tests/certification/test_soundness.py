@@ -21,6 +21,7 @@ from linf_plugins.layers import (
     Distance,
     DistanceConv,
     DistanceHead,
+    Ensemble,
     GroupSort,
     MeanShift,
     Normalize,
@@ -73,7 +74,7 @@ LAYERS += [Normalize(0.2, 0.3, 1), UnitDense(4, 3), nn.Flatten(), nn.ReLU(), nn.
 LAYERS += [nn.Dropout(), nn.Dropout1d(), nn.Dropout2d(), DropPath(0.5), nn.Unflatten(1, (2, 2))]
 POOLS = [nn.MaxPool1d(2), nn.AdaptiveMaxPool1d(3), nn.AvgPool1d(3, 1, 1), nn.AdaptiveAvgPool1d(1)]
 POOLS += [nn.MaxPool2d(2, padding=1), nn.AdaptiveMaxPool2d(1), nn.AvgPool2d(2, 1, 1), nn.AdaptiveAvgPool2d(1)]
-LAYERS += POOLS
+LAYERS += [*POOLS, Ensemble([MeanShift(4), nn.ReLU(), MeanShift(4)])]
 
 
 def test_every_rule_is_tested():

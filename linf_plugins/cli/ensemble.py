@@ -1,0 +1,16 @@
+"""Join certifiable models into one, whose logits are their mean."""
+
+import argparse
+from typing import Any
+
+from .. import api
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="run folders or timm names")
+    parser.add_argument("--output", required=True, metavar="FOLDER", help="a new folder to save it in")
+
+
+def run(flags: dict[str, Any], command: str) -> None:
+    api.ensemble(**flags)
+    print(f"Written to {flags['output']}")
