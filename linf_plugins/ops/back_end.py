@@ -87,7 +87,5 @@ class BackEnd(Protocol):
     ) -> None:
         """Add the gradients of those entries."""
 
-
-class GpuBackEnd(BackEnd, Protocol):
     def decay_direction(self, weight: Tensor, p: float) -> Tensor:
         """(|w| / ‖w‖p)^(p − 2) · w for each row."""

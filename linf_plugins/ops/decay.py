@@ -2,20 +2,10 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from .lp import is_infinite, lp_distance
-from .operands import as_rows, gpu_back_end_for
-
-
-def _through_the_distance(weight: Tensor, p: float) -> Tensor:
-    """‖w‖p is the distance from the origin. On a CPU, the distance kernels beat PyTorch's powers even for one row."""
-    with torch.enable_grad():
-        rows = weight.detach().requires_grad_()
-        norms = lp_distance(rows.new_zeros(1, rows.shape[1]), rows, p)
-        (gradient,) = torch.autograd.grad(norms, rows, norms.detach())
-    return gradient
+from .lp import is_infinite
+from .operands import as_rows, back_end_for
 
 
 def lp_decay_direction(weight: Tensor, p: float) -> Tensor:
@@ -34,7 +24,5 @@ def lp_decay_direction(weight: Tensor, p: float) -> Tensor:
         tensor([[ 0., -3.]])
     """
     rows = as_rows(weight.detach(), weight)
-    if rows.device.type == "cpu":
-        return _through_the_distance(weight, p)
     order = math.inf if is_infinite(p, rows.dtype) else float(p)
-    return gpu_back_end_for(rows, 1).decay_direction(rows, order).to(weight.dtype)
+    return back_end_for(rows, 1).decay_direction(rows, order).to(weight.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import UsageError
 from . import reference
-from .back_end import BackEnd, GpuBackEnd, Gradients, Wanted
+from .back_end import BackEnd, Gradients, Wanted
 
 
 @cache
@@ -25,7 +25,7 @@ def _cpu_back_end() -> BackEnd:
 
 
 @cache
-def _gpu_back_end() -> GpuBackEnd:
+def _gpu_back_end() -> BackEnd:
     try:
         from . import cuda
     except ImportError as error:
@@ -40,7 +40,7 @@ def _suits_kernels(like: Tensor, outputs: int) -> bool:
     return like.dtype == torch.float32 and len(like) > 0 and outputs > 0
 
 
-def gpu_back_end_for(like: Tensor, outputs: int) -> GpuBackEnd:
+def gpu_back_end_for(like: Tensor, outputs: int) -> BackEnd:
     return _gpu_back_end() if like.is_cuda and _suits_kernels(like, outputs) else reference
 
 

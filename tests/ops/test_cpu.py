@@ -12,7 +12,7 @@ import torch
 from helpers import assert_same
 
 from linf_plugins import lp_distance, lse_distance
-from linf_plugins.ops import cpu, lp_decay_direction
+from linf_plugins.ops import cpu, lp_decay_direction, reference
 
 
 def test_kernels_leave_denormals_switched_on():
@@ -27,12 +27,20 @@ def test_bfloat16_factors_are_rounded_as_torch_rounds():
     assert torch.equal(half, full.bfloat16())
 
 
+@pytest.mark.parametrize("size", [1e-38, 1e-20, 1, 1e30])
+@pytest.mark.parametrize("p", [1, 2, 8, 1000, 1e6, 1e7, 1e8])
+def test_decay_holds_at_any_size_and_order(p, size):
+    weight = size * torch.randn(50, 37)
+    right = reference.decay_direction(weight.double(), p)
+    assert_same(lp_decay_direction(weight, p).double(), right, rtol=3e-4, atol=1e-5 * size)
+
+
 @pytest.mark.parametrize("p", [8, 100, math.inf])
 def test_decay_is_the_gradient_that_the_kernels_give(p):
     weight = torch.randn(50, 40, requires_grad=True)
     (lp_distance(weight.new_zeros(1, 40), weight, p).square() / 2).sum().backward()
     with torch.no_grad():
-        assert_same(lp_decay_direction(weight, p), weight.grad)
+        assert_same(lp_decay_direction(weight, p), weight.grad, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

@@ -15,7 +15,7 @@ from ..back_end import Gradients, Route, Saved, Wanted
 from ..first_use import checked
 from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
 from ..trials import Case
-from . import denormals, elementwise, finite, infinity, ranking, small_p, support
+from . import decay, denormals, elementwise, finite, infinity, ranking, small_p, support
 from .bfloat16 import as_matrix
 from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, thread_count, zeros
 from .power import Power
@@ -191,6 +191,23 @@ def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> t
     if len(coefficients) > ranking.MOST_TERMS or not all_finite(high, low, weight):
         return reference.ranked(high, low, weight, coefficients)
     return _ranked(high, low, weight, coefficients)
+
+
+@checked(
+    trials.decay_direction,
+    lambda weight, p: Case(weight.device, (1, 7, 211), p=p if p == math.inf else 8.5),
+    reference.decay_direction,
+)
+def _decay_direction(weight: Tensor, p: float) -> Tensor:
+    thread_count()
+    rows = padded(weight, 1, LINE)
+    result = empty(*rows.shape)
+    decay.directions(rows, p, _cutoff(p, weight.shape[1]), result)
+    return cropped(result, *weight.shape)
+
+
+def decay_direction(weight: Tensor, p: float) -> Tensor:
+    return _decay_direction(weight, p) if all_finite(weight) else reference.decay_direction(weight, p)
 
 
 def _whole_lines(*matrices: Tensor) -> bool:

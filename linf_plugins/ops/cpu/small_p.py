@@ -25,7 +25,7 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
     if not 2.0**-40 < widest < 2.0**40:
         return None
     unit = 2.0 ** math.ceil(math.log2(widest) - _RANGE / p)  # a power of two, so that scaling is exact
-    ws, threads = padded(weight / unit, PANEL, LINE), thread_count()
+    ws, threads = padded(weight * (1 / unit), PANEL, LINE), thread_count()
     sums, panels = zeros(len(x) + -len(x) % ROWS, len(ws)), empty(threads, ws.shape[1] * PANEL)
     direct.sum_powers(masked_rows(x / unit, mask, ROWS, LINE), ws, int(p), sums, panels.reshape(threads, -1, PANEL))
     total = cropped(sums, len(x), len(weight))
@@ -46,13 +46,17 @@ def _with_whole_tiles(weight: Tensor) -> Tensor:
     return torch.cat([weight, weight[-1:].expand(missing, -1)]) if missing else weight
 
 
-def _strips(matrix: Matrix) -> Matrix:
-    return torch.from_numpy(matrix).unflatten(1, (-1, direct.WIDTH)).transpose(0, 1).flatten(0, 1).contiguous().numpy()
+def _strips(matrix: Matrix, factor: float) -> Matrix:
+    """The strips of columns, one under another. They are scaled in the same pass."""
+    strips = torch.from_numpy(matrix).unflatten(1, (-1, direct.WIDTH)).transpose(0, 1)
+    return torch.mul(strips, factor, out=strips.new_empty(strips.shape)).flatten(0, 1).numpy()
 
 
 def _joined(strips: Matrix, rows: int, like: Tensor, factor: float) -> Tensor:
-    whole = torch.from_numpy(strips).unflatten(0, (-1, rows)).transpose(0, 1).flatten(1)
-    return (whole[: len(like), : like.shape[1]] * factor).contiguous()
+    side_by_side = torch.from_numpy(strips).unflatten(0, (-1, rows)).transpose(0, 1)[: len(like)]
+    whole = empty(len(like), side_by_side[0].numel())
+    torch.mul(side_by_side, factor, out=torch.from_numpy(whole).view(side_by_side.shape))
+    return cropped(whole, *like.shape)
 
 
 def backward(
@@ -61,9 +65,9 @@ def backward(
     unit, total = float(saved.divisor[0, 0]), saved.total
     size = max(float(grad.abs().max()), 1e-30)
     gain_t = padded(((grad / size).mul_(total.log().div_(p).exp_()).div_(total)).T, direct.OUTPUTS, 1)
-    rows = masked_rows(x / unit, mask, 1, direct.WIDTH)
-    xs = (_strips(rows[0]), _strips(rows[1])) if isinstance(rows, tuple) else _strips(rows)
-    ws = _strips(padded(_with_whole_tiles(weight) / unit, 1, direct.WIDTH))
+    rows = masked_rows(x, mask, 1, direct.WIDTH)
+    xs = (_strips(rows[0], 1 / unit), _strips(rows[1], 1)) if isinstance(rows, tuple) else _strips(rows, 1 / unit)
+    ws = _strips(padded(_with_whole_tiles(weight), 1, direct.WIDTH), 1 / unit)
     grad_x, grad_weight = zeros(len(ws) // len(gain_t) * len(x), direct.WIDTH), zeros(*ws.shape)
     direct.sum_slopes(xs, ws, gain_t, int(p), grad_x, grad_weight, thread_count())
     return _joined(grad_x, len(x), x, size), _joined(grad_weight, len(gain_t), weight, -size)
