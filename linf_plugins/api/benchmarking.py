@@ -13,7 +13,7 @@ from ..training.processes import choose_device
 from ..values import Several, one_of, parsed, whole
 from .evaluation_settings import output_file
 
-PARTS = ("kernels", "wide", "steps", "pyramid", "proofs", "compiled")
+PARTS = ("kernels", "wide", "steps", "presets", "pyramid", "proofs", "compiled")
 
 
 def _parts(device: torch.device, quick: bool) -> dict[str, tuple[str, Callable[[], list]]]:
@@ -42,6 +42,10 @@ def _parts(device: torch.device, quick: bool) -> dict[str, tuple[str, Callable[[
             f"A step of linf_dist_base, 6 × {wide}, batch {batch}",
             timing(bench.time_distance_steps, batch, wide, 1),
         ),
+        "presets": (
+            "A step of each preset for two cores, by phase, and of a dense net of its shape",
+            partial(bench.time_preset_steps, device, quick, 1 if quick else 5),
+        ),
         "pyramid": (
             f"A step of ViT-Ti/16 at {side} × {side}, batch {images}",
             timing(bench.time_pyramid_steps, images, side, 7),
@@ -67,8 +71,8 @@ def benchmark(
     Memory is measured in fresh processes, so a script that calls this needs `if __name__ == "__main__":`.
 
     Args:
-        parts: Any of `kernels`, `wide`, `steps`, `pyramid`, `proofs` and `compiled`, which brings `estimates` with it.
-            By default all, or without Triton all but the last.
+        parts: Any of `kernels`, `wide`, `steps`, `presets`, `pyramid`, `proofs` and `compiled`, which brings
+            `estimates` with it. By default all, or without Triton all but the last.
         device: By default cuda where there is one.
         threads: By default torch's.
         quick: Tiny sizes, only to see that it runs.

@@ -4,25 +4,31 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 from ..certification import certify
 from ..data import Shard
+from ..layers import Distance
 from ..runs import create_model
 from ..training import assembly, resolve
+from ..training.settings import Settings
 from .timing import Row, Work, median_seconds, peak_bytes
 
 _PROVED = [
     f"{family}_tiny"
     for family in ("linf_dist", "linf_dist_hybrid", "linf_dist_conv", "linf_sortnet", "relu_mlp", "groupsort_mlp")
 ]
+_CPU_PRESETS = ("fashion-mnist-cpu", "mnist-cpu", "cifar10-cpu")
 _TINY = {"batch_size": 2, "img_size": 32}
 
 
-def _step(device: torch.device, preset: str, flags: dict[str, Any]) -> Work:
+def _step(device: torch.device, preset: str, flags: dict[str, Any], progress: float = 0.0) -> Work:
     settings = resolve(preset, {"num_classes": 10, "grad_accum_steps": 1, "mixup": 0.0, **flags})
     model = assembly.build_model(settings, load_weights=False)
     config = assembly.data_config(model, settings)
     stepper = assembly.build_stepper(model, settings, config, device, Shard())
+    stepper.task.before_step(progress)
     images = torch.rand(settings.batch_size, *config["input_size"], device=device)
     labels = torch.randint(10, (settings.batch_size,), device=device)
 
@@ -51,6 +57,39 @@ def time_distance_steps(device: torch.device, batch: int, width: int, rounds: in
                 "peak GB": peak / 1e9,
             }
         )
+    return rows
+
+
+def _dense_step(device: torch.device, settings: Settings) -> Work:
+    """A ReLU net of `nn.Linear` layers, with as many weights as the preset's net, under fused AdamW."""
+    distances = assembly.build_model(settings, load_weights=False).modules()
+    layers = [nn.Linear(each.in_features, each.out_features) for each in distances if isinstance(each, Distance)]
+    model = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))[:-1].to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    rows = torch.rand(settings.batch_size, layers[0].in_features, device=device)
+    labels = torch.randint(10, (settings.batch_size,), device=device)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        F.cross_entropy(model(rows), labels).backward()
+        optimizer.step()
+
+    return step
+
+
+def time_preset_steps(device: torch.device, quick: bool, rounds: int) -> list[Row]:
+    """Each preset for two cores, in each phase of its relaxation. The weights are untrained, and the images noise."""
+    rows: list[Row] = []
+    for preset in _CPU_PRESETS:
+        flags: dict[str, Any] = {"num_classes": 10}
+        if quick:
+            flags |= {"batch_size": 8, "model_kwargs": {"width": 32}}
+        settings = resolve(preset, flags)
+        begin, end = settings.relaxed_fraction, 1 - settings.exact_fraction
+        phases = {"start": 0.0, "half tightened": (begin + end) / 2, "tightest": end - 1e-3, "exact": 1.0}
+        works = {name: _step(device, preset, flags, progress) for name, progress in phases.items()}
+        seconds = median_seconds(works | {"dense": _dense_step(device, settings)}, device, rounds)
+        rows.append({"preset": preset, **{f"{name}, ms": 1e3 * each for name, each in seconds.items()}})
     return rows
 
 
