@@ -11,7 +11,7 @@ from linf_plugins.cli import main
 
 CONNECTED = ["linf_dist_tiny", "linf_dist_hybrid_tiny", "linf_sortnet_tiny", "linf_sortnet_hybrid_tiny"]
 CONNECTED += ["relu_mlp_tiny", "groupsort_mlp_tiny"]
-CERTIFIABLE = [*CONNECTED, "linf_dist_conv_tiny"]
+CERTIFIABLE = [*CONNECTED, "linf_dist_conv_tiny", "relu_conv_tiny"]
 
 
 def words(*parts):

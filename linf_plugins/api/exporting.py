@@ -11,7 +11,7 @@ from ..evaluation import Subject
 from ..exporting import as_onnx, is_bit_exact
 from ..exporting.plain_torch import exportable_layers
 from ..files import write_bytes
-from ..layers import Dense, Distance, DistanceConv, Normalize
+from ..layers import Dense, DenseConv, Distance, DistanceConv, Normalize
 from ..values import Several, parsed, whole
 from .evaluation_settings import Loading, output_file
 from .subjects import Model, loaded
@@ -23,7 +23,7 @@ def _own_shape(subject: Subject) -> Sequence[int]:
     first = exportable_layers(subject.model)[0]
     if stated := getattr(subject.bare, "input_shape", None):
         return stated
-    if isinstance(first, Distance | Dense) and not isinstance(first, DistanceConv):
+    if isinstance(first, Distance | Dense) and not isinstance(first, DistanceConv | DenseConv):
         return [first.in_features]
     if isinstance(first, Normalize) and first.mean.ndim == 1:
         return first.mean.shape

@@ -1,9 +1,10 @@
 """Rules for linear layers, which sum in float64 and round once."""
 
-from torch import Tensor, float64
+from torch import Size, Tensor, float64
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
-from ..layers import Dense, UnitDense
+from ..layers import Dense, DenseConv, UnitDense
 from .drift import Drift
 from .intervals import Interval
 from .rounding import largest_in_row, sum_error
@@ -26,6 +27,28 @@ def _training(layer: Dense, box: Interval) -> Interval:
     return Interval(centre - radius, centre + radius)
 
 
+def _conv_interval(layer: DenseConv, box: Interval) -> Interval:
+    lower, upper = _interval(layer, Interval(layer.patches(box.lower), layer.patches(box.upper)))
+    return Interval(lower.movedim(-1, 1), upper.movedim(-1, 1))
+
+
+def _conv_training(layer: DenseConv, box: Interval) -> Interval:
+    filters, bias = layer.filters(box.lower.dtype)
+    centre = F.conv2d((box.upper + box.lower) / 2, filters, bias, layer.stride, layer.padding)
+    radius = F.conv2d((box.upper - box.lower) / 2, filters.abs(), None, layer.stride, layer.padding)
+    return Interval(centre - radius, centre + radius)
+
+
+def _conv_transposed(layer: DenseConv, slopes: Tensor, shape: Size) -> tuple[Tensor, Tensor]:
+    """The slopes over the input are the gradient that those over the output would send back."""
+    filters, bias = layer.filters(slopes.dtype)
+    batch, functions, _ = slopes.shape
+    rows = (shape[1] + 2 * layer.padding - layer.kernel_size[0]) // layer.stride + 1
+    maps = slopes.reshape(batch * functions, layer.out_features, rows, -1)
+    over_input = conv2d_input((batch * functions, *shape), filters, maps, layer.stride, layer.padding)
+    return over_input.reshape(batch, functions, -1), (maps.sum((2, 3)) @ bias).reshape(batch, functions)
+
+
 def _unit_drift(layer: UnitDense, drift: Drift) -> Drift:
     # The float64 sums err by a share of the inputs' size, and the rows' norms exceed 1 by at most as much.
     error = sum_error(layer.weight.shape[1])
@@ -38,6 +61,7 @@ def one_for_each_pair(layer: Dense, output: Tensor) -> int:
 
 
 register_layer(Dense, _interval, training=_training, flops=one_for_each_pair, affine=Dense.affine)
+register_layer(DenseConv, _conv_interval, training=_conv_training, flops=one_for_each_pair, transposed=_conv_transposed)
 register_layer(
     UnitDense,
     _interval,

@@ -26,13 +26,14 @@ class Rules:
     flops: Callable[[Any, Tensor], int] | None
     affine: Callable[[Any, torch.dtype], tuple[Tensor, Tensor]] | None
     lines: Callable[[Any, Interval], tuple[Tensor, Tensor, Tensor]] | None
+    transposed: Callable[[Any, Tensor, torch.Size], tuple[Tensor, Tensor]] | None
     methods: dict[str, Any]
 
 
 RULES: dict[type, Rules] = {}
 _SUBSTITUTES = {
     nn.Linear: "Dense",
-    nn.Conv2d: "DistanceConv",
+    nn.Conv2d: "DenseConv or DistanceConv",
     nn.BatchNorm1d: "MeanShift",
     nn.BatchNorm2d: "MeanShift",
 }
@@ -48,6 +49,7 @@ def register_layer(
     flops: Callable[[Any, Tensor], int] | None = None,
     affine: Callable[[Any, torch.dtype], tuple[Tensor, Tensor]] | None = None,
     lines: Callable[[Any, Interval], tuple[Tensor, Tensor, Tensor]] | None = None,
+    transposed: Callable[[Any, Tensor, torch.Size], tuple[Tensor, Tensor]] | None = None,
 ) -> None:
     """Let `certify` prove networks that hold a new type of layer. A proof is only as sound as these rules.
 
@@ -62,6 +64,8 @@ def register_layer(
         affine: `(layer, dtype) -> (weight, bias)`, for a layer that computes as `Dense` does.
         lines: `(layer, box) -> (lower slope, upper slope, upper offset)`: for CROWN-IBP, a line through 0 below an
             activation, and a line above it.
+        transposed: `(layer, slopes, shape of an input) -> (slopes, offset)`: for CROWN-IBP, linear functions of the
+            flattened output as linear functions of the flattened input. Slopes are (batch, functions, values).
 
     Example:
         >>> class Clip(torch.nn.Module):
@@ -75,7 +79,7 @@ def register_layer(
         raise UsageError(f"rules belong to a subclass of nn.Module, not to {kind!r}")
     if kind in RULES:
         raise UsageError(f"{kind.__name__} has rules already")
-    RULES[kind] = Rules(interval, drift, gain, training, flops, affine, lines, methods_of(kind))
+    RULES[kind] = Rules(interval, drift, gain, training, flops, affine, lines, transposed, methods_of(kind))
 
 
 def rules_for(layer: nn.Module) -> Rules:

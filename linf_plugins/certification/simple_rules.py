@@ -1,7 +1,7 @@
 """Rules for layers that do not sum: normalisation, activations, reshaping and dropout."""
 
 from timm.layers import DropPath
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from ..layers import ClassSubset, GroupSort, MeanShift, Normalize, Standardize
 from .drift import Drift
@@ -49,8 +49,17 @@ def _relu_lines(layer: nn.ReLU, box: Interval) -> tuple[Tensor, Tensor, Tensor]:
     return (chord > 0.5).to(chord.dtype), chord, -chord * low
 
 
-for kind in (ClassSubset, GroupSort, nn.Flatten, nn.Unflatten):
+def _same_slopes(layer: nn.Module, slopes: Tensor, shape: Size) -> tuple[Tensor, Tensor]:
+    return slopes, slopes.new_zeros(())
+
+
+for kind in (ClassSubset, GroupSort):
     register_layer(kind, through_ends, drift=no_rounding, gain=unit_gain, training=through_ends)
+
+for kind in (nn.Flatten, nn.Unflatten):  # type: ignore[assignment]
+    register_layer(
+        kind, through_ends, drift=no_rounding, gain=unit_gain, training=through_ends, transposed=_same_slopes
+    )
 
 # At inference these do nothing. In training, the two ends of a box would meet different masks.
 for kind in (nn.Dropout, nn.Dropout1d, nn.Dropout2d, DropPath):  # type: ignore[assignment]

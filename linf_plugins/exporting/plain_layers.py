@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..layers import Dense, Distance, DistanceConv, DistanceHead, MeanShift, SortedDistance, Standardize
+from ..layers import Dense, DenseConv, Distance, DistanceConv, DistanceHead, MeanShift, SortedDistance, Standardize
 from ..layers.ensemble import mean_in_order
 
 
@@ -39,9 +39,12 @@ class PlainDense(nn.Module):
     def __init__(self, layer: Dense) -> None:
         super().__init__()
         self.weight, self.bias = map(_kept, layer.affine(torch.float64))
+        self.patches = layer.patches if isinstance(layer, DenseConv) else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x.double(), self.weight, self.bias).float()
+        rows = self.patches(x) if self.patches else x
+        sums = F.linear(rows.double(), self.weight, self.bias).float()
+        return sums.permute(0, 3, 1, 2) if self.patches else sums
 
 
 class PlainShift(nn.Module):

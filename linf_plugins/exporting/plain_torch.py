@@ -35,7 +35,7 @@ def _plain(layer: nn.Module, neurons_at_once: int) -> nn.Module:
     """Types are exact, as in a proof: a plugin's subclass may compute anything."""
     if isinstance(layer, ours.Distance) and type(layer) in _LARGEST + _SORTED:
         return PlainDistance(layer, neurons_at_once)
-    if isinstance(layer, ours.Dense) and type(layer) in (ours.Dense, ours.UnitDense):
+    if isinstance(layer, ours.Dense) and type(layer) in (ours.Dense, ours.DenseConv, ours.UnitDense):
         return PlainDense(layer)
     if isinstance(layer, ours.MeanShift) and type(layer) in _SHIFTS:
         return PlainShift(layer)

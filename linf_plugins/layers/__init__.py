@@ -1,6 +1,7 @@
 """Layers to build certifiable networks from. `certify` also has rules for some of torch's own."""
 
 from .dense import Dense
+from .dense_conv import DenseConv
 from .distance import Distance, DistanceConv, DistanceHead, SortedDistance, SortedDistanceHead
 from .dual_statistics import DualStatistics
 from .ensemble import Ensemble
@@ -12,6 +13,7 @@ from .sequential import Sequential
 __all__ = [
     "ClassSubset",
     "Dense",
+    "DenseConv",
     "Distance",
     "DistanceConv",
     "DistanceHead",

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from timm.layers import to_2tuple
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ..ops import lp_distance, lse_distance, sorted_distance
 from ..values import number, parsed
+from .patches import patches_of
 from .sizes import matrix_shape
 
 _SORTED_TERMS = 10
@@ -204,9 +204,7 @@ class DistanceConv(Distance):
         return torch.arange(height // 2 * width + width // 2, self.in_features, height * width)
 
     def patches(self, x: Tensor) -> Tensor:
-        """(B, C, H, W) → (B, H', W', in_features)."""
-        rows = (x.shape[2] + 2 * self.padding - self.kernel_size[0]) // self.stride + 1
-        return F.unfold(x, self.kernel_size, padding=self.padding, stride=self.stride).mT.unflatten(1, (rows, -1))
+        return patches_of(x, self.kernel_size, self.stride, self.padding)
 
     def forward(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
         return self.distances(self.patches(x), p, temperature).movedim(-1, 1)

@@ -1,13 +1,16 @@
-"""What ℓ∞-dist nets are compared with: a ReLU network for IBP and CROWN-IBP, and a GroupSort network."""
+"""What ℓ∞-dist nets are compared with: ReLU networks for IBP and CROWN-IBP, and a GroupSort network."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from timm.models import generate_default_cfgs
 from torch import nn
 
 from ..errors import UsageError
-from ..layers import Dense, GroupSort, Sequential, UnitDense
-from .chain_net import ChainNet
+from ..layers import Dense, DenseConv, GroupSort, Sequential, UnitDense
+from ..layers.sizes import size
+from .chain_net import ChainNet, Stage
 from .family import default_cfg, register_family
 
 
@@ -23,6 +26,35 @@ class ReluNet(ChainNet):
         return Dense(self.num_features, classes)
 
 
+class ReluConvNet(ReluNet):
+    """`depth` layers: 3 × 3 convolutions, a fully connected layer of `head_width`, and the logits.
+
+    The first half of the convolutions have `width` channels. The rest have twice as many, at half the resolution.
+    """
+
+    flattens_images = False
+
+    def __init__(self, *, head_width: int = 512, **kwargs: Any) -> None:
+        self.head_width = size("head_width", head_width)
+        super().__init__(**kwargs)
+
+    def count_weights(self, count: int, width: int) -> int:
+        return count * 9 * (2 * width) ** 2 + math.prod(self.img_size) * width // 2 * self.head_width
+
+    def stages(self, count: int, width: int) -> Iterator[Stage]:
+        if count < 2:
+            raise UsageError(f"depth must be at least 3, but is {count + self.head_depth}")
+        narrow, inputs = (count - 1) // 2, self.in_chans
+        for n in range(count - 1):
+            outputs, reduction = (width, 1) if n < narrow else (2 * width, 2)
+            layer = DenseConv(inputs, outputs, 3, 2 if n == narrow else 1, 1, self.init_std)
+            yield Stage(Sequential(layer, nn.ReLU()), outputs, reduction)
+            inputs = outputs
+        pixels = math.prod((side + 1) // 2 for side in self.img_size)
+        connected = Dense(inputs * pixels, self.head_width, self.init_std)
+        yield Stage(Sequential(nn.Flatten(), connected, nn.ReLU()), self.head_width, max(self.img_size))
+
+
 class GroupSortNet(ChainNet):
     def new_block(self, inputs: int, outputs: int, first: bool) -> Sequential:
         if outputs % 2:
@@ -36,16 +68,33 @@ class GroupSortNet(ChainNet):
 RELU = register_family(
     ReluNet, {"model-kwargs": {"init_std": 0.1}, "train-eps-factor": 1.1, "eps-warmup": 0.4, "kappa": 0.7, "lr": 0.05}
 )
+RELU_CONV = register_family(ReluConvNet, RELU.defaults)
 GROUP_SORT = register_family(GroupSortNet, {"train-eps-factor": 1.4, "lr": 0.1})
 
 default_cfgs = generate_default_cfgs(
-    {"relu_mlp_tiny.untrained": default_cfg((1, 28, 28)), "groupsort_mlp_tiny.untrained": default_cfg((1, 28, 28))}
+    {
+        "relu_mlp_tiny.untrained": default_cfg((1, 28, 28)),
+        "relu_conv_tiny.untrained": default_cfg((1, 28, 28)),
+        "relu_conv_base.untrained": default_cfg((3, 32, 32)),
+        "groupsort_mlp_tiny.untrained": default_cfg((1, 28, 28)),
+    }
 )
 
 
 @RELU.model
 def relu_mlp_tiny(pretrained: bool = False, **kwargs: Any) -> ReluNet:
     return RELU.build("relu_mlp_tiny", pretrained, **{"depth": 3, "width": 1024, **kwargs})
+
+
+@RELU_CONV.model
+def relu_conv_tiny(pretrained: bool = False, **kwargs: Any) -> ReluConvNet:
+    return RELU_CONV.build("relu_conv_tiny", pretrained, **{"depth": 4, "width": 8, "head_width": 256, **kwargs})
+
+
+@RELU_CONV.model
+def relu_conv_base(pretrained: bool = False, **kwargs: Any) -> ReluConvNet:
+    """The large network of the IBP paper: 64, 64, 128, 128 and 128 channels, and then 512 units."""
+    return RELU_CONV.build("relu_conv_base", pretrained, **{"depth": 7, "width": 64, **kwargs})
 
 
 @GROUP_SORT.model

@@ -48,17 +48,20 @@ def _crown(layers: Sequence[nn.Module], inputs: Sequence[Interval], slopes: Tens
     box = inputs[-1]
     for layer, before in zip(reversed(layers), reversed(inputs[:-1]), strict=True):
         rules = rules_for(layer)
-        if before.lower.ndim != 2 or not (rules.affine or rules.lines):
-            break
-        if rules.affine:
+        if rules.affine and before.lower.ndim == 2:
             weight, bias = rules.affine(layer, before.lower.dtype)
             slopes, offset = slopes @ weight, offset + slopes @ bias
+        elif rules.transposed:
+            slopes, added = rules.transposed(layer, slopes, before.lower.shape[1:])
+            offset = offset + added
         elif rules.lines:  # a margin that falls with an activation takes the line above it
-            below, above, intercept = rules.lines(layer, before)
+            below, above, intercept = (each.flatten(1) for each in rules.lines(layer, before))
             offset = offset + (slopes.clamp_max(0) @ intercept[..., None]).squeeze(-1)
             slopes = slopes * torch.where(slopes < 0, above[:, None], below[:, None])
+        else:
+            break
         box = before
-    lower, upper = (end[..., None] for end in box)
+    lower, upper = (end.flatten(1)[..., None] for end in box)
     return offset + (slopes @ (upper + lower) / 2 - slopes.abs() @ (upper - lower) / 2).squeeze(-1)
 
 

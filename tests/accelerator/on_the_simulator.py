@@ -28,6 +28,7 @@ METHODS = [
     "--model linf_sortnet_hybrid_tiny --model-kwargs width=16 head_width=8",
     "--model linf_dist_conv_tiny --model-kwargs width=2 head_width=8",
     "--model relu_mlp_tiny --model-kwargs width=16 --loss crown-ibp",
+    "--model relu_conv_tiny --model-kwargs width=2 head_width=8 --loss crown-ibp",
     "--model groupsort_mlp_tiny --model-kwargs width=16",
     *(f"{VIT} --adversary {name}" for name in ("none", "pixel", "random-pyramid", "universal-pyramid")),
     f"{VIT} --aa rand-m9-n2 --mixup 0.5 --reprob 0.5 --bce-loss --grad-accum-steps 2 --train-crop-mode rrc",

@@ -18,6 +18,7 @@ from linf_plugins.certification.rules import RULES
 from linf_plugins.layers import (
     ClassSubset,
     Dense,
+    DenseConv,
     Distance,
     DistanceConv,
     DistanceHead,
@@ -68,6 +69,7 @@ LAYERS += [
     SortedDistance(4, 1, keep=0.6),
     SortedDistanceHead(4, 1, keep=0.6),
     DistanceConv(1, 1, (2, 2)),
+    DenseConv(1, 2, (2, 3), padding=1),
     Standardize(4),
 ]
 LAYERS += [Normalize(0.2, 0.3, 1), UnitDense(4, 3), nn.Flatten(), nn.ReLU(), nn.Tanh()]

@@ -59,6 +59,7 @@ def test_the_main_job():
         "--model linf_dist_conv_tiny --model-kwargs width=4 head_width=32",
         "--model relu_mlp_tiny",
         "--model relu_mlp_tiny --loss crown-ibp",
+        "--model relu_conv_tiny --loss crown-ibp",
         "--model groupsort_mlp_tiny",
     ],
 )

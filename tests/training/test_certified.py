@@ -7,7 +7,7 @@ from helpers import assert_same, scrambled
 from torch import nn
 
 from linf_plugins.certification import Interval
-from linf_plugins.layers import Dense
+from linf_plugins.layers import Dense, DenseConv
 from linf_plugins.training import Settings, losses
 from linf_plugins.training.bounds import least_margins
 from linf_plugins.training.certified_task import CertifiedTask, lp_decay_
@@ -53,6 +53,30 @@ def test_learning_rate_holds_and_then_follows_a_cosine():
     assert [step_to(step) or optimizer.param_groups[0]["lr"] for step in (0, 20, 60, 100)] == pytest.approx(
         [1, 1, 0.5, 0]
     )
+
+
+def as_dense(conv, shape):
+    """The same map over flattened images, read off from what it does to each pixel alone."""
+    pixels = torch.eye(shape.numel()).reshape(-1, *shape)
+    bias = conv(0 * pixels[:1]).flatten()
+    dense = Dense(shape.numel(), len(bias))
+    dense.weight.data, dense.bias.data = (conv(pixels).flatten(1) - bias).T * shape.numel() ** 0.5, bias
+    return dense
+
+
+@pytest.mark.parametrize("share", [None, torch.tensor(1.0)])
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, 1), ((2, 3), 2, 0)])
+def test_a_convolution_is_bounded_as_its_matrix_is(kernel, stride, padding, share):
+    first, second = DenseConv(2, 3, kernel, stride, padding), DenseConv(3, 2, 1)
+    nn.init.normal_(first.bias), nn.init.normal_(second.bias)
+    images, target = torch.randn(6, 2, 5, 6), torch.arange(6) % 3
+    head = Dense(second(first(images))[0].numel(), 3)
+    box = Interval(images - 0.1, images + 0.1)
+    matrices = as_dense(first, images.shape[1:]), nn.ReLU(), as_dense(second, first(images).shape[1:])
+    ours = least_margins([first, nn.ReLU(), second, nn.ReLU(), nn.Flatten(), head], box, target, share)
+    assert_same(ours, least_margins([nn.Flatten(), *matrices, nn.ReLU(), head], box, target, share), rtol=0, atol=1e-4)
+    assert torch.autograd.grad(ours.sum(), first.weight)[0].abs().sum() > 0
+    assert_same(first(images), first.eval()(images), rtol=0, atol=1e-5)
 
 
 @torch.no_grad()
