@@ -2,7 +2,8 @@
 
 python recipes/compare_baselines.py --data-dir FASHION_MNIST [--epochs 8] [any flag of linf compare]
 
-The budget is the same epochs, batch size and width. Running the script again resumes it.
+The budget is the same epochs and batch size, and for the fully connected nets the same width.
+Running the script again resumes it.
 """
 
 import argparse
@@ -15,6 +16,7 @@ MODELS = {
     "linf-dist-hybrid": {"model": "linf_dist_hybrid_tiny"},
     "relu-ibp": {"model": "relu_mlp_tiny"},
     "relu-crown-ibp": {"model": "relu_mlp_tiny", "loss": "crown-ibp"},
+    "relu-conv-ibp": {"model": "relu_conv_tiny", "model_kwargs": {}},
     "groupsort": {"model": "groupsort_mlp_tiny"},
 }
 
@@ -32,6 +34,6 @@ if __name__ == "__main__":
     runs = []
     for name, model in MODELS.items():
         place = {"output": args.output, "experiment": name, "resume": (args.output / name / "args.yaml").exists()}
-        runs.append(str(linf_plugins.train(train_data=args.data_dir, **model, **budget, **place).folder))
+        runs.append(str(linf_plugins.train(train_data=args.data_dir, **budget | model, **place).folder))
     table = ["--published", "fashion-mnist", "--output", str(args.output / "comparison")]
     raise SystemExit(linf_plugins.main(["compare", *runs, *table, *comparison_flags]))
