@@ -35,8 +35,8 @@ def weights(name):
 def test_the_main_job():
     assert linf("train") == 0
     (folder,) = Path("runs").iterdir()
-    names = "args.yaml command.txt config.json last.pth.tar model.safetensors report.html results.json summary.csv"
-    assert sorted(path.name for path in folder.iterdir()) == names.split()
+    released = "args.yaml command.txt config.json last.pth.tar model.safetensors report.html results.json summary.csv"
+    assert {path.name for path in folder.iterdir()} == {*released.split(), "README.md", "model_best.pth.tar"}
     results = json.loads((folder / "results.json").read_text())
     assert 68 <= results["certified"] <= results["pgd"] < results["clean"]
     assert (results["format_version"], results["eps"], results["images"]) == (1, 0.1, 2000)
