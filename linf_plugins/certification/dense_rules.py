@@ -1,14 +1,16 @@
 """Rules for linear layers, which sum in float64 and round once."""
 
+from functools import partial
+
 from torch import Size, Tensor, float64
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_input
 
-from ..layers import Dense, DenseConv, UnitDense
+from ..layers import Dense, DenseConv, DistanceConv, UnitDense
 from .drift import Drift
 from .intervals import Interval
 from .rounding import largest_in_row, sum_error
-from .rules import register_layer, unit_gain
+from .rules import IntervalRule, register_layer, unit_gain
 
 
 def _interval(layer: Dense, box: Interval) -> Interval:
@@ -27,8 +29,9 @@ def _training(layer: Dense, box: Interval) -> Interval:
     return Interval(centre - radius, centre + radius)
 
 
-def _conv_interval(layer: DenseConv, box: Interval) -> Interval:
-    lower, upper = _interval(layer, Interval(layer.patches(box.lower), layer.patches(box.upper)))
+def over_patches(rule: IntervalRule, layer: DenseConv | DistanceConv, box: Interval) -> Interval:
+    """A convolution's bounds, from the rule of the fully connected layer that it applies to each patch."""
+    lower, upper = rule(layer, Interval(layer.patches(box.lower), layer.patches(box.upper)))
     return Interval(lower.movedim(-1, 1), upper.movedim(-1, 1))
 
 
@@ -61,7 +64,13 @@ def one_for_each_pair(layer: Dense, output: Tensor) -> int:
 
 
 register_layer(Dense, _interval, training=_training, flops=one_for_each_pair, affine=Dense.affine)
-register_layer(DenseConv, _conv_interval, training=_conv_training, flops=one_for_each_pair, transposed=_conv_transposed)
+register_layer(
+    DenseConv,
+    partial(over_patches, _interval),
+    training=_conv_training,
+    flops=one_for_each_pair,
+    transposed=_conv_transposed,
+)
 register_layer(
     UnitDense,
     _interval,

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..layers import Distance, DistanceConv, DistanceHead, SortedDistance, SortedDistanceHead
 from ..ops import linf_distance_bounds, sorted_distance_bounds
-from .dense_rules import one_for_each_pair
+from .dense_rules import one_for_each_pair, over_patches
 from .drift import Drift
 from .intervals import Interval
 from .rounding import TINY, UNIT, round_down, round_up, weighted_mean_roundings
@@ -38,11 +38,6 @@ def _sorted_drift(layer: SortedDistance, drift: Drift) -> Drift:
     return drift.rounded(layer.distances(drift.value), times=roundings)
 
 
-def _over_patches(layer: DistanceConv, box: Interval) -> Interval:
-    nearest, farthest = _largest(layer, Interval(layer.patches(box.lower), layer.patches(box.upper)))
-    return Interval(nearest.movedim(-1, 1), farthest.movedim(-1, 1))
-
-
 def _patches_drift(layer: DistanceConv, drift: Drift) -> Drift:
     return drift.rounded(layer(drift.value))
 
@@ -60,6 +55,6 @@ def _head_drift(distances: Callable[[Any, Drift], Drift], layer: DistanceHead, d
 _register = partial(register_layer, gain=unit_gain, flops=one_for_each_pair)
 _register(Distance, _largest, drift=_largest_drift)
 _register(SortedDistance, _sorted, drift=_sorted_drift)
-_register(DistanceConv, _over_patches, drift=_patches_drift)
+_register(DistanceConv, partial(over_patches, _largest), drift=_patches_drift)
 _register(DistanceHead, partial(_head, _largest), drift=partial(_head_drift, _largest_drift))
 _register(SortedDistanceHead, partial(_head, _sorted), drift=partial(_head_drift, _sorted_drift))

@@ -1,7 +1,6 @@
 """What ℓ∞-dist nets are compared with: ReLU networks for IBP and CROWN-IBP, and a GroupSort network."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from timm.models import generate_default_cfgs
@@ -9,8 +8,8 @@ from torch import nn
 
 from ..errors import UsageError
 from ..layers import Dense, DenseConv, GroupSort, Sequential, UnitDense
-from ..layers.sizes import size
-from .chain_net import ChainNet, Stage
+from .chain_net import ChainNet
+from .conv_net import ConvNet
 from .family import default_cfg, register_family
 
 
@@ -26,33 +25,18 @@ class ReluNet(ChainNet):
         return Dense(self.num_features, classes)
 
 
-class ReluConvNet(ReluNet):
-    """`depth` layers: 3 × 3 convolutions, a fully connected layer of `head_width`, and the logits.
-
-    The first half of the convolutions have `width` channels. The rest have twice as many, at half the resolution.
-    """
-
-    flattens_images = False
+class ReluConvNet(ConvNet, ReluNet):
+    """Linear layers and ReLUs in the layout of `ConvNet`."""
 
     def __init__(self, *, head_width: int = 512, **kwargs: Any) -> None:
-        self.head_width = size("head_width", head_width)
-        super().__init__(**kwargs)
+        super().__init__(head_width=head_width, **kwargs)
 
-    def count_weights(self, count: int, width: int) -> int:
-        return count * 9 * (2 * width) ** 2 + math.prod(self.img_size) * width // 2 * self.head_width
+    def new_convolution(self, inputs: int, outputs: int, stride: int) -> Sequential:
+        return Sequential(DenseConv(inputs, outputs, 3, stride, 1, self.init_std), nn.ReLU())
 
-    def stages(self, count: int, width: int) -> Iterator[Stage]:
-        if count < 2:
-            raise UsageError(f"depth must be at least 3, but is {count + self.head_depth}")
-        narrow, inputs = (count - 1) // 2, self.in_chans
-        for n in range(count - 1):
-            outputs, reduction = (width, 1) if n < narrow else (2 * width, 2)
-            layer = DenseConv(inputs, outputs, 3, 2 if n == narrow else 1, 1, self.init_std)
-            yield Stage(Sequential(layer, nn.ReLU()), outputs, reduction)
-            inputs = outputs
-        pixels = math.prod((side + 1) // 2 for side in self.img_size)
-        connected = Dense(inputs * pixels, self.head_width, self.init_std)
-        yield Stage(Sequential(nn.Flatten(), connected, nn.ReLU()), self.head_width, max(self.img_size))
+    def new_connected(self, channels: int, whole_map: tuple[int, int]) -> Sequential:
+        connected = Dense(channels * math.prod(whole_map), self.head_width, self.init_std)
+        return Sequential(nn.Flatten(), connected, nn.ReLU())
 
 
 class GroupSortNet(ChainNet):
