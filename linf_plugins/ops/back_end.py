@@ -15,7 +15,7 @@ class Route(IntEnum):
     """How a forward pass at a given p was computed, which decides how it is differentiated."""
 
     LARGEST = 0
-    """p is as good as infinite, and `support` holds the places."""
+    """p is as good as infinite, and only `places` matters."""
     OWN_PEAK = 1
     """Each entry's differences were divided by their largest."""
     SHARED_UNIT = 2
@@ -32,8 +32,8 @@ class Saved(NamedTuple):
     """What the differences were divided by."""
     total: Tensor
     """The sum of (|x − w| / divisor)^p."""
-    support: Tensor
-    """int64: where the terms that matter lie, in the back end's own notation."""
+    places: Tensor
+    """int64: those of the largest terms, where the route has a use for them."""
 
 
 class Wanted(NamedTuple):

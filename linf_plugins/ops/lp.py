@@ -65,7 +65,7 @@ def _forward(
         saved = Saved(Route.LARGEST, distance.clone(), torch.ones_like(distance), places.long())
     else:
         distance, saved = back_end.forward(x, weight, mask, float(p))
-    return distance, torch.tensor(int(saved.route), device="cpu"), saved.divisor, saved.total, saved.support
+    return distance, torch.tensor(int(saved.route), device="cpu"), saved.divisor, saved.total, saved.places
 
 
 @_forward.register_fake
@@ -84,14 +84,14 @@ def _backward(
     route: Tensor,
     divisor: Tensor,
     total: Tensor,
-    support: Tensor,
+    places: Tensor,
     for_x: bool,
     for_weight: bool,
 ) -> tuple[Tensor, Tensor]:
-    saved, wanted = Saved(Route(int(route)), divisor, total, support), Wanted(for_x, for_weight)
+    saved, wanted = Saved(Route(int(route)), divisor, total, places), Wanted(for_x, for_weight)
     back_end = reference if saved.route is Route.REFERENCE else back_end_for(x, len(weight))
     if saved.route is Route.LARGEST:
-        gradients = back_end.scatter(grad, saved.support.int(), x.shape[1], wanted)
+        gradients = back_end.scatter(grad, saved.places.int(), x.shape[1], wanted)
     else:
         gradients = back_end.backward(grad, x, weight, mask, float(p), saved, wanted)
     return as_results(gradients, wanted, x, x.shape[1])

@@ -13,12 +13,21 @@ from helpers import assert_same
 
 from linf_plugins import lp_distance, lse_distance
 from linf_plugins.ops import cpu, lp_decay_direction, reference
+from linf_plugins.ops.back_end import Route
 
 
 def test_kernels_leave_denormals_switched_on():
     x = torch.randn(64, 64, requires_grad=True)
     (lp_distance(x, x + 1, 8) + lse_distance(x, x + 1, 3)).sum().backward()
     assert (torch.full((1 << 20,), 1e-30) * 1e-10).view(torch.int32).all()  # large enough for every thread
+
+
+def test_a_trained_layer_takes_the_live_inputs_and_an_untrained_one_takes_all():
+    x, weight = torch.randn(64, 256), torch.randn(64, 256)
+    trained = weight * (1 + 20 * (torch.rand_like(weight) < 0.05))
+    assert cpu.forward(x, weight, None, 20.0)[1].route is Route.SHARED_UNIT
+    assert cpu.forward(x, trained, None, 20.0)[1].route is Route.OWN_PEAK
+    assert 0.01 < cpu.any_p.live_share(x, trained, None, 20.0) < 0.1
 
 
 def test_bfloat16_factors_are_rounded_as_torch_rounds():

@@ -63,6 +63,24 @@ def test_each_whole_p_has_a_right_kernel(masked):
         oracles.assert_matches(layer, oracle, x, weight, 2e-6, 3e-5)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_each_whole_p_is_right_where_few_inputs_are_live(masked):
+    """As in a trained layer, a few weights of each neuron are large."""
+    x, weight = torch.randn(70, 90), torch.randn(25, 90) * (1 + 20 * (torch.rand(25, 90) < 0.1))
+    mask = torch.rand(70, 90) < 0.8 if masked else None
+    for p in range(11, 68):
+        layer, oracle = partial(lp_distance, p=p, mask=mask), partial(oracles.lp, p=p, mask=mask)
+        oracles.assert_matches(layer, oracle, x, weight, 2e-6, 3e-5)
+
+
+@cases
+def test_no_term_that_counts_is_skipped(batch, outputs, inputs, of_x, of_weight, seed):
+    torch.manual_seed(seed)
+    x, weight = DISTRIBUTIONS[of_x](batch, 2 * inputs), DISTRIBUTIONS[of_weight](outputs, 2 * inputs)
+    exact = oracles.lp(x, weight, 12 + seed).nan_to_num(0)  # the formula divides by a distance of 0
+    assert_same(lp_distance(x, weight, 12 + seed).double(), exact, rtol=3e-6, atol=2e-38)
+
+
 @pytest.mark.parametrize("p", [2, 9, 48])
 @pytest.mark.parametrize("sizes", [(1e-9, 1e-9), (1e9, 1e9), (1e-3, 1), (1e-20, 1), (1e20, 1)], ids=str)
 def test_small_p_keeps_its_precision_where_distances_differ_in_size(p, sizes):

@@ -13,27 +13,20 @@ from torch import Tensor
 from .. import reference, trials
 from ..back_end import Gradients, Route, Saved, Wanted
 from ..first_use import checked
-from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
+from ..peak_scaling import MAX_WHOLE
 from ..trials import Case
-from . import decay, denormals, elementwise, finite, infinity, ranking, small_p, support
+from . import any_p, decay, denormals, elementwise, infinity, ranking, small_p
 from .bfloat16 import as_matrix
 from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, thread_count, zeros
-from .power import Power
 from .target import LINE, PANEL, ROWS, STRIP, Matrix
 
 _THIN = 24
 """With fewer rows or outputs than this, scanning every term is faster than listing extremes."""
-_SPARSE_FROM = 56
-"""Below this p too few chunks can be skipped to repay looking for them."""
-
-
-def _cutoff(p: float, inputs: int) -> float:
-    """All terms below this share of the largest add up to less than e^−17 of a distance or its gradient."""
-    return math.exp(-(17 + math.log(inputs)) / (p - 1)) if p > 1 else 0.0
-
-
-def _power(p: float, inputs: int) -> Power:
-    return int(p) if p.is_integer() and p <= MAX_WHOLE else p, _cutoff(p, inputs)
+_LIVE_FROM = 12
+"""Below this p nearly every input is live, and looking for those that are not is a waste."""
+_FEW_LIVE = 0.55
+"""Where at most this share of the pairs is live, visiting those beats the unrolled sweep of all."""
+_SAMPLED_OUTPUTS = 64
 
 
 def _case(x: Tensor, weight: Tensor, mask: Tensor | None = None) -> Case:
@@ -46,9 +39,8 @@ def _small_p_case(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> C
 
 
 def _any_p_case(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> Case:
-    """One p stands for all that run the same code: dense or sparse, and even, odd or fractional."""
-    even = 8.0 if p < _SPARSE_FROM else 200.0
-    return _case(x, weight, mask)._replace(p=even + (p % 2 if p.is_integer() and p <= MAX_WHOLE else 0.5))
+    """One p stands for all that run the same code: even, odd or fractional. The case has live inputs and others."""
+    return _case(x, weight, mask)._replace(p=40 + (p % 2 if p.is_integer() and p <= MAX_WHOLE else 0.5))
 
 
 def _smooth_case(like: Tensor, mask: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Case:
@@ -101,53 +93,31 @@ def scatter(grad: Tensor, places: Tensor, inputs: int, wanted: Wanted) -> Gradie
     return torch.from_numpy(grad_x), torch.from_numpy(grad_weight)
 
 
-@checked(trials.forward, _any_p_case, reference.forward)
-def _any_p_forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
-    shape, threads = (len(x), len(weight)), thread_count()
-    chunk, cutoff = chunk_size(x.shape[1]), _cutoff(p, x.shape[1])
-    xs, ws = masked_rows(x, mask, ROWS, chunk), padded(weight, PANEL, chunk)
-    if p < _SPARSE_FROM:
-        peaks = padded(_largest(x, weight, mask)[0], ROWS, PANEL)
-        chunks = torch.full(peaks.shape, -1).numpy()
-    else:
-        peaks, chunks = (empty(len(x) + -len(x) % ROWS, len(ws), dtype) for dtype in (torch.float32, torch.int64))
-        support.find_support(xs, ws, peaks, chunks, chunk, cutoff, empty(threads, support.scratch_size(ws.shape[1])))
-    sums = zeros(*peaks.shape)
-    finite.sum_powers(
-        xs, ws, scale_from(torch.from_numpy(peaks)).numpy(), chunks, chunk, _power(p, x.shape[1]), sums, threads
-    )
-    peak, total = cropped(peaks, *shape), cropped(sums, *shape)
-    return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, cropped(chunks, *shape))
-
-
+_any_p_forward = checked(trials.forward, _any_p_case, reference.forward)(any_p.forward)
 _small_p_forward = checked(trials.forward, _small_p_case, reference.forward)(small_p.forward)
+
+
+def _few_are_live(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> bool:
+    """Judged on one strip of rows, and a sample of the neurons."""
+    if p < _LIVE_FROM or min(len(x), len(weight)) < _THIN:
+        return False
+    sample = x[:STRIP], weight[:: math.ceil(len(weight) / _SAMPLED_OUTPUTS)], None if mask is None else mask[:STRIP]
+    return any_p.live_share(*sample, p) <= _FEW_LIVE
 
 
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
     if not all_finite(x, weight):
         return reference.forward(x, weight, mask, p)
-    if small_p.takes(p) and (result := _small_p_forward(x, weight, mask, p)):
+    if small_p.takes(p) and not _few_are_live(x, weight, mask, p) and (result := _small_p_forward(x, weight, mask, p)):
         return result
     return _any_p_forward(x, weight, mask, p)
 
 
-@checked(
+_any_p_backward = checked(
     partial(trials.backward, _any_p_forward),
     lambda grad, x, weight, mask, p, *_: _any_p_case(x, weight, mask, p),
     reference.backward,
-)
-def _any_p_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
-) -> Gradients:
-    chunk, power = chunk_size(x.shape[1]), _power(p, x.shape[1])
-    xs, ws = masked_rows(x, mask, ROWS, chunk), padded(weight, LINE, chunk)
-    scale, gain = scale_from(saved.divisor), gain_from(grad, saved.total, p)
-    scales, gains, chunks = (padded(matrix, ROWS, LINE) for matrix in (scale, gain, saved.support))
-    grad_x, grad_weight = zeros(len(scales), ws.shape[1]), zeros(*ws.shape)
-    finite.sum_slopes(xs, ws, scales, gains, chunks, chunk, power, grad_x, grad_weight, thread_count())
-    return cropped(grad_x, *x.shape), cropped(grad_weight, *weight.shape)
-
-
+)(any_p.backward)
 _small_p_backward = checked(
     partial(trials.backward, _small_p_forward),
     lambda grad, x, weight, mask, p, *_: _small_p_case(x, weight, mask, p),
@@ -202,7 +172,7 @@ def _decay_direction(weight: Tensor, p: float) -> Tensor:
     thread_count()
     rows = padded(weight, 1, LINE)
     result = empty(*rows.shape)
-    decay.directions(rows, p, _cutoff(p, weight.shape[1]), result)
+    decay.directions(rows, p, any_p.cutoff(p, weight.shape[1]), result)
     return cropped(result, *weight.shape)
 
 

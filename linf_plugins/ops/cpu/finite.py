@@ -1,222 +1,187 @@
-"""Sums of (|x − w| / largest)^p, and their gradients.
+"""Sums of (|x − w| / largest)^p, and their gradients, over the live inputs alone.
 
-A block of ROWS × LINE entries takes one of two routes. Where many chunks are in the support, tiles
-of 2 × 2 entries sweep every input. Elsewhere the supported chunks are listed and taken four at a time.
+A strip is STRIP rows of the batch, laid along the lanes. Each input has a range over the strip, and so a greatest
+distance from a neuron's weight. The input is live for that neuron if this exceeds the neuron's floor, under which no
+term counts. In a trained layer at a large p, few inputs are live.
+
+An array "in strips" has a row of STRIP lanes for each input, or each output, of each strip.
 """
+
+from typing import Any
 
 import numpy as np
 from numba import prange
 
+from .constants import specialised
 from .masking import Rows, run_minus
 from .power import Power, slope, term
-from .target import CHUNKS, LANES, LINE, ROWS, Matrix, inline, kernel, routine
-from .tiling import rectangle, share
-from .vectors import Lanes, count_ones, item, join, lane_sum, load, splat, split, store, trailing_zeros
+from .target import LINE, STRIP, Matrix, inline, kernel, routine
+from .tiling import share
+from .vectors import (
+    MAGNITUDE,
+    Lanes,
+    as_bits,
+    as_floats,
+    count_ones,
+    item,
+    lane_flags,
+    lane_maximum,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
 
-_DENSE_ABOVE = 0.35
-_LIST_SIZE = ROWS * LINE * CHUNKS + 8
-_TILE = 4 * LANES
+_FLAGS = 8
+"""Inputs that are tested together."""
+_SET_BITS = np.array([sorted(range(_FLAGS), key=lambda n: not byte >> n & 1) for byte in range(1 << _FLAGS)], np.int32)
+"""For each byte, first the places of the bits that are set."""
+_STAGE = 128
+"""Inputs after which the search for peaks raises its floor."""
+_BLOCK = 512
+"""Inputs of a strip that stay in the cache while the neurons go by."""
+_UNROLLED_FROM, _UNROLLED_BELOW = 12, 65
+"""Each of these whole p has inner loops of its own. Above them, too few inputs are live for that to matter."""
 
-
-@inline
-def _add(matrix: Matrix, row: int, i: int, value: Lanes) -> None:
-    store(matrix, row, i, load(matrix, row, i, LANES) + value)
-
-
-@inline
-def _subtract(matrix: Matrix, row: int, i: int, value: Lanes) -> None:
-    store(matrix, row, i, load(matrix, row, i, LANES) - value)
-
-
-@inline
-def _tile_differences(x: Rows, weight: Matrix, b: int, o: int, i: int) -> Lanes:
-    w0, w1 = load(weight, o, i, LANES), load(weight, o + 1, i, LANES)
-    return join(
-        (run_minus(x, b, i, w0), run_minus(x, b, i, w1), run_minus(x, b + 1, i, w0), run_minus(x, b + 1, i, w1))
-    )
-
-
-@inline
-def _tile_factors(matrix: Matrix, b: int, o: int) -> Lanes:
-    upper = splat(item(matrix, b, o), LANES), splat(item(matrix, b, o + 1), LANES)
-    lower = splat(item(matrix, b + 1, o), LANES), splat(item(matrix, b + 1, o + 1), LANES)
-    return join(upper + lower)
-
-
-@routine
-def _sum_dense(x: Rows, weight: Matrix, scale: Matrix, power: Power, top: int, left: int, total: Matrix) -> None:
-    for b in range(top, top + ROWS, 2):
-        for o in range(left, left + LINE, 2):
-            factors, sums = _tile_factors(scale, b, o), splat(0.0, _TILE)
-            for i in range(0, weight.shape[1], LANES):
-                sums = sums + term(_tile_differences(x, weight, b, o, i) * factors, power)
-            parts = split(sums, 4)
-            for n in range(4):
-                store(total, b + n // 2, o + n % 2, lane_sum(parts[n]))
+Layer = tuple[Rows, Matrix, Matrix, Matrix]
+"""The inputs in strips, the weights, and each input's highest and lowest value, with a row for each strip."""
+Entries = tuple[int, int]
+"""A strip and a neuron."""
+Live = tuple[Matrix, int]
+"""A row that lists inputs, and how many it holds."""
 
 
 @routine
-def _gradient_dense(
-    x: Rows, weight: Matrix, scale: Matrix, gain: Matrix, power: Power, top: int, left: int,
-    grad_x: Matrix, grad_weight: Matrix,
-) -> None:  # fmt: skip
-    for o in range(left, left + LINE, 2):
-        for b in range(top, top + ROWS, 2):
-            factors, gains = _tile_factors(scale, b, o), _tile_factors(gain, b, o)
-            for i in range(0, weight.shape[1], LANES):
-                s = split(slope(_tile_differences(x, weight, b, o, i) * factors, power) * gains, 4)
-                _add(grad_x, b, i, s[0] + s[1])
-                _add(grad_x, b + 1, i, s[2] + s[3])
-                _subtract(grad_weight, o, i, s[0] + s[2])
-                _subtract(grad_weight, o + 1, i, s[1] + s[3])
-
-
-@routine
-def _list_support(support: Matrix, chunks: int, top: int, left: int, listed: Matrix) -> int:
-    """List a block's supported chunks, and count them. The count is −1 where the dense route is faster."""
-    count, exists = 0, np.int64(~np.uint64(0) >> np.uint64(CHUNKS - chunks))
-    for b in range(top, top + ROWS):
-        for o in range(left, left + LINE):
-            count += count_ones(item(support, b, o) & exists)
-    if count > _DENSE_ABOVE * ROWS * LINE * chunks:
-        return -1
-    end = 0
-    for entry in range(ROWS * LINE):
-        word = item(support, top + entry % ROWS, left + entry // ROWS) & exists
-        at, end = end, end + count_ones(word)
-        while at < end:
-            for n in range(4):  # overshoots, to spare a branch for each bit; the next entry overwrites the excess
-                store(listed, 0, at + n, entry * CHUNKS + (trailing_zeros(word) & CHUNKS - 1))
-                word &= word - 1
-            at += 4
-    for n in range(3):
-        store(listed, 0, count + n, 0)
+def _list_live(layer: Layer, entries: Entries, start: int, stop: int, floor: float, listed: Matrix) -> int:
+    """List the live inputs from `start` to `stop`, and count them. A branch here could not be predicted."""
+    (_, weight, highs, lows), (strip, o), count = layer, entries, 0
+    for i in range(start, stop, _FLAGS):
+        w = load(weight, o, i, _FLAGS)
+        flags = lane_flags(maximum(load(highs, strip, i, _FLAGS) - w, w - load(lows, strip, i, _FLAGS)) > floor)
+        store(listed, 0, count, load(_SET_BITS, flags, 0, _FLAGS) + i)
+        count += count_ones(flags)
     return count
 
 
 @inline
-def _place(listed: Matrix, n: int, top: int, left: int, chunk: int) -> tuple[int, int, int]:
-    code = item(listed, 0, n)
-    entry = code // CHUNKS
-    return top + entry % ROWS, left + entry // ROWS, code % CHUNKS * chunk
+def _differences(layer: Layer, entries: Entries, i: int) -> Lanes:
+    x, weight, (strip, o) = layer[0], layer[1], entries
+    return run_minus(x, strip * weight.shape[1] + i, 0, splat(item(weight, o, i), STRIP))
 
 
 @inline
-def _line_difference(x: Rows, weight: Matrix, place: tuple[int, int, int], offset: int) -> Lanes:
-    b, o, i = place
-    return run_minus(x, b, i + offset, load(weight, o, i + offset, LINE))
-
-
-@inline
-def _group(listed: Matrix, n: int, top: int, left: int, chunk: int) -> tuple:
-    return (
-        _place(listed, n, top, left, chunk),
-        _place(listed, n + 1, top, left, chunk),
-        _place(listed, n + 2, top, left, chunk),
-        _place(listed, n + 3, top, left, chunk),
-    )
-
-
-@inline
-def _group_differences(x: Rows, weight: Matrix, group: tuple, offset: int) -> Lanes:
-    first, second = _line_difference(x, weight, group[0], offset), _line_difference(x, weight, group[1], offset)
-    third, fourth = _line_difference(x, weight, group[2], offset), _line_difference(x, weight, group[3], offset)
-    return join((first, second, third, fourth))
-
-
-@inline
-def _factor(matrix: Matrix, place: tuple[int, int, int], listed: bool) -> Lanes:
-    return splat(item(matrix, place[0], place[1]) if listed else np.float32(0), LINE)
-
-
-@inline
-def _group_factors(matrix: Matrix, group: tuple, remaining: int) -> Lanes:
-    """Zero for the padding at the end of the list."""
-    first, second = _factor(matrix, group[0], True), _factor(matrix, group[1], remaining > 1)
-    third, fourth = _factor(matrix, group[2], remaining > 2), _factor(matrix, group[3], remaining > 3)
-    return join((first, second, third, fourth))
-
-
-@inline
-def _add_term(total: Matrix, place: tuple[int, int, int], terms: Lanes) -> None:
-    store(total, place[0], place[1], item(total, place[0], place[1]) + lane_sum(terms))
+def _row(layer: Layer, entries: Entries) -> int:
+    """Where the entries lie, in strips."""
+    return entries[0] * len(layer[1]) + entries[1]
 
 
 @routine
-def _sum_sparse(
-    x: Rows, weight: Matrix, scale: Matrix, power: Power, top: int, left: int, total: Matrix,
-    listed: Matrix, count: int, chunk: int,
-) -> None:  # fmt: skip
-    for n in range(0, count, 4):
-        group = _group(listed, n, top, left, chunk)
-        factors = _group_factors(scale, group, count - n)
-        for offset in range(0, chunk, LINE):
-            terms = split(term(_group_differences(x, weight, group, offset) * factors, power), 4)
-            _add_term(total, group[0], terms[0])
-            _add_term(total, group[1], terms[1])
-            _add_term(total, group[2], terms[2])
-            _add_term(total, group[3], terms[3])
+def _raise_peaks(layer: Layer, entries: Entries, start: int, stop: int, listed: Matrix, peaks: Matrix) -> None:
+    """The floor is the least peak so far: an input that stays under it raises none."""
+    best = load(peaks, _row(layer, entries), 0, STRIP)
+    for stage in range(start, stop, _STAGE):
+        count = _list_live(layer, entries, stage, min(stage + _STAGE, stop), -lane_maximum(0.0 - best), listed)
+        for n in range(count):
+            i = item(listed, 0, n)
+            best = maximum(as_floats(as_bits(_differences(layer, entries, i)) & MAGNITUDE), best)
+    store(peaks, _row(layer, entries), 0, best)
 
 
 @inline
-def _add_slope(grad_x: Matrix, grad_weight: Matrix, place: tuple[int, int, int], offset: int, slopes: Lanes) -> None:
-    b, o, i = place[0], place[1], place[2] + offset
-    store(grad_x, b, i, load(grad_x, b, i, LINE) + slopes)
-    store(grad_weight, o, i, load(grad_weight, o, i, LINE) - slopes)
+def _add_powers(
+    p: float, cutoff: float, layer: Layer, entries: Entries, live: Live, scale: Matrix, total: Matrix
+) -> None:
+    at = _row(layer, entries)
+    factors, sums = load(scale, at, 0, STRIP), splat(0.0, STRIP)
+    for n in range(live[1]):
+        i = item(live[0], 0, n)
+        sums = sums + term(_differences(layer, entries, i) * factors, (p, cutoff))
+    store(total, at, 0, load(total, at, 0, STRIP) + sums)
 
 
-@routine
-def _gradient_sparse(
-    x: Rows, weight: Matrix, scale: Matrix, gain: Matrix, power: Power, top: int, left: int,
-    grad_x: Matrix, grad_weight: Matrix, listed: Matrix, count: int, chunk: int,
+@inline
+def _add_slopes(
+    p: float, cutoff: float, layer: Layer, entries: Entries, live: Live, scale: Matrix, gain: Matrix,
+    grad_x: Matrix, grad_weight: Matrix,
 ) -> None:  # fmt: skip
-    for n in range(0, count, 4):
-        group = _group(listed, n, top, left, chunk)
-        factors, gains = _group_factors(scale, group, count - n), _group_factors(gain, group, count - n)
-        for offset in range(0, chunk, LINE):
-            slopes = split(slope(_group_differences(x, weight, group, offset) * factors, power) * gains, 4)
-            _add_slope(grad_x, grad_weight, group[0], offset, slopes[0])
-            _add_slope(grad_x, grad_weight, group[1], offset, slopes[1])
-            _add_slope(grad_x, grad_weight, group[2], offset, slopes[2])
-            _add_slope(grad_x, grad_weight, group[3], offset, slopes[3])
+    at, first_row, o = _row(layer, entries), entries[0] * grad_weight.shape[1], entries[1]
+    for n in range(live[1]):
+        i = item(live[0], 0, n)
+        scaled = _differences(layer, entries, i) * load(scale, at, 0, STRIP)
+        slopes = slope(scaled, (p, cutoff)) * load(gain, at, 0, STRIP)
+        store(grad_x, first_row + i, 0, load(grad_x, first_row + i, 0, STRIP) + slopes)
+        store(grad_weight, o, i, item(grad_weight, o, i) - lane_sum(slopes))
+
+
+def _at_any_p(function: Any) -> Any:
+    """For kernels: `_at_any_p(f)(p, rest)` is `f(p, *rest)`, unrolled where it can be."""
+    unrolled = specialised(function, range(_UNROLLED_FROM, _UNROLLED_BELOW))
+
+    @routine
+    def choose(p: float, rest: tuple) -> None:
+        if isinstance(p, int) and _UNROLLED_FROM <= p < _UNROLLED_BELOW:
+            unrolled(np.int64(p), rest)
+        else:
+            function(p, *rest)
+
+    return choose
+
+
+_any_powers, _any_slopes = _at_any_p(_add_powers), _at_any_p(_add_slopes)
+
+
+@inline
+def _own_outputs(strips: int, outputs: int, strip: int, thread: int, threads: int) -> tuple[int, int]:
+    """The start and stop of the neurons that a thread takes in a strip. Threads share a strip only where they must."""
+    first, end = share(strips * outputs, 1, thread, threads)
+    return max(first - strip * outputs, 0), min(end - strip * outputs, outputs)
+
+
+@kernel
+def find_peaks(x: Rows, weight: Matrix, highs: Matrix, lows: Matrix, peaks: Matrix, threads: int) -> None:
+    """Fill the zeroed `peaks`, in strips, with the largest |x − w|."""
+    outputs, inputs = weight.shape
+    for thread in prange(threads):
+        layer, listed = (x, weight, highs, lows), np.empty((1, _BLOCK), np.int32)
+        for strip in range(len(highs)):
+            first, end = _own_outputs(len(highs), outputs, strip, np.int64(thread), threads)
+            for start in range(0, inputs, _BLOCK):
+                for o in range(first, end):
+                    _raise_peaks(layer, (strip, o), start, min(start + _BLOCK, inputs), listed, peaks)
 
 
 @kernel
 def sum_powers(
-    x: Rows, weight: Matrix, scale: Matrix, support: Matrix, chunk: int, power: Power, total: Matrix, threads: int
-) -> None:
-    """Fill the zeroed `total` with Σ (|x − w| · scale)^p."""
+    x: Rows, weight: Matrix, highs: Matrix, lows: Matrix, floors: Matrix, scale: Matrix, power: Power,
+    total: Matrix, threads: int,
+) -> None:  # fmt: skip
+    """Add Σ (|x − w| · scale)^p to `total`. Both are in strips, and `floors` is (strips, outputs)."""
+    (outputs, inputs), (p, cutoff) = weight.shape, power
     for thread in prange(threads):
-        listed = np.empty((1, _LIST_SIZE), np.uint16)
-        first_row, end_row, first_output, end_output = rectangle(
-            len(scale), len(weight), LINE, np.int64(thread), threads
-        )
-        for left in range(first_output, end_output, LINE):
-            for top in range(first_row, end_row, ROWS):
-                count = _list_support(support, weight.shape[1] // chunk, top, left, listed)
-                if count < 0:
-                    _sum_dense(x, weight, scale, power, top, left, total)
-                else:
-                    _sum_sparse(x, weight, scale, power, top, left, total, listed, count, chunk)
+        layer, listed = (x, weight, highs, lows), np.empty((1, _BLOCK), np.int32)
+        for strip in range(len(highs)):
+            first, end = _own_outputs(len(highs), outputs, strip, np.int64(thread), threads)
+            for start in range(0, inputs, _BLOCK):
+                for o in range(first, end):
+                    stop = min(start + _BLOCK, inputs)
+                    count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
+                    _any_powers(p, (cutoff, layer, (strip, o), (listed, count), scale, total))
 
 
 @kernel
 def sum_slopes(
-    x: Rows, weight: Matrix, scale: Matrix, gain: Matrix, support: Matrix, chunk: int, power: Power,
+    x: Rows, weight: Matrix, highs: Matrix, lows: Matrix, floors: Matrix, scale: Matrix, gain: Matrix, power: Power,
     grad_x: Matrix, grad_weight: Matrix, threads: int,
 ) -> None:  # fmt: skip
-    """Add gain · sign(x − w) · (|x − w| · scale)^(p − 1) to `grad_x`, and take it from `grad_weight`."""
-    for turn in range(threads):  # in one turn, no two threads share a row or an output
-        for thread in prange(threads):
-            listed = np.empty((1, _LIST_SIZE), np.uint16)
-            first_row, end_row = share(len(scale), ROWS, np.int64(thread), threads)
-            first_output, end_output = share(len(weight), LINE, (np.int64(thread) + turn) % threads, threads)
-            for left in range(first_output, end_output, LINE):
-                for top in range(first_row, end_row, ROWS):
-                    count = _list_support(support, weight.shape[1] // chunk, top, left, listed)
-                    if count < 0:
-                        _gradient_dense(x, weight, scale, gain, power, top, left, grad_x, grad_weight)
-                    else:
-                        _gradient_sparse(
-                            x, weight, scale, gain, power, top, left, grad_x, grad_weight, listed, count, chunk
-                        )
+    """Add gain · sign(x − w) · (|x − w| · scale)^(p − 1) to `grad_x`, in strips, and take it from `grad_weight`."""
+    (outputs, inputs), (p, cutoff) = weight.shape, power
+    for thread in prange(threads):  # each has inputs of its own, and so its own part of both gradients
+        layer, listed = (x, weight, highs, lows), np.empty((1, _BLOCK), np.int32)
+        first, end = share(inputs, LINE, np.int64(thread), threads)
+        for start in range(first, end, _BLOCK):
+            for strip in range(len(highs)):
+                for o in range(outputs):
+                    stop = min(start + _BLOCK, end)
+                    count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
+                    _any_slopes(p, (cutoff, layer, (strip, o), (listed, count), scale, gain, grad_x, grad_weight))

@@ -9,7 +9,6 @@ Places are as in `infinity`, k rows of them for each row of inputs. All values m
 import numpy as np
 from numba import prange
 
-from .support import chunks_above
 from .target import CHUNKS, LINE, PANEL, ROWS, Matrix, inline, kernel, routine
 from .tiling import pack, rectangle
 from .vectors import (
@@ -27,6 +26,7 @@ from .vectors import (
     store,
     trailing_zeros,
     where,
+    widen,
 )
 
 MOST_TERMS = LINE
@@ -60,6 +60,20 @@ def _floor(peaks: Matrix, chunks: int, entry: int, terms: int) -> Lanes:
             best = where(ceiling > peak, maximum(best, peak), best)
         ceiling = best
     return ceiling - 1
+
+
+@inline
+def _word(peaks: Matrix, start: int, stop: int, floor: Lanes) -> Lanes:
+    word = splat(0, _TILE)
+    for c in range(stop - 1, start - 1, -1):
+        word = word + word - (load(peaks, c, 0, _TILE) > floor)
+    return word
+
+
+@inline
+def _chunks_above(peaks: Matrix, chunks: int, floor: Lanes) -> Lanes:
+    """For each entry of a tile, a bit for each chunk whose maximum exceeds the floor."""
+    return widen(_word(peaks, 0, min(chunks, 32), floor), _word(peaks, 32, chunks, floor))
 
 
 @inline
@@ -97,7 +111,7 @@ def _ranked_panel(
             store(peaks, c, 0, _chunk_maximum(high, low, top, panel, c * chunk, (c + 1) * chunk))
         for row in range(ROWS):
             store(peaks, CHUNKS, row * PANEL, _floor(peaks, chunks, row * PANEL, terms))
-        store(found, 0, 0, chunks_above(peaks, chunks, load(peaks, CHUNKS, 0, _TILE)))
+        store(found, 0, 0, _chunks_above(peaks, chunks, load(peaks, CHUNKS, 0, _TILE)))
         for entry in range(_TILE):
             b, output = top + entry // PANEL, o + entry % PANEL
             best, place = _select(

@@ -31,8 +31,8 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
     total = cropped(sums, len(x), len(weight))
     if not total.min() >= 2.0**-_RANGE:
         return None
-    everywhere = torch.full_like(total, -1, dtype=torch.int64)
-    return _root(total, unit, p), Saved(Route.SHARED_UNIT, torch.full_like(total, unit), total, everywhere)
+    no_places = torch.zeros_like(total, dtype=torch.int64)
+    return _root(total, unit, p), Saved(Route.SHARED_UNIT, torch.full_like(total, unit), total, no_places)
 
 
 def _root(total: Tensor, unit: float, p: float) -> Tensor:

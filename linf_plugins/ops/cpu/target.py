@@ -17,13 +17,11 @@ ROWS = 4
 PANEL = 64 if _AVX512 else 16
 """Outputs in a register tile: ROWS × PANEL fills half the registers of AVX-512, AVX2 and NEON."""
 STRIP = 64 if _AVX512 else 32
-"""Entries that meet one candidate input at a time: four registers of maxima and four of their places."""
-LANES = 16 if _AVX512 else 8
-"""Inputs that each entry of a dense finite-p tile takes in one step."""
+"""Entries that meet one input at a time, in four registers."""
 LINE = 16
 """Floats in a cache line. A chunk of inputs is a whole number of lines."""
 CHUNKS = 64
-"""The most chunks in a row: one bit each in an entry's support."""
+"""The most chunks in a row: SortNet's search has one bit for each."""
 
 # `_nrt=False` keeps reference counting out of the inner loops; such functions cannot allocate.
 _INTERNAL: dict[str, Any] = {

@@ -1,0 +1,92 @@
+"""Any finite p: each entry is scaled by its largest term, and the `finite` kernels visit the inputs that count."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..back_end import Gradients, Route, Saved, Wanted
+from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
+from . import finite
+from .buffers import cropped, padded, thread_count, zeros
+from .power import Power
+from .target import LINE, STRIP, Matrix
+
+
+def cutoff(p: float, inputs: int) -> float:
+    """All terms below this share of the largest add up to less than e^−17 of a distance or its gradient."""
+    return math.exp(-(17 + math.log(inputs)) / (p - 1)) if p > 1 else 0.0
+
+
+def _power(p: float, inputs: int) -> Power:
+    return int(p) if p.is_integer() and p <= MAX_WHOLE else p, cutoff(p, inputs)
+
+
+def _stacked(matrix: Tensor, unit: int) -> Tensor:
+    """(strips, STRIP, columns). Zeros pad the columns to a multiple of `unit`, and the rows to whole strips."""
+    return torch.from_numpy(padded(matrix, STRIP, unit)).unflatten(0, (-1, STRIP))
+
+
+def _in_strips(matrix: Tensor, unit: int = 1) -> Matrix:
+    return _stacked(matrix, unit).transpose(1, 2).contiguous().flatten(0, 1).numpy()
+
+
+def _from_strips(strips: Matrix, rows: int, columns: int) -> Tensor:
+    stack = torch.from_numpy(strips).unflatten(0, (math.ceil(rows / STRIP), -1))
+    return cropped(stack.transpose(1, 2).contiguous().flatten(0, 1).numpy(), rows, columns)
+
+
+def _with_whole_strips(matrix: Tensor) -> Tensor:
+    """Extra rows repeat the last, and so change no range."""
+    missing = -len(matrix) % STRIP
+    return torch.cat([matrix, matrix[-1:].expand(missing, -1)]) if missing else matrix
+
+
+def _ranges(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each input's highest and lowest value in each strip."""
+    high, low = (x, x) if mask is None else (x.where(mask, -math.inf), x.where(mask, math.inf))
+    return _stacked(high, LINE).amax(1), _stacked(low, LINE).amin(1)
+
+
+def _layer(x: Tensor, weight: Tensor, mask: Tensor | None) -> finite.Layer:
+    x, mask = _with_whole_strips(x.detach()), None if mask is None else _with_whole_strips(mask)
+    rows = _in_strips(x, LINE) if mask is None else (_in_strips(x * mask, LINE), _in_strips(-mask.float(), LINE))
+    highs, lows = _ranges(x, mask)
+    return rows, padded(weight, 1, LINE), highs.numpy(), lows.numpy()
+
+
+def _peaks(layer: finite.Layer) -> Tensor:
+    """(strips, outputs, STRIP)."""
+    _, weight, highs, _ = layer
+    peaks = zeros(len(highs) * len(weight), STRIP)
+    finite.find_peaks(*layer, peaks, thread_count())
+    return torch.from_numpy(peaks).unflatten(0, (len(highs), -1))
+
+
+def live_share(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> float:
+    """The share of all pairs that the kernels would visit. It is meant for a small sample of a layer."""
+    layer = _layer(x, weight, mask)
+    ws, highs, lows = map(torch.from_numpy, layer[1:])
+    reach, floors = torch.maximum(highs[:, None] - ws, ws - lows[:, None]), _peaks(layer).amin(2, keepdim=True)
+    return int((reach > floors * cutoff(p, x.shape[1])).count_nonzero()) / reach.numel()
+
+
+def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
+    layer = _layer(x, weight, mask)
+    peaks = _peaks(layer)
+    floors, scales = peaks.amin(2).mul_(cutoff(p, x.shape[1])).numpy(), scale_from(peaks).flatten(0, 1).numpy()
+    sums = zeros(*scales.shape)
+    finite.sum_powers(*layer, floors, scales, _power(p, x.shape[1]), sums, thread_count())
+    peak, total = (_from_strips(strips, len(x), len(weight)) for strips in (peaks.flatten(0, 1).numpy(), sums))
+    return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, torch.zeros_like(peak, dtype=torch.int64))
+
+
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
+) -> Gradients:
+    layer, peak = _layer(x, weight, mask), saved.divisor
+    floors = _stacked(_with_whole_strips(peak), 1).amin(1).mul_(cutoff(p, x.shape[1])).numpy()
+    entries = map(_in_strips, (scale_from(peak), gain_from(grad, saved.total, p)))
+    grad_x, grad_weight = zeros(layer[2].size, STRIP), zeros(*layer[1].shape)
+    finite.sum_slopes(*layer, floors, *entries, _power(p, x.shape[1]), grad_x, grad_weight, thread_count())
+    return _from_strips(grad_x, *x.shape), cropped(grad_weight, *weight.shape)
