@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,7 @@ import pytest
 import timm
 import torch
 import yaml
-from helpers import words
+from helpers import assert_same, toy_tensors, words
 
 import linf_plugins
 from linf_plugins.cli import main
@@ -112,6 +113,18 @@ def test_the_small_data_recipe(monkeypatch, small_data, capsys):
 def test_the_export_recipe(monkeypatch, distance_run, small_data, capsys):
     recipe(monkeypatch, "check_export.py", f"local-dir:{distance_run} --data-dir", small_data)
     assert "0 of 135 logits differ" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_packed_weights_are_smaller_and_act_alike(monkeypatch, distance_run, small_data):
+    name = f"local-dir:{distance_run}"
+    recipe(monkeypatch, "pack_weights.py", name, "packed.safetensors --data-dir", small_data)
+    shutil.copy(distance_run / "config.json", ".")
+    packed = Path("packed.safetensors").rename("model.safetensors")
+    assert packed.stat().st_size < 0.45 * (distance_run / "model.safetensors").stat().st_size
+    ours, whole = (timm.create_model(each, pretrained=True).eval() for each in ("local-dir:.", name))
+    images, _ = toy_tensors()
+    assert_same(ours(images), whole(images), rtol=0, atol=0.02)
 
 
 PUBLIC = {module.__name__: module for module in (linf_plugins, linf_plugins.layers, linf_plugins.extend)}

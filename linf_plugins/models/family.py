@@ -13,6 +13,7 @@ from ..errors import UsageError
 from ..layers.randomness import MatchedRandomness
 from .chain_net import ChainNet
 from .containers import register_container
+from .packed import unpacked
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Family:
                 construct,
                 name,
                 pretrained,
-                pretrained_filter_fn=_check_fit,
+                pretrained_filter_fn=lambda weights, model: _check_fit(unpacked(weights), model),
                 feature_cfg={"feature_cls": "getter", "out_indices": None},
                 **kwargs,
             )

@@ -1,0 +1,62 @@
+"""Store an ℓ∞-dist net's weights in a fraction of the space, in the format of those inside the package.
+
+    python recipes/pack_weights.py MODEL FILE --data-dir DIR
+
+A hidden neuron keeps the weights that it needs for the same output on every training image, and on a noisy copy of
+each. The others move to the middle of their input's range. The head stays whole, and all weights become float16. The
+result is a slightly different network, so evaluate it anew.
+"""
+
+import argparse
+
+import numpy as np
+import timm
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+import linf_plugins
+from linf_plugins.layers import Distance
+
+BATCH = 1000
+
+
+def deciding(layer: Distance, weight: Tensor, inputs: Tensor) -> Tensor:
+    """Which of these weights would reach the layer's output on some input: those that get a gradient."""
+    weight, found = weight.clone().requires_grad_(), torch.zeros_like(weight, dtype=torch.bool)
+    for batch in inputs.split(BATCH):
+        output = torch.func.functional_call(layer, {"weight": weight}, batch)
+        found |= torch.autograd.grad(output, weight, 1 + torch.rand_like(output))[0] != 0  # random, so none cancel
+    return found
+
+
+def needed(layer: Distance, inputs: Tensor, fill: Tensor) -> Tensor:
+    """A weight is also needed where its stand-in would decide an output."""
+    kept = deciding(layer, layer.weight, inputs)
+    while (more := deciding(layer, layer.weight.where(kept, fill), inputs) & ~kept).any():
+        kept |= more
+    return kept
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a fully connected net: a timm name, or local-dir:RUN")
+    parser.add_argument("file")
+    parser.add_argument("--data-dir")
+    parser.add_argument("--noise", type=float, default=0.1, help="how far each pixel of a copy moves: the net's radius")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    model = timm.create_model(args.model, pretrained=True).eval().requires_grad_(False)
+    images = torch.stack([image for image, _ in linf_plugins.load_dataset(args.data_dir)])
+    noisy = (images + args.noise * torch.randn_like(images).sign()).clamp(0, 1)
+    inputs = model.normalize(torch.cat([images, noisy])).flatten(1)
+
+    stored = {key: value if key.startswith("normalize") else value.half() for key, value in model.state_dict().items()}
+    for number, block in enumerate(model.blocks):
+        key, fill = f"blocks.{number}.0.weight", (inputs.amin(0) + inputs.amax(0)) / 2
+        kept = needed(block[0], inputs, fill)
+        stored[f"{key}.kept"] = torch.from_numpy(np.packbits(kept.numpy(), axis=1))
+        stored[f"{key}.values"], stored[f"{key}.fill"] = stored.pop(key)[kept], fill.half()
+        inputs = torch.cat([block(batch) for batch in inputs.split(BATCH)])
+        print(f"{key}: {kept.float().mean():.1%} kept")
+    save_file(stored, args.file)
