@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ..certification import certify
-from ..data import Shard
+from ..data import Shard, Source, eval_batches
 from ..layers import Distance
 from ..runs import create_model
 from ..training import assembly, resolve
@@ -20,17 +20,21 @@ _PROVED = [
     for family in ("linf_dist", "linf_dist_hybrid", "linf_dist_conv", "linf_sortnet", "relu_mlp", "groupsort_mlp")
 ]
 _CPU_PRESETS = ("fashion-mnist-cpu", "mnist-cpu", "cifar10-cpu")
+_TRAINED = {"model": "linf_dist_mini.e01_fmnist_cpu", "pretrained": True, "lr": 0}
+"""What `fashion-mnist-cpu` ends with. With no learning rate, the steps leave it as it is."""
 _TINY = {"batch_size": 2, "img_size": 32}
 
 
 def _step(device: torch.device, preset: str, flags: dict[str, Any], progress: float = 0.0) -> Work:
     settings = resolve(preset, {"num_classes": 10, "grad_accum_steps": 1, "mixup": 0.0, **flags})
-    model = assembly.build_model(settings, load_weights=False)
+    model = assembly.build_model(settings, load_weights=settings.pretrained)
     config = assembly.data_config(model, settings)
     stepper = assembly.build_stepper(model, settings, config, device, Shard())
     stepper.task.before_step(progress)
     images = torch.rand(settings.batch_size, *config["input_size"], device=device)
     labels = torch.randint(10, (settings.batch_size,), device=device)
+    if settings.pretrained:  # which inputs are live depends on the images too
+        images, labels = next(eval_batches(Source().for_evaluation(None), config, settings.batch_size, device=device))
 
     def step() -> None:
         stepper.backward([(images, labels)])
@@ -78,18 +82,20 @@ def _dense_step(device: torch.device, settings: Settings) -> Work:
 
 
 def time_preset_steps(device: torch.device, quick: bool, rounds: int) -> list[Row]:
-    """Each preset for two cores, in each phase of its relaxation. The weights are untrained, and the images noise."""
+    """Each preset for two cores, in each phase of its relaxation: untrained on noise, and one trained on its images."""
+    small: dict[str, Any] = {"batch_size": 8, "model_kwargs": {"width": 32}} if quick else {}
+    cases = [(preset, "untrained", small) for preset in _CPU_PRESETS]
+    cases += [("fashion-mnist-cpu", "trained", small | _TRAINED | {"model_kwargs": {}})]
     rows: list[Row] = []
-    for preset in _CPU_PRESETS:
-        flags: dict[str, Any] = {"num_classes": 10}
-        if quick:
-            flags |= {"batch_size": 8, "model_kwargs": {"width": 32}}
+    for preset, weights, changes in cases:
+        flags = {"num_classes": 10, **changes}
         settings = resolve(preset, flags)
         begin, end = settings.relaxed_fraction, 1 - settings.exact_fraction
         phases = {"start": 0.0, "half tightened": (begin + end) / 2, "tightest": end - 1e-3, "exact": 1.0}
         works = {name: _step(device, preset, flags, progress) for name, progress in phases.items()}
         seconds = median_seconds(works | {"dense": _dense_step(device, settings)}, device, rounds)
-        rows.append({"preset": preset, **{f"{name}, ms": 1e3 * each for name, each in seconds.items()}})
+        times = {f"{name}, ms": 1e3 * each for name, each in seconds.items()}
+        rows.append({"preset": preset, "weights": weights, **times})
     return rows
 
 
