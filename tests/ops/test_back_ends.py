@@ -53,7 +53,7 @@ def test_kernels_on_a_gpu():
 def test_the_benchmarks_check_catches_a_wrong_kernel(monkeypatch):
     from linf_plugins.ops import cpu
 
-    monkeypatch.setattr(cpu, "_cutoff", lambda p, inputs: 0.9)
+    monkeypatch.setattr(cpu.any_p, "cutoff", lambda p, inputs: 0.9)
     with pytest.raises(FloatingPointError, match="is off by"):
         bench.check_kernels(torch.device("cpu"))
 
