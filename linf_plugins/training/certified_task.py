@@ -30,7 +30,7 @@ from .defaults import defaults_for
 from .fresh_start import fit_normalization, is_untouched, retune
 from .margin_module import LogitsAndBounds
 from .methods import Plan, register_method
-from .optimizers import create_optimizer
+from .optimizers import create_optimizer, learning_rate, with_scaled_rate
 from .presets import tuned
 from .schedules import Tightening, learning_rates, warm_up
 from .settings import CertifiedTraining, Optimisation
@@ -138,6 +138,12 @@ class CertifiedTask(Task):
     def scale(self) -> Tensor:
         return self.bounds.scale
 
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether Lipschitz layers with weights lead into a head that is bounded by intervals."""
+        body = nn.ModuleList(self.bounds.lipschitz_layers)
+        return bool(self.bounds.interval_layers and list(body.parameters()))
+
     def get_eval_model(self, module: nn.Module | None = None, ema: bool = False) -> nn.Module | None:
         return super().get_eval_model(module, ema) if module or ema else self.network
 
@@ -212,6 +218,9 @@ class CertifiedTask(Task):
         distances = {id(layer.weight) for layer in self._distance_layers()}  # ℓ2 decay harms them
         exempt = {name for name, parameter in self.model.named_parameters() if id(parameter) in distances}
         groups = param_groups_weight_decay(self.model, weight_decay, no_weight_decay_list=exempt)
+        if self.is_hybrid and self.settings.head_lr != 1:
+            head = nn.ModuleList(self.bounds.interval_layers)
+            groups = with_scaled_rate(groups, head.parameters(), self.settings.head_lr)
         if self.scale.requires_grad:
             settings = self.settings
             groups.append({"params": [self.scale], "weight_decay": settings.scale_decay, "lr_scale": settings.scale_lr})
@@ -272,7 +281,7 @@ class CertifiedTask(Task):
             if set_learning_rates:
                 set_learning_rates(min(self.step, self.steps))
             with denormals_flushed(self.device):
-                self.after_backward(max(group["lr"] for group in optimizer.param_groups))
+                self.after_backward(learning_rate(optimizer))
                 result = plain_step(*args, **kwargs)
             self.step += 1
             self.before_step(self.step / self.steps)

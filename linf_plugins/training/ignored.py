@@ -38,6 +38,7 @@ def _of_the_method(method: str, task: Task) -> Reasons:
     yield "hinge_mix", task.loss == "hinge", under_loss
     yield "kappa", task.loss in ("interval", "crown-ibp"), under_loss
     yield "ce_start ce_end scale_lr scale_decay", task.loss == "scaled", under_loss
+    yield "head_lr", task.is_hybrid, "on a model that is not a hybrid"
     yield "train_eps_factor", settings.train_eps is None, "beside --train-eps"
     temperatures = "temperature_start temperature_end lse_share"
     yield (

@@ -213,6 +213,7 @@ class CertifiedTraining(Options):
     ce_end: float = flag(0.01, number(1e-12), "and as it ends")
     scale_lr: float = flag(0.2, number(), "the learning rate of the scaled loss's scale, as a share of --lr")
     scale_decay: float = flag(0.0, number(), "the weight decay of that scale")
+    head_lr: float = flag(1.0, number(), "the learning rate of a hybrid net's head, as a multiple of --lr")
     lp_decay: float | None = flag(None, number(), "the decay of distance weights; by default --weight-decay")
     decay_p: float | None = flag(None, number(1), "the norm that distance weights decay in; by default the current p")
     relaxation: str = flag("lp", one_of(*RELAXATIONS), "what stands in for the maximum in training")

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ..errors import UsageError, refusals_of
 from ..ops import denormals_flushed
+from .optimizers import learning_rate
 from .task import Task
 
 
@@ -31,7 +32,7 @@ class Stepper:
 
     @property
     def lr(self) -> float:
-        return max(group["lr"] for group in self.optimizer.param_groups)
+        return learning_rate(self.optimizer)
 
     def backward(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
         """Fill the gradients from `accumulation` batches, and return the mean loss."""

@@ -39,7 +39,7 @@ def ignored(capsys, *parts):
         (f"{NET} --loss hinge --relaxation none", "--ce-end 0.1 --p-end 9 --exact-fraction 0.5"),
         (f"{NET} --train-eps 0.1", "--train-eps-factor 2 --momentum 0.5 --clip-mode agc --amp-dtype bfloat16"),
         (NET, "--scale 0.5 1 --pad-mode zeros --remode rand --model-ema-decay 0.5 --decay-rate 0.5"),
-        ("--model relu_mlp_tiny --model-kwargs width=8", "--relaxation lse --p-start 3 --ce-start 1"),
+        ("--model relu_mlp_tiny --model-kwargs width=8", "--relaxation lse --p-start 3 --ce-start 1 --head-lr 2"),
         (VIT, "--loss hinge --relaxation lp --train-eps 0.1 --pyramid-eps 0.1 --eps 0.1 --mixup-prob 0.5"),
         (f"{VIT} --adversary pixel", "--pyramid-scales 2"),
         (f"{VIT} --adversary universal-pyramid --opt sgd", "--pixel-eps 0.1 --attack-steps 2 --opt-betas 0.5 0.5"),

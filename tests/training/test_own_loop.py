@@ -141,6 +141,20 @@ def test_the_temperature_and_p_reach_the_model():
         )
 
 
+@pytest.mark.parametrize("head_lr", [0, 0.5, 3])
+def test_head_lr_scales_the_heads_steps_and_leaves_the_body_and_its_decay(head_lr):
+    def first_step(head_lr):
+        task = CertifiedTask(model := net("linf_dist_hybrid_tiny"), 0.1, 9, head_lr=head_lr, weight_decay=0.5)
+        before = copy.deepcopy(dict(model.named_parameters()))
+        loop(task, task.create_optimizer(), [toy_tensors(8)])
+        return {name: (parameter - before[name]).detach() for name, parameter in model.named_parameters()}
+
+    usual, scaled = first_step(1), first_step(head_lr)
+    for name, step in usual.items():
+        assert step.abs().max() > 1e-3
+        assert_same(scaled[name], step * (1 if name.startswith("blocks") else head_lr), rtol=0, atol=1e-5)
+
+
 def test_the_crown_share_reaches_the_bound():
     model, images, labels = scrambled("relu_mlp_tiny"), torch.rand(8, 1, 2, 2), torch.arange(8) % 3
     task = CertifiedTask(model, 0.1, 9, loss="crown-ibp", train_eps=0.4, eps_warmup=1, kappa=1)
