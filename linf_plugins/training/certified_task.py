@@ -181,6 +181,13 @@ class CertifiedTask(Task):
                 self.averaged_model().normalize.load_state_dict(self.model.normalize.state_dict())
         self.bounds.gain, self.has_run = lipschitz_constant(self.bounds.lipschitz_layers), True
 
+    def _gains_from_sorting(self) -> bool:
+        """Under ℓp, a CPU visits fewer inputs where neighbouring rows are alike, as those of one class are.
+
+        SortNet's neighbouring rows share a mask, which should not follow the classes.
+        """
+        return self.relaxation.keys() == {"p"} and all(layer.keep == 1 for layer in self._distance_layers())
+
     def losses(self, images: Tensor, target: Tensor) -> Iterator[Tensor]:
         if check_shape := getattr(self.model, "check_shape", None):
             check_shape(images)
@@ -191,10 +198,13 @@ class CertifiedTask(Task):
         uses_crown = self.loss == "crown-ibp" and self.warmth < 1
         crown_share = torch.tensor(1 - self.warmth, device="cpu") if uses_crown else None
         eps = self.warmth * self.train_eps
+        order = target.argsort(stable=True) if images.is_cpu and self._gains_from_sorting() else None
+        if order is not None:
+            images, target = images[order], target[order]
         logits, least = self.trainable_module(
             images, target, torch.tensor(eps, device="cpu"), crown_share, **relaxation
         )
-        self.reported["output"] = logits
+        self.reported["output"] = logits if order is None else logits[order.argsort()]
         margins, wanted = losses.margins_of(logits.float(), target), 2 * eps * self.bounds.gain
         if least is not None:
             yield losses.interval(margins, least, target, self.settings.kappa)

@@ -136,9 +136,16 @@ def test_autocast_a_scaler_and_accumulation():
 def test_the_temperature_and_p_reach_the_model():
     model, (images, labels) = net(), toy_tensors(8)
     for relaxation, given in (("lse", {"p": 2, "temperature": 2}), ("lp", {"p": 4}), ("none", {})):
-        assert_same(
-            CertifiedTask(model, 0.1, 9, relaxation=relaxation)(images, labels)["output"], model(images, **given)
-        )
+        output = CertifiedTask(model, 0.1, 9, relaxation=relaxation)(images, labels)["output"]
+        assert_same(output, model(images, **given), rtol=1e-6, atol=0)  # a batch's mean is summed in another order
+
+
+@pytest.mark.parametrize(("name", "is_sorted"), [("linf_dist_tiny", True), ("linf_sortnet_tiny", False)])
+def test_rows_reach_the_kernels_by_class_unless_they_share_masks(name, is_sorted):
+    model, images, labels, seen = net(name, mean=0, std=1), torch.rand(6, 1, 8, 8), torch.arange(6) % 3, []
+    model.blocks[0][0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    CertifiedTask(model, 0.1, 9)(images, labels)
+    assert_same(seen[0], images.flatten(1)[[0, 3, 1, 4, 2, 5] if is_sorted else slice(None)])
 
 
 @pytest.mark.parametrize("head_lr", [0, 0.5, 3])

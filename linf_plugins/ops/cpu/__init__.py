@@ -24,7 +24,7 @@ _THIN = 24
 """With fewer rows or outputs than this, scanning every term is faster than listing extremes."""
 _LIVE_FROM = 12
 """Below this p nearly every input is live, and looking for those that are not is a waste."""
-_FEW_LIVE = 0.55
+_FEW_LIVE = 0.4
 """Where at most this share of the pairs is live, visiting those beats the unrolled sweep of all."""
 _SAMPLED_OUTPUTS = 64
 

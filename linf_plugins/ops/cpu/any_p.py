@@ -14,8 +14,11 @@ from .target import LINE, STRIP, Matrix
 
 
 def cutoff(p: float, inputs: int) -> float:
-    """All terms below this share of the largest add up to less than e^−17 of a distance or its gradient."""
-    return math.exp(-(17 + math.log(inputs)) / (p - 1)) if p > 1 else 0.0
+    """All terms below this share of the largest add up to less than e^−17 of a distance.
+
+    Of its gradient they make up less than p · e^−17, which is what the rounding of one difference costs there.
+    """
+    return math.exp(-(17 + math.log(max(1, inputs / p))) / (p - 1)) if p > 1 else 0.0
 
 
 def _power(p: float, inputs: int) -> Power:
