@@ -52,7 +52,7 @@ class GroupSortNet(ChainNet):
 RELU = register_family(
     ReluNet, {"model-kwargs": {"init_std": 0.1}, "train-eps-factor": 1.1, "eps-warmup": 0.4, "kappa": 0.7, "lr": 0.05}
 )
-RELU_CONV = register_family(ReluConvNet, RELU.defaults)
+RELU_CONV = register_family(ReluConvNet, {**RELU.defaults, "eps-warmup": 0.6, "lr-hold": 0.4})
 GROUP_SORT = register_family(GroupSortNet, {"train-eps-factor": 1.4, "lr": 0.1})
 
 default_cfgs = generate_default_cfgs(

@@ -94,10 +94,7 @@ HYBRID = register_family(
         "model-kwargs": {"diagonal": -3, "init_std": 0.05},
         "train-eps-factor": 1.1,
         "eps-warmup": 0.4,
-        "lr": 0.1,
-        "lr-hold": 0,
-        "opt-betas": [0.9, 0.99],
-        "weight-decay": 0,
+        "head-lr": 3,
     },
 )
 

@@ -19,6 +19,8 @@ from .settings import RELAXATIONS, Model, Settings
 
 MAIN_JOB = "fashion-mnist-sample"
 _FOLDER = Path(__file__).parent / "presets"
+_BEFORE_THEIR_FLAGS = {"head_lr": 1.0}
+"""What a run did if its `args.yaml` is older than the flag, where a family's default now says otherwise."""
 
 Values = dict[str, Any]
 Group = TypeVar("Group", bound=Options)
@@ -58,7 +60,8 @@ def _layers(content: Mapping[Any, Any], origin: str) -> list[_Layer]:
 
 def _read(preset: str) -> list[_Layer]:
     path = _locate(preset)
-    return _layers(read_yaml(path), str(path))
+    unwritten = _BEFORE_THEIR_FLAGS if path.name == "args.yaml" else {}
+    return _layers(unwritten | read_yaml(path), str(path))
 
 
 def _module_of(model: str) -> str | None:

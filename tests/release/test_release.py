@@ -11,6 +11,7 @@ from release import record
 from safetensors.torch import load_file
 
 from linf_plugins.runs import Run, read_json
+from linf_plugins.training import resolve
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 FINISHED = [path.parent for release in RELEASES for path in sorted(release.glob("*/results.json"))]
@@ -64,3 +65,8 @@ def test_a_released_runs_arguments_start_a_new_run():
     run = RELEASES[0] / "certified"
     assert linf("train --output runs --epochs 1 --attacks none --config", run / "args.yaml") == 0
     assert Run(Path("runs/certified")).results()["eps"] == 8 / 255
+
+
+def test_a_released_hybrid_run_keeps_one_learning_rate():
+    assert resolve(None, {"model": "linf_sortnet_hybrid_tiny"}).head_lr == 3
+    assert resolve(RELEASES[0] / "sortnet" / "args.yaml", {}).head_lr == 1

@@ -68,7 +68,7 @@ def test_each_papers_preset(name):
     first, last = round(s.relaxed_fraction * s.epochs), round(s.exact_fraction * s.epochs)
     phases = first, s.epochs - first - last, last
     assert (s.model_kwargs["depth"], s.eps, s.train_eps, phases, s.crop_pad, s.pad_mode) == PAPERS[name]
-    assert (s.p_start, s.p_end, s.batch_size, s.opt_betas) == (8, 1000, 512, [0.9, 0.99])
+    assert (s.p_start, s.p_end, s.batch_size, s.opt_betas, s.head_lr) == (8, 1000, 512, [0.9, 0.99], 1)
 
 
 @pytest.mark.parametrize(

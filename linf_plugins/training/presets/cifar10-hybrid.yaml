@@ -2,6 +2,7 @@
 base: cifar10
 model: linf_dist_hybrid_base
 model-kwargs: {depth: 5, head_width: 512, init_std: 1}
+head-lr: 1
 loss: interval
 kappa: 1
 train-eps: 0.03451

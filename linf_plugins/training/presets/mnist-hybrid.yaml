@@ -2,6 +2,7 @@
 base: mnist
 model: linf_dist_hybrid_base
 model-kwargs: {depth: 4, head_width: 256, init_std: 1}
+head-lr: 1
 loss: interval
 kappa: 0.5
 train-eps: 0.35
