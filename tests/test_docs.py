@@ -91,7 +91,7 @@ def test_the_comparing_recipes(monkeypatch, small_data, capsys):
         monkeypatch, "pyramid_ablations.py", "structure --limit 2 --severities 1", SMALL_VIT, "--data-dir", small_data
     )
     recipe(monkeypatch, "compare_baselines.py", "--epochs 1 --width 8 --attacks pgd --data-dir", small_data)
-    assert [len(read_json(path)["rows"]) for path in sorted(Path("runs").glob("*/*/comparison.json"))] == [7, 5]
+    assert [len(read_json(path)["rows"]) for path in sorted(Path("runs").glob("*/*/comparison.json"))] == [8, 5]
     recipe(monkeypatch, "compare_relaxations.py", "--depth 1 --epochs 1 --seeds 0 --data-dir", small_data)
     assert "lse, 2 epochs: clean" in capsys.readouterr().out
     recipe(monkeypatch, "linf_dist_ablations.py", "--epochs 1 -b 32 --model-kwargs width=64 --data-dir", small_data)
