@@ -17,6 +17,7 @@ from ..layers.borrowing import device_of
 from ..layers.logits import ClassLogits
 from ..layers.probing import count_classes
 from ..models.normalized import bare_model
+from ..models.packaged import FASHION_CLASSES
 from ..runs import Record, Run
 from .class_matching import logits_for
 
@@ -65,6 +66,11 @@ class Subject:
     @property
     def takes_small_images(self) -> bool:
         return math.prod(self.config["input_size"][1:]) <= 64 * 64
+
+    @property
+    def suits_the_sample(self) -> bool:
+        """Whether it may meet the packaged Fashion-MNIST images unasked. Weights for MNIST only share their shape."""
+        return tuple(self.config["input_size"]) == (1, 28, 28) and self.usual_names in ((), FASHION_CLASSES)
 
     @property
     def device(self) -> torch.device:

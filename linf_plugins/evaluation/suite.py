@@ -54,7 +54,7 @@ class Suite:
         named = bool(self.data_dir or self.dataset)
         if subject.knows_its_images and (own := self._own_images(subject, named)):
             return own
-        if not named and tuple(subject.config["input_size"]) != (1, 28, 28):
+        if not named and not subject.suits_the_sample:
             raise UsageError(
                 f"give --data-dir or --dataset: {subject.name} is not a model for the packaged Fashion-MNIST sample"
             )

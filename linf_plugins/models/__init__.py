@@ -5,8 +5,9 @@ from .baselines import GroupSortNet, ReluNet
 from .chain_net import ChainNet
 from .conv import DistanceConvNet
 from .discrete_vit import VQEncoder
-from .linf_dist import TAG_CLASSES, TAG_RADII, DistanceNet, HybridNet
+from .linf_dist import DistanceNet, HybridNet
 from .normalized import Normalized, with_normalization
+from .packaged import TAG_CLASSES, TAG_RADII
 
 __all__ = [
     "TAG_CLASSES",

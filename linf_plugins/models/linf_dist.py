@@ -1,6 +1,5 @@
 """ℓ∞-dist nets (Zhang, Cai, Lu, He and Wang, ICML 2021), plain and with an MLP head."""
 
-from pathlib import Path
 from typing import Any
 
 from timm.models import generate_default_cfgs
@@ -11,6 +10,7 @@ from ..layers import Dense, Distance, DistanceHead, MeanShift, Sequential, Stand
 from ..layers.sizes import size
 from .chain_net import ChainNet
 from .family import default_cfg, register_family
+from .packaged import packaged_cfgs
 
 _CENTRINGS = {"mean-shift": MeanShift, "batch-norm": Standardize, "none": nn.Identity}
 
@@ -98,19 +98,10 @@ HYBRID = register_family(
     },
 )
 
-_WEIGHTS = Path(__file__).parent / "weights"
-TAG_RADII = {"e01_fmnist": 0.1, "e01_fmnist_cpu": 0.1}
-"""The radius that each tag's weights were trained to certify."""
-_FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
-TAG_CLASSES = {"e01_fmnist": _FASHION, "e01_fmnist_cpu": _FASHION}
-
 default_cfgs = generate_default_cfgs(
     {
-        "linf_dist_tiny.e01_fmnist": default_cfg(
-            (1, 28, 28), file=str(_WEIGHTS / "linf_dist_tiny.e01_fmnist.safetensors"), license="mit"
-        ),
-        "linf_dist_mini.e01_fmnist_cpu": default_cfg(
-            (1, 28, 28), file=str(_WEIGHTS / "linf_dist_mini.e01_fmnist_cpu.safetensors"), license="mit"
+        **packaged_cfgs(
+            (1, 28, 28), "linf_dist_tiny.e01_fmnist", "linf_dist_mini.e01_fmnist_cpu", "linf_dist_mini.e03_mnist"
         ),
         "linf_dist_small.untrained": default_cfg((3, 32, 32)),
         "linf_dist_base.untrained": default_cfg((3, 32, 32)),

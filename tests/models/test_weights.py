@@ -3,22 +3,67 @@ from pathlib import Path
 
 import pytest
 import timm
+import torch
+from PIL import Image, ImageDraw
+from torchvision.transforms.functional import to_tensor
 
-from linf_plugins import certify
+from linf_plugins import UsageError, certify, evaluate
 from linf_plugins.data import Source, eval_batches
-from linf_plugins.models import TAG_RADII
+from linf_plugins.models import TAG_CLASSES, TAG_RADII
 
-SHIPPED = {
-    "linf_dist_tiny.e01_fmnist": (0.75, "b1256eda122a2ed8"),
-    "linf_dist_mini.e01_fmnist_cpu": (0.77, "65eee433625f986a"),
+DIGESTS = {
+    "linf_dist_tiny.e01_fmnist": "b1256eda122a2ed8",
+    "linf_dist_mini.e01_fmnist_cpu": "65eee433625f986a",
+    "linf_dist_mini.e03_mnist": "a10e81fc8ca6383c",
+}
+STROKES = {
+    0: [(14, 5), (8, 11), (7, 19), (12, 23), (19, 19), (21, 10), (14, 5)],
+    1: [(15, 4), (13, 23)],
+    4: [(9, 5), (7, 15), (21, 15), (18, 15), (18, 5), (18, 24)],
+    7: [(7, 8), (20, 8), (12, 25)],
 }
 
 
-@pytest.mark.parametrize("name", SHIPPED)
-def test_the_shipped_weights_certify_and_never_change(name):
-    least, digest = SHIPPED[name]
+def drawn(digit):
+    image = Image.new("L", (28, 28))
+    ImageDraw.Draw(image).line(STROKES[digit], fill=255, width=3)
+    return image
+
+
+@pytest.mark.parametrize("name", timm.list_pretrained("linf_*"))
+def test_the_shipped_weights_are_described_and_never_change(name):
+    config = timm.get_pretrained_cfg(name)
+    assert TAG_RADII[config.tag] > 0 and len(TAG_CLASSES[config.tag]) == config.num_classes
+    assert hashlib.sha256(Path(config.file).read_bytes()).hexdigest().startswith(DIGESTS[name])
+
+
+def test_a_new_tag_leaves_the_default_one_alone():
+    assert timm.get_pretrained_cfg("linf_dist_mini").tag == "e01_fmnist_cpu"
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("linf_dist_tiny.e01_fmnist", 0.75), ("linf_dist_mini.e01_fmnist_cpu", 0.77)]
+)
+def test_the_fashion_weights_certify(name, least):
     model = timm.create_model(name, pretrained=True).eval()
-    config = model.pretrained_cfg
-    images, labels = next(eval_batches(Source().for_evaluation(None), config, 2000))
-    assert certify(model, images, labels, TAG_RADII[config["tag"]]).certified.float().mean() >= least
-    assert hashlib.sha256(Path(config["file"]).read_bytes()).hexdigest().startswith(digest)
+    images, labels = next(eval_batches(Source().for_evaluation(None), model.pretrained_cfg, 2000))
+    assert certify(model, images, labels, 0.1).certified.float().mean() >= least
+
+
+def test_the_mnist_weights_certify_drawn_digits():
+    model = timm.create_model("linf_dist_mini.e03_mnist", pretrained=True).eval()
+    images = torch.stack([to_tensor(drawn(digit)) for digit in STROKES])
+    assert certify(model, images, list(STROKES), 0.3).certified.all()
+
+
+def test_the_mnist_weights_bring_their_radius_and_match_some_folders():
+    for digit in STROKES:
+        (folder := Path("digits", str(digit))).mkdir(parents=True)
+        drawn(digit).save(folder / "drawn.png")
+    results = evaluate("linf_dist_mini.e03_mnist", "digits", attacks=[], workers=0)
+    assert (results["eps"], results["certified"]) == (0.3, 100)
+
+
+def test_the_mnist_weights_never_meet_the_fashion_sample_unasked():
+    with pytest.raises(UsageError, match="not a model for the packaged Fashion-MNIST sample"):
+        evaluate("linf_dist_mini.e03_mnist")
