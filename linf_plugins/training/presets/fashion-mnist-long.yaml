@@ -1,0 +1,24 @@
+# Fashion-MNIST at 0.1: one member of linf_ensemble_mini. Give --data-dir, run it with --seed 0 to 3, and join the
+# four runs with linf ensemble.
+model: linf_dist_mini
+model-kwargs: {width: 512, diagonal: -3}
+input-size: [1, 28, 28]
+mean: [0.286]
+std: [0.352]
+eps: 0.1
+train-eps-factor: 1.8
+crop-pad: 1
+crop-prob: 0.5
+relaxation: lp
+p-start: 4
+p-end: 150
+ce-start: 0.3
+ce-end: 0.003
+exact-fraction: 0.12
+epochs: 100
+val-interval: 1000  # only at the end
+batch-size: 256
+lr: 0.03
+lr-hold: 0.5
+opt-betas: [0.7, 0.93]
+weight-decay: 0.02
