@@ -84,7 +84,7 @@ def ensemble(models: Sequence[Model], output: str | os.PathLike | None = None) -
     names = next((subject.label_names for subject in subjects if subject.label_names), None)
     eps = first.eps if all(other.eps == first.eps for other in others) else None
     model.made_for = Record(eps=eps, domain=first.record.domain)
-    model.pretrained_cfg = {**model.pretrained_cfg, "label_names": names}
+    model.pretrained_cfg = {**model.pretrained_cfg, **(first.config if shape else {}), "label_names": names}
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
         write_model(folder, model, first.config, names, model.made_for)

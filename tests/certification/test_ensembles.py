@@ -83,6 +83,11 @@ def test_it_is_saved_and_loaded_as_a_timm_model(shape):
     assert linf_plugins.evaluate("both", (inputs, made(inputs).argmax(1)), eps=0)["certified"] == 100
 
 
+def test_it_tells_timm_the_size_of_its_members_images():
+    nets = [timm.create_model("linf_dist_tiny", width=8, in_chans=3, img_size=4) for _ in range(2)]
+    assert timm.data.resolve_model_data_config(linf_plugins.ensemble(nets))["input_size"] == (3, 4, 4)
+
+
 def test_the_command_makes_a_model_that_survives_an_audit(distance_run, vit_run, small_data, capsys):
     assert linf("ensemble", distance_run, distance_run, "--output both") == 0
     alone, both = linf_plugins.compare([distance_run, "both"], small_data, attacks=["pgd", "relaxed"], audit=True)
