@@ -4,7 +4,7 @@
 
 A hidden neuron keeps the weights that it needs for the same output on every training image, and on a noisy copy of
 each. The others move to the middle of their input's range. The head stays whole, and all weights become float16. The
-result is a slightly different network, so evaluate it anew.
+result is a slightly different network, so evaluate it anew. An ensemble's members are packed one by one.
 """
 
 import argparse
@@ -13,10 +13,10 @@ import numpy as np
 import timm
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 import linf_plugins
-from linf_plugins.layers import Distance
+from linf_plugins.layers import Distance, Ensemble
 
 BATCH = 1000
 
@@ -38,9 +38,22 @@ def needed(layer: Distance, inputs: Tensor, fill: Tensor) -> Tensor:
     return kept
 
 
+def packed(net: nn.Module, images: Tensor) -> dict[str, Tensor]:
+    stored = {key: value if key.startswith("normalize") else value.half() for key, value in net.state_dict().items()}
+    inputs = net.normalize(images).flatten(1)
+    for number, block in enumerate(net.blocks):
+        key, fill = f"blocks.{number}.0.weight", (inputs.amin(0) + inputs.amax(0)) / 2
+        kept = needed(block[0], inputs, fill)
+        stored[f"{key}.kept"] = torch.from_numpy(np.packbits(kept.numpy(), axis=1))
+        stored[f"{key}.values"], stored[f"{key}.fill"] = stored.pop(key)[kept], fill.half()
+        inputs = torch.cat([block(batch) for batch in inputs.split(BATCH)])
+        print(f"{key}: {kept.float().mean():.1%} kept")
+    return stored
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a fully connected net: a timm name, or local-dir:RUN")
+    parser.add_argument("model", help="a fully connected net or an ensemble of them: a timm name, or local-dir:RUN")
     parser.add_argument("file")
     parser.add_argument("--data-dir")
     parser.add_argument("--noise", type=float, default=0.1, help="how far each pixel of a copy moves: the net's radius")
@@ -49,14 +62,11 @@ if __name__ == "__main__":
     model = timm.create_model(args.model, pretrained=True).eval().requires_grad_(False)
     images = torch.stack([image for image, _ in linf_plugins.load_dataset(args.data_dir)])
     noisy = (images + args.noise * torch.randn_like(images).sign()).clamp(0, 1)
-    inputs = model.normalize(torch.cat([images, noisy])).flatten(1)
+    images = torch.cat([images, noisy])
 
-    stored = {key: value if key.startswith("normalize") else value.half() for key, value in model.state_dict().items()}
-    for number, block in enumerate(model.blocks):
-        key, fill = f"blocks.{number}.0.weight", (inputs.amin(0) + inputs.amax(0)) / 2
-        kept = needed(block[0], inputs, fill)
-        stored[f"{key}.kept"] = torch.from_numpy(np.packbits(kept.numpy(), axis=1))
-        stored[f"{key}.values"], stored[f"{key}.fill"] = stored.pop(key)[kept], fill.half()
-        inputs = torch.cat([block(batch) for batch in inputs.split(BATCH)])
-        print(f"{key}: {kept.float().mean():.1%} kept")
+    if isinstance(model, Ensemble):
+        members = [packed(member, images) for member in model.members]
+        stored = {f"members.{n}.{key}": value for n, member in enumerate(members) for key, value in member.items()}
+    else:
+        stored = packed(model, images)
     save_file(stored, args.file)

@@ -116,12 +116,16 @@ def test_the_export_recipe(monkeypatch, distance_run, small_data, capsys):
 
 
 @pytest.mark.slow
-def test_packed_weights_are_smaller_and_act_alike(monkeypatch, distance_run, small_data):
-    name = f"local-dir:{distance_run}"
+@pytest.mark.parametrize("joined", [False, True])
+def test_packed_weights_are_smaller_and_act_alike(monkeypatch, distance_run, small_data, joined):
+    folder = Path("both") if joined else distance_run
+    if joined:
+        linf_plugins.ensemble([distance_run, distance_run], folder)
+    name = f"local-dir:{folder}"
     recipe(monkeypatch, "pack_weights.py", name, "packed.safetensors --data-dir", small_data)
-    shutil.copy(distance_run / "config.json", ".")
+    shutil.copy(folder / "config.json", ".")
     packed = Path("packed.safetensors").rename("model.safetensors")
-    assert packed.stat().st_size < 0.45 * (distance_run / "model.safetensors").stat().st_size
+    assert packed.stat().st_size < 0.45 * (folder / "model.safetensors").stat().st_size
     ours, whole = (timm.create_model(each, pretrained=True).eval() for each in ("local-dir:.", name))
     images, _ = toy_tensors()
     assert_same(ours(images), whole(images), rtol=0, atol=0.02)

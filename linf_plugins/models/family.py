@@ -58,7 +58,7 @@ class Family:
                 construct,
                 name,
                 pretrained,
-                pretrained_filter_fn=lambda weights, model: _check_fit(unpacked(weights), model),
+                pretrained_filter_fn=fitting_weights,
                 feature_cfg={"feature_cls": "getter", "out_indices": None},
                 **kwargs,
             )
@@ -141,8 +141,12 @@ def _check_folder(config: Any) -> None:
         check_weights_exist(Path(config["file"]))
 
 
-def _check_fit(state_dict: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """timm would load 8 × 8 weights for 4 × 16 images, and after a change of head, weights of any depth."""
+def fitting_weights(stored: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """The stored weights, whole, if they are for this model.
+
+    timm would load 8 × 8 weights for 4 × 16 images, and after a change of head, weights of any depth.
+    """
+    state_dict = unpacked(stored)
     trained, wanted = tuple(model.pretrained_cfg["input_size"]), model.input_shape
     if len(wanted) == 3 and trained != wanted:
         raise UsageError(f"the weights were trained on images of shape {trained}, and cannot serve {wanted}")

@@ -8,7 +8,7 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, register_mo
 
 from ..errors import UsageError
 from ..layers import Ensemble
-from .family import default_cfg, family_named
+from .family import default_cfg, family_named, fitting_weights
 
 _LOADING = {"pretrained", "checkpoint_path"}
 
@@ -33,4 +33,4 @@ def _ensemble(members: Sequence[Mapping[str, Any]] = ({"architecture": "linf_dis
 
 @register_model
 def linf_ensemble(pretrained: bool = False, **kwargs: Any) -> Ensemble:
-    return build_model_with_cfg(_ensemble, "linf_ensemble", pretrained, **kwargs)
+    return build_model_with_cfg(_ensemble, "linf_ensemble", pretrained, pretrained_filter_fn=fitting_weights, **kwargs)
