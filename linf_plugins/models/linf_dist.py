@@ -103,6 +103,7 @@ default_cfgs = generate_default_cfgs(
         **packaged_cfgs(
             (1, 28, 28), "linf_dist_tiny.e01_fmnist", "linf_dist_mini.e01_fmnist_cpu", "linf_dist_mini.e03_mnist"
         ),
+        "linf_dist_little.untrained": default_cfg((3, 32, 32)),
         "linf_dist_small.untrained": default_cfg((3, 32, 32)),
         "linf_dist_base.untrained": default_cfg((3, 32, 32)),
         "linf_dist_hybrid_tiny.untrained": default_cfg((1, 28, 28)),
@@ -120,6 +121,11 @@ def linf_dist_tiny(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
 @PLAIN.model
 def linf_dist_mini(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
     return PLAIN.build("linf_dist_mini", pretrained, **{"depth": 4, "width": 1024, **kwargs})
+
+
+@PLAIN.model
+def linf_dist_little(pretrained: bool = False, **kwargs: Any) -> DistanceNet:
+    return PLAIN.build("linf_dist_little", pretrained, **{"depth": 5, "width": 1280, **kwargs})
 
 
 @PLAIN.model
