@@ -16,25 +16,21 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import linf_plugins
-from linf_plugins.layers import Distance, Ensemble
+from linf_plugins.layers import Ensemble
 
 BATCH = 1000
 
 
-def deciding(layer: Distance, weight: Tensor, inputs: Tensor) -> Tensor:
-    """Which of these weights would reach the layer's output on some input: those that get a gradient."""
-    weight, found = weight.clone().requires_grad_(), torch.zeros_like(weight, dtype=torch.bool)
+def needed(weight: Tensor, inputs: Tensor, fill: Tensor) -> Tensor:
+    """The weights that give a neuron's distance on some input, and those whose stand-in would exceed it."""
+    weight, kept = weight.clone().requires_grad_(), torch.zeros_like(weight, dtype=torch.bool)
     for batch in inputs.split(BATCH):
-        output = torch.func.functional_call(layer, {"weight": weight}, batch)
-        found |= torch.autograd.grad(output, weight, 1 + torch.rand_like(output))[0] != 0  # random, so none cancel
-    return found
-
-
-def needed(layer: Distance, inputs: Tensor, fill: Tensor) -> Tensor:
-    """A weight is also needed where its stand-in would decide an output."""
-    kept = deciding(layer, layer.weight, inputs)
-    while (more := deciding(layer, layer.weight.where(kept, fill), inputs) & ~kept).any():
-        kept |= more
+        distances = linf_plugins.lp_distance(batch, weight)
+        kept |= torch.autograd.grad(distances, weight, 1 + torch.rand_like(distances))[0] != 0  # random: none cancel
+        # The most that a stand-in exceeds a distance by is itself an ℓ∞ distance, taken along the batch, once a
+        # shift has made every difference positive.
+        reach, shift = (batch - fill).abs(), distances.detach().max()
+        kept |= linf_plugins.lp_distance(distances.detach().T, reach.T + shift) > shift
     return kept
 
 
@@ -43,7 +39,7 @@ def packed(net: nn.Module, images: Tensor) -> dict[str, Tensor]:
     inputs = net.normalize(images).flatten(1)
     for number, block in enumerate(net.blocks):
         key, fill = f"blocks.{number}.0.weight", (inputs.amin(0) + inputs.amax(0)) / 2
-        kept = needed(block[0], inputs, fill)
+        kept = needed(block[0].weight, inputs, fill)
         stored[f"{key}.kept"] = torch.from_numpy(np.packbits(kept.numpy(), axis=1))
         stored[f"{key}.values"], stored[f"{key}.fill"] = stored.pop(key)[kept], fill.half()
         inputs = torch.cat([block(batch) for batch in inputs.split(BATCH)])

@@ -131,6 +131,12 @@ def test_packed_weights_are_smaller_and_act_alike(monkeypatch, distance_run, sma
     assert_same(ours(images), whole(images), rtol=0, atol=0.02)
 
 
+def test_packing_keeps_a_weight_that_decides_or_whose_stand_in_would():
+    needed = runpy.run_path(os.fspath(ROOT / "recipes" / "pack_weights.py"))["needed"]
+    inputs, weight = torch.tensor([[0.0, 4.0, 0.5]]), torch.tensor([[1.0, 4.0, 0.5], [9.0, 4.0, 0.5]])
+    assert needed(weight, inputs, fill=torch.zeros(3)).tolist() == [[True, True, False], [True, False, False]]
+
+
 PUBLIC = {module.__name__: module for module in (linf_plugins, linf_plugins.layers, linf_plugins.extend)}
 DOCUMENTED = {name: getattr(module, name) for module in PUBLIC.values() for name in module.__all__}
 CALLABLE = [name for name, thing in DOCUMENTED.items() if callable(thing)]
