@@ -103,7 +103,7 @@ default_cfgs = generate_default_cfgs(
         **packaged_cfgs(
             (1, 28, 28), "linf_dist_tiny.e01_fmnist", "linf_dist_mini.e01_fmnist_cpu", "linf_dist_mini.e03_mnist"
         ),
-        "linf_dist_little.untrained": default_cfg((3, 32, 32)),
+        **packaged_cfgs((3, 32, 32), "linf_dist_little.e8_cifar10"),
         "linf_dist_small.untrained": default_cfg((3, 32, 32)),
         "linf_dist_base.untrained": default_cfg((3, 32, 32)),
         "linf_dist_hybrid_tiny.untrained": default_cfg((1, 28, 28)),

@@ -9,10 +9,16 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, register_mo
 from ..errors import UsageError
 from ..layers import Ensemble
 from .family import default_cfg, family_named, fitting_weights
+from .packaged import packaged_cfgs
 
 _LOADING = {"pretrained", "checkpoint_path"}
 
-default_cfgs = generate_default_cfgs({"linf_ensemble.untrained": default_cfg((1, 28, 28), classifier=None)})
+default_cfgs = generate_default_cfgs(
+    {
+        "linf_ensemble.untrained": default_cfg((1, 28, 28), classifier=None),
+        **packaged_cfgs((1, 28, 28), "linf_ensemble_mini.e01_fmnist", classifier=None),
+    }
+)
 
 
 def _ensemble(members: Sequence[Mapping[str, Any]] = ({"architecture": "linf_dist_tiny"},) * 2, **shared: Any) -> Any:
@@ -31,6 +37,16 @@ def _ensemble(members: Sequence[Mapping[str, Any]] = ({"architecture": "linf_dis
     return model
 
 
+def _build(name: str, pretrained: bool, **kwargs: Any) -> Ensemble:
+    return build_model_with_cfg(_ensemble, name, pretrained, pretrained_filter_fn=fitting_weights, **kwargs)
+
+
 @register_model
 def linf_ensemble(pretrained: bool = False, **kwargs: Any) -> Ensemble:
-    return build_model_with_cfg(_ensemble, "linf_ensemble", pretrained, pretrained_filter_fn=fitting_weights, **kwargs)
+    return _build("linf_ensemble", pretrained, **kwargs)
+
+
+@register_model
+def linf_ensemble_mini(pretrained: bool = False, **kwargs: Any) -> Ensemble:
+    members = [{"architecture": "linf_dist_mini", "width": 512}] * 4
+    return _build("linf_ensemble_mini", pretrained, **{"members": members, **kwargs})

@@ -15,6 +15,8 @@ DIGESTS = {
     "linf_dist_tiny.e01_fmnist": "b1256eda122a2ed8",
     "linf_dist_mini.e01_fmnist_cpu": "65eee433625f986a",
     "linf_dist_mini.e03_mnist": "a10e81fc8ca6383c",
+    "linf_dist_little.e8_cifar10": "6033a073ca1a61cb",
+    "linf_ensemble_mini.e01_fmnist": "f64a5103ff5f370d",
 }
 STROKES = {
     0: [(14, 5), (8, 11), (7, 19), (12, 23), (19, 19), (21, 10), (14, 5)],
@@ -42,12 +44,28 @@ def test_a_new_tag_leaves_the_default_one_alone():
 
 
 @pytest.mark.parametrize(
-    ("name", "least"), [("linf_dist_tiny.e01_fmnist", 0.75), ("linf_dist_mini.e01_fmnist_cpu", 0.77)]
+    ("name", "least"),
+    [
+        ("linf_dist_tiny.e01_fmnist", 0.75),
+        ("linf_dist_mini.e01_fmnist_cpu", 0.77),
+        ("linf_ensemble_mini.e01_fmnist", 0.78),
+    ],
 )
 def test_the_fashion_weights_certify(name, least):
     model = timm.create_model(name, pretrained=True).eval()
     images, labels = next(eval_batches(Source().for_evaluation(None), model.pretrained_cfg, 2000))
     assert certify(model, images, labels, 0.1).certified.float().mean() >= least
+
+
+def test_the_packaged_ensemble_brings_its_radius_and_meets_the_sample():
+    results = evaluate("linf_ensemble_mini", attacks=["pgd", "relaxed"], audit=True, limit=20)
+    assert results["eps"] == 0.1 and results["certified"] >= 60
+
+
+@pytest.mark.parametrize("change", [{"img_size": (14, 56)}, {"in_chans": 3}, {"num_classes": 3}, {"depth": 3}])
+def test_the_packaged_ensemble_serves_no_other_shape(change):
+    with pytest.raises(UsageError, match="the weights"):
+        timm.create_model("linf_ensemble_mini", pretrained=True, **change)
 
 
 def test_the_mnist_weights_certify_drawn_digits():
@@ -67,3 +85,17 @@ def test_the_mnist_weights_bring_their_radius_and_match_some_folders():
 def test_the_mnist_weights_never_meet_the_fashion_sample_unasked():
     with pytest.raises(UsageError, match="not a model for the packaged Fashion-MNIST sample"):
         evaluate("linf_dist_mini.e03_mnist")
+
+
+def test_the_cifar_weights_bring_their_radius_and_certify_a_drawn_scene():
+    plane = Image.new("RGB", (32, 32), (150, 190, 240))
+    ImageDraw.Draw(plane).line([(3, 17), (28, 15), (16, 16), (11, 21)], fill=(60, 60, 70), width=3)
+    ship = Image.new("RGB", (32, 32), (215, 225, 240))
+    ImageDraw.Draw(ship).rectangle((0, 21, 31, 31), fill=(30, 70, 120))
+    hull = [(4, 16), (12, 16), (12, 11), (21, 11), (21, 16), (28, 16), (25, 22), (6, 22)]
+    ImageDraw.Draw(ship).polygon(hull, fill="black")
+    for name, scene in {"airplane": plane, "ship": ship}.items():
+        (folder := Path("scenes", name)).mkdir(parents=True)
+        scene.save(folder / "drawn.png")
+    results = evaluate("linf_dist_little.e8_cifar10", "scenes", attacks=["pgd", "relaxed"], audit=True, workers=0)
+    assert results["eps"] == 8 / 255 and results["certified"] > 0
