@@ -8,7 +8,7 @@ from torch import Tensor
 from ..back_end import Gradients, Route, Saved, Wanted
 from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
 from . import finite
-from .buffers import cropped, padded, thread_count, zeros
+from .buffers import cropped, empty, padded, thread_count, zeros
 from .power import Power
 from .target import LINE, STRIP, Matrix
 
@@ -30,8 +30,19 @@ def _stacked(matrix: Tensor, unit: int) -> Tensor:
     return torch.from_numpy(padded(matrix, STRIP, unit)).unflatten(0, (-1, STRIP))
 
 
-def _in_strips(matrix: Tensor, unit: int = 1) -> Matrix:
-    return _stacked(matrix, unit).transpose(1, 2).contiguous().flatten(0, 1).numpy()
+def _inputs_in_strips(matrix: Tensor) -> Matrix:
+    """Zeros pad the columns to whole lines."""
+    whole = padded(matrix, STRIP, LINE)
+    strips = empty(whole.size // STRIP, STRIP)
+    thread_count()
+    finite.to_strips(whole, strips)
+    return strips
+
+
+def _entries_in_strips(matrix: Tensor) -> Matrix:
+    """The columns are not padded."""
+    stack = torch.from_numpy(_inputs_in_strips(matrix)).unflatten(0, (math.ceil(len(matrix) / STRIP), -1))
+    return stack[:, : matrix.shape[1]].contiguous().flatten(0, 1).numpy()
 
 
 def _from_strips(strips: Matrix, rows: int, columns: int) -> Tensor:
@@ -53,7 +64,7 @@ def _ranges(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
 
 def _layer(x: Tensor, weight: Tensor, mask: Tensor | None) -> finite.Layer:
     x, mask = _with_whole_strips(x.detach()), None if mask is None else _with_whole_strips(mask)
-    rows = _in_strips(x, LINE) if mask is None else (_in_strips(x * mask, LINE), _in_strips(-mask.float(), LINE))
+    rows = _inputs_in_strips(x) if mask is None else (_inputs_in_strips(x * mask), _inputs_in_strips(-mask.float()))
     highs, lows = _ranges(x, mask)
     return rows, padded(weight, 1, LINE), highs.numpy(), lows.numpy()
 
@@ -89,7 +100,10 @@ def backward(
 ) -> Gradients:
     layer, peak = _layer(x, weight, mask), saved.divisor
     floors = _stacked(_with_whole_strips(peak), 1).amin(1).mul_(cutoff(p, x.shape[1])).numpy()
-    entries = map(_in_strips, (scale_from(peak), gain_from(grad, saved.total, p)))
-    grad_x, grad_weight = zeros(layer[2].size, STRIP), zeros(*layer[1].shape)
-    finite.sum_slopes(*layer, floors, *entries, _power(p, x.shape[1]), grad_x, grad_weight, thread_count())
+    entries = map(_entries_in_strips, (scale_from(peak), gain_from(grad, saved.total, p)))
+    threads = thread_count()
+    width = LINE * math.ceil(x.shape[1] / (LINE * threads))
+    grad_x, slabs = zeros(layer[2].size, STRIP), zeros(threads * len(weight), width).reshape(threads, -1, width)
+    finite.sum_slopes(*layer, floors, *entries, _power(p, x.shape[1]), grad_x, slabs)
+    grad_weight = torch.from_numpy(slabs).transpose(0, 1).flatten(1).numpy()
     return _from_strips(grad_x, *x.shape), cropped(grad_weight, *weight.shape)

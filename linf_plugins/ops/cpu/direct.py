@@ -10,9 +10,23 @@ from numba import prange
 from .constants import specialised
 from .denormals import flush_denormals, restore_mode
 from .masking import Rows, item_minus, run_minus
-from .target import PANEL, Matrix, inline, kernel
+from .target import LINE, PANEL, Matrix, inline, kernel
 from .tiling import pack, rectangle, share
-from .vectors import MAGNITUDE, Lanes, as_bits, as_floats, fused, item, join, leading_zeros, load, splat, split, store
+from .vectors import (
+    MAGNITUDE,
+    SIGN,
+    Lanes,
+    as_bits,
+    as_floats,
+    fused,
+    item,
+    join,
+    leading_zeros,
+    load,
+    splat,
+    split,
+    store,
+)
 
 EXPONENTS = range(2, 49)
 """Each has its own inner loops: a loop over the bits of p would cost as much as the multiplications."""
@@ -68,9 +82,9 @@ def _slope_tile(
         upper = run_minus(x, row, 0, w[0]), run_minus(x, row, 0, w[1])
         lower = run_minus(x, row, 0, w[2]), run_minus(x, row, 0, w[3])
         t = join(upper + lower)
-        slopes = _power(t, p - 1 - (p & 1))
-        if p & 1:
-            slopes = slopes * _size(t)
+        slopes = _power(t, p - 1)
+        if p & 1:  # an even power loses the sign
+            slopes = as_floats(as_bits(slopes) ^ (as_bits(t) & SIGN))
         g0, g1 = splat(item(gain_t, o, b), WIDTH), splat(item(gain_t, o + 1, b), WIDTH)
         g2, g3 = splat(item(gain_t, o + 2, b), WIDTH), splat(item(gain_t, o + 3, b), WIDTH)
         sums, s = fused(slopes, join((g0, g1, g2, g3)), sums), split(slopes, OUTPUTS)
@@ -112,3 +126,25 @@ def sum_slopes(
                 for o in range(0, outputs, OUTPUTS):
                     _any_tile(p, (x, weight, gain_t, strip, o, top, min(top + _BLOCK, rows), grad_x, grad_weight))
         restore_mode(mode)
+
+
+@kernel
+def cut_strips(matrix: Matrix, factor: float, strips: Matrix) -> None:
+    """Stack the matrix's strips, times `factor`. Torch copies such short runs several times slower."""
+    rows, columns = matrix.shape
+    for block in prange(-(-rows // LINE)):
+        top = np.int64(block) * LINE
+        for strip in range(columns // WIDTH):
+            for row in range(top, min(top + LINE, rows)):
+                store(strips, strip * rows + row, 0, load(matrix, row, strip * WIDTH, WIDTH) * factor)
+
+
+@kernel
+def join_strips(strips: Matrix, factor: float, matrix: Matrix) -> None:
+    """The inverse of `cut_strips`."""
+    rows, columns = matrix.shape
+    for block in prange(-(-rows // LINE)):
+        top = np.int64(block) * LINE
+        for strip in range(columns // WIDTH):
+            for row in range(top, min(top + LINE, rows)):
+                store(matrix, row, strip * WIDTH, load(strips, strip * rows + row, 0, WIDTH) * factor)

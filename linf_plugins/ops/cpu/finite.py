@@ -15,8 +15,8 @@ from numba import prange
 from .constants import specialised
 from .masking import Rows, run_minus
 from .power import Power, slope, term
-from .target import LINE, STRIP, Matrix, inline, kernel, routine
-from .tiling import share
+from .target import STRIP, Matrix, inline, kernel, routine
+from .tiling import copy_transposed, share
 from .vectors import (
     MAGNITUDE,
     Lanes,
@@ -103,15 +103,16 @@ def _add_powers(
 @inline
 def _add_slopes(
     p: float, cutoff: float, layer: Layer, entries: Entries, live: Live, scale: Matrix, gain: Matrix,
-    grad_x: Matrix, grad_weight: Matrix,
+    grad_x: Matrix, slab: Matrix, first: int,
 ) -> None:  # fmt: skip
-    at, first_row, o = _row(layer, entries), entries[0] * grad_weight.shape[1], entries[1]
+    """`slab` holds the weights' gradient from the input `first` on."""
+    at, first_row, o = _row(layer, entries), entries[0] * layer[1].shape[1], entries[1]
     for n in range(live[1]):
         i = item(live[0], 0, n)
         scaled = _differences(layer, entries, i) * load(scale, at, 0, STRIP)
         slopes = slope(scaled, (p, cutoff)) * load(gain, at, 0, STRIP)
         store(grad_x, first_row + i, 0, load(grad_x, first_row + i, 0, STRIP) + slopes)
-        store(grad_weight, o, i, item(grad_weight, o, i) - lane_sum(slopes))
+        store(slab, o, i - first, item(slab, o, i - first) - lane_sum(slopes))
 
 
 def _at_any_p(function: Any) -> Any:
@@ -172,16 +173,28 @@ def sum_powers(
 @kernel
 def sum_slopes(
     x: Rows, weight: Matrix, highs: Matrix, lows: Matrix, floors: Matrix, scale: Matrix, gain: Matrix, power: Power,
-    grad_x: Matrix, grad_weight: Matrix, threads: int,
+    grad_x: Matrix, slabs: Matrix,
 ) -> None:  # fmt: skip
-    """Add gain · sign(x − w) · (|x − w| · scale)^(p − 1) to `grad_x`, in strips, and take it from `grad_weight`."""
-    (outputs, inputs), (p, cutoff) = weight.shape, power
-    for thread in prange(threads):  # each has inputs of its own, and so its own part of both gradients
+    """Add gain · sign(x − w) · (|x − w| · scale)^(p − 1) to `grad_x`, in strips, and take it from `slabs`.
+
+    Each thread has inputs of its own, and so its own part of both gradients. The weights' gradient is cut into a slab
+    of columns for each thread. If they shared its rows, cores with no cache in common would slow each other down.
+    """
+    (outputs, inputs), (p, cutoff), width = weight.shape, power, slabs.shape[2]
+    for thread in prange(len(slabs)):
         layer, listed = (x, weight, highs, lows), np.empty((1, _BLOCK), np.int32)
-        first, end = share(inputs, LINE, np.int64(thread), threads)
+        slab, first = slabs[thread], np.int64(thread) * width
+        end = min(first + width, inputs)
         for start in range(first, end, _BLOCK):
             for strip in range(len(highs)):
                 for o in range(outputs):
                     stop = min(start + _BLOCK, end)
                     count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
-                    _any_slopes(p, (cutoff, layer, (strip, o), (listed, count), scale, gain, grad_x, grad_weight))
+                    _any_slopes(p, (cutoff, layer, (strip, o), (listed, count), scale, gain, grad_x, slab, first))
+
+
+@kernel
+def to_strips(matrix: Matrix, strips: Matrix) -> None:
+    """The matrix has whole strips of rows, and whole lines of columns. Torch's copy is several times slower."""
+    for strip in prange(len(matrix) // STRIP):
+        copy_transposed(matrix, np.int64(strip) * STRIP, STRIP, strips, np.int64(strip) * matrix.shape[1], 0)

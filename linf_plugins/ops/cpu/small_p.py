@@ -48,26 +48,26 @@ def _with_whole_tiles(weight: Tensor) -> Tensor:
 
 def _strips(matrix: Matrix, factor: float) -> Matrix:
     """The strips of columns, one under another. They are scaled in the same pass."""
-    strips = torch.from_numpy(matrix).unflatten(1, (-1, direct.WIDTH)).transpose(0, 1)
-    return torch.mul(strips, factor, out=strips.new_empty(strips.shape)).flatten(0, 1).numpy()
+    strips = empty(matrix.size // direct.WIDTH, direct.WIDTH)
+    direct.cut_strips(matrix, factor, strips)
+    return strips
 
 
 def _joined(strips: Matrix, rows: int, like: Tensor, factor: float) -> Tensor:
-    side_by_side = torch.from_numpy(strips).unflatten(0, (-1, rows)).transpose(0, 1)[: len(like)]
-    whole = empty(len(like), side_by_side[0].numel())
-    torch.mul(side_by_side, factor, out=torch.from_numpy(whole).view(side_by_side.shape))
+    whole = empty(rows, strips.size // rows)
+    direct.join_strips(strips, factor, whole)
     return cropped(whole, *like.shape)
 
 
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
 ) -> Gradients:
-    unit, total = float(saved.divisor[0, 0]), saved.total
+    unit, total, threads = float(saved.divisor[0, 0]), saved.total, thread_count()
     size = max(float(grad.abs().max()), 1e-30)
     gain_t = padded(((grad / size).mul_(total.log().div_(p).exp_()).div_(total)).T, direct.OUTPUTS, 1)
     rows = masked_rows(x, mask, 1, direct.WIDTH)
-    xs = (_strips(rows[0], 1 / unit), _strips(rows[1], 1)) if isinstance(rows, tuple) else _strips(rows, 1 / unit)
+    xs = (_strips(rows[0], 1 / unit), _strips(rows[1], 1.0)) if isinstance(rows, tuple) else _strips(rows, 1 / unit)
     ws = _strips(padded(_with_whole_tiles(weight), 1, direct.WIDTH), 1 / unit)
     grad_x, grad_weight = zeros(len(ws) // len(gain_t) * len(x), direct.WIDTH), zeros(*ws.shape)
-    direct.sum_slopes(xs, ws, gain_t, int(p), grad_x, grad_weight, thread_count())
+    direct.sum_slopes(xs, ws, gain_t, int(p), grad_x, grad_weight, threads)
     return _joined(grad_x, len(x), x, size), _joined(grad_weight, len(gain_t), weight, -size)
