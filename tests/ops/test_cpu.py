@@ -27,7 +27,7 @@ def test_a_trained_layer_takes_the_live_inputs_and_an_untrained_one_takes_all():
     trained = weight * (1 + 20 * (torch.rand_like(weight) < 0.05))
     assert cpu.forward(x, weight, None, 20.0)[1].route is Route.SHARED_UNIT
     assert cpu.forward(x, trained, None, 20.0)[1].route is Route.OWN_PEAK
-    assert 0.01 < cpu.any_p.live_share(x, trained, None, 20.0) < 0.1
+    assert 0.01 < cpu.any_p.live_share(x, trained, None, 20.0, cpu.largest(x, trained, None)[0]) < 0.1
 
 
 def test_bfloat16_factors_are_rounded_as_torch_rounds():

@@ -22,6 +22,7 @@ LAYERS = {
     "infinity": (lp_distance, partial(oracles.lp, p=math.inf)),
     "small p": (partial(lp_distance, p=8), partial(oracles.lp, p=8)),
     "large p": (partial(lp_distance, p=100), partial(oracles.lp, p=100)),
+    "a p with two routes": (partial(lp_distance, p=20), partial(oracles.lp, p=20)),
     "fractional p": (partial(lp_distance, p=2.5), partial(oracles.lp, p=2.5)),
     "ranks": (partial(sorted_distance, **SHARES), partial(oracles.ranked, **SHARES)),
     "smooth": (partial(lse_distance, temperature=60, bfloat16=False), partial(oracles.lse, t=60)),

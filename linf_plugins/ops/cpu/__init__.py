@@ -102,7 +102,7 @@ def _few_are_live(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> b
     if p < _LIVE_FROM or min(len(x), len(weight)) < _THIN:
         return False
     sample = x[:STRIP], weight[:: math.ceil(len(weight) / _SAMPLED_OUTPUTS)], None if mask is None else mask[:STRIP]
-    return any_p.live_share(*sample, p) <= _FEW_LIVE
+    return any_p.live_share(*sample, p, _largest(*sample)[0]) <= _FEW_LIVE
 
 
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:

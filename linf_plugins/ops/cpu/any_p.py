@@ -62,11 +62,24 @@ def _ranges(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     return _stacked(high, LINE).amax(1), _stacked(low, LINE).amin(1)
 
 
+def _least_in_strips(entries: Tensor) -> Tensor:
+    """(strips, outputs)."""
+    return _stacked(_with_whole_strips(entries), 1).amin(1)
+
+
 def _layer(x: Tensor, weight: Tensor, mask: Tensor | None) -> finite.Layer:
     x, mask = _with_whole_strips(x.detach()), None if mask is None else _with_whole_strips(mask)
     rows = _inputs_in_strips(x) if mask is None else (_inputs_in_strips(x * mask), _inputs_in_strips(-mask.float()))
     highs, lows = _ranges(x, mask)
     return rows, padded(weight, 1, LINE), highs.numpy(), lows.numpy()
+
+
+def live_share(x: Tensor, weight: Tensor, mask: Tensor | None, p: float, peaks: Tensor) -> float:
+    """The share of all pairs that the kernels would visit, given the ℓ∞ distances. It is meant for a small sample."""
+    highs, lows = _ranges(_with_whole_strips(x), None if mask is None else _with_whole_strips(mask))
+    ws, least = torch.from_numpy(padded(weight, 1, LINE)), _least_in_strips(peaks)
+    reach = torch.maximum(highs[:, None] - ws, ws - lows[:, None])
+    return int((reach > least[..., None] * cutoff(p, x.shape[1])).count_nonzero()) / reach.numel()
 
 
 def _peaks(layer: finite.Layer) -> Tensor:
@@ -75,14 +88,6 @@ def _peaks(layer: finite.Layer) -> Tensor:
     peaks = zeros(len(highs) * len(weight), STRIP)
     finite.find_peaks(*layer, peaks, thread_count())
     return torch.from_numpy(peaks).unflatten(0, (len(highs), -1))
-
-
-def live_share(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> float:
-    """The share of all pairs that the kernels would visit. It is meant for a small sample of a layer."""
-    layer = _layer(x, weight, mask)
-    ws, highs, lows = map(torch.from_numpy, layer[1:])
-    reach, floors = torch.maximum(highs[:, None] - ws, ws - lows[:, None]), _peaks(layer).amin(2, keepdim=True)
-    return int((reach > floors * cutoff(p, x.shape[1])).count_nonzero()) / reach.numel()
 
 
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
@@ -99,7 +104,7 @@ def backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
 ) -> Gradients:
     layer, peak = _layer(x, weight, mask), saved.divisor
-    floors = _stacked(_with_whole_strips(peak), 1).amin(1).mul_(cutoff(p, x.shape[1])).numpy()
+    floors = _least_in_strips(peak).mul_(cutoff(p, x.shape[1])).numpy()
     entries = map(_entries_in_strips, (scale_from(peak), gain_from(grad, saved.total, p)))
     threads = thread_count()
     width = LINE * math.ceil(x.shape[1] / (LINE * threads))
