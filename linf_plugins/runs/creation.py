@@ -66,6 +66,10 @@ def create_model(name: str, checkpoint_path: str | None = None, **kwargs: Any) -
             model = timm.create_model(name, **kwargs)
     except (EOFError, SafetensorError) as error:
         raise UsageError(f"{folder}/model.safetensors is truncated or damaged: {error}") from error
+    except FileNotFoundError as error:
+        if not error.args:  # timm logs the path, and raises with no message
+            raise FileNotFoundError(f"the weights file of {name} is missing") from error
+        raise
     except TypeError as error:
         if unknown := [key for key in kwargs if f"unexpected keyword argument {key!r}" in str(error)]:
             raise UsageError(f"{name} takes no argument {unknown[0]}") from error

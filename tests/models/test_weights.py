@@ -99,3 +99,10 @@ def test_the_cifar_weights_bring_their_radius_and_certify_a_drawn_scene():
         scene.save(folder / "drawn.png")
     results = evaluate("linf_dist_little.e8_cifar10", "scenes", attacks=["pgd", "relaxed"], audit=True, workers=0)
     assert results["eps"] == 8 / 255 and results["certified"] > 0
+
+
+def test_missing_packaged_weights_are_named(tmp_path, monkeypatch):
+    name = "linf_dist_tiny.e01_fmnist"
+    monkeypatch.setattr(timm.models._registry._model_pretrained_cfgs[name], "file", str(tmp_path / "gone.safetensors"))
+    with pytest.raises(FileNotFoundError, match=f"the weights file of {name} is missing"):
+        evaluate(name, limit=1)
