@@ -30,19 +30,13 @@ def _stacked(matrix: Tensor, unit: int) -> Tensor:
     return torch.from_numpy(padded(matrix, STRIP, unit)).unflatten(0, (-1, STRIP))
 
 
-def _inputs_in_strips(matrix: Tensor) -> Matrix:
-    """Zeros pad the columns to whole lines."""
-    whole = padded(matrix, STRIP, LINE)
-    strips = empty(whole.size // STRIP, STRIP)
+def _in_strips(matrix: Tensor, unit: int = 1) -> Matrix:
+    """Zeros pad the columns to a multiple of `unit`, which divides LINE."""
+    whole, columns = padded(matrix, STRIP, LINE), unit * math.ceil(matrix.shape[1] / unit)
+    stack = empty(*whole.shape).reshape(-1, whole.shape[1], STRIP)
     thread_count()
-    finite.to_strips(whole, strips)
-    return strips
-
-
-def _entries_in_strips(matrix: Tensor) -> Matrix:
-    """The columns are not padded."""
-    stack = torch.from_numpy(_inputs_in_strips(matrix)).unflatten(0, (math.ceil(len(matrix) / STRIP), -1))
-    return stack[:, : matrix.shape[1]].contiguous().flatten(0, 1).numpy()
+    finite.to_strips(whole, stack)
+    return torch.from_numpy(stack[:, :columns]).contiguous().flatten(0, 1).numpy()
 
 
 def _from_strips(strips: Matrix, rows: int, columns: int) -> Tensor:
@@ -69,7 +63,7 @@ def _least_in_strips(entries: Tensor) -> Tensor:
 
 def _layer(x: Tensor, weight: Tensor, mask: Tensor | None) -> finite.Layer:
     x, mask = _with_whole_strips(x.detach()), None if mask is None else _with_whole_strips(mask)
-    rows = _inputs_in_strips(x) if mask is None else (_inputs_in_strips(x * mask), _inputs_in_strips(-mask.float()))
+    rows = _in_strips(x, LINE) if mask is None else (_in_strips(x * mask, LINE), _in_strips(-mask.float(), LINE))
     highs, lows = _ranges(x, mask)
     return rows, padded(weight, 1, LINE), highs.numpy(), lows.numpy()
 
@@ -82,21 +76,15 @@ def live_share(x: Tensor, weight: Tensor, mask: Tensor | None, p: float, peaks: 
     return int((reach > least[..., None] * cutoff(p, x.shape[1])).count_nonzero()) / reach.numel()
 
 
-def _peaks(layer: finite.Layer) -> Tensor:
-    """(strips, outputs, STRIP)."""
-    _, weight, highs, _ = layer
-    peaks = zeros(len(highs) * len(weight), STRIP)
-    finite.find_peaks(*layer, peaks, thread_count())
-    return torch.from_numpy(peaks).unflatten(0, (len(highs), -1))
-
-
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
     layer = _layer(x, weight, mask)
-    peaks = _peaks(layer)
-    floors, scales = peaks.amin(2).mul_(cutoff(p, x.shape[1])).numpy(), scale_from(peaks).flatten(0, 1).numpy()
+    peaks = zeros(math.ceil(len(x) / STRIP) * len(weight), STRIP)
+    finite.find_peaks(*layer, peaks, thread_count())
+    floors = torch.from_numpy(peaks).amin(1).view(-1, len(weight)).mul_(cutoff(p, x.shape[1])).numpy()
+    scales = scale_from(torch.from_numpy(peaks)).numpy()
     sums = zeros(*scales.shape)
     finite.sum_powers(*layer, floors, scales, _power(p, x.shape[1]), sums, thread_count())
-    peak, total = (_from_strips(strips, len(x), len(weight)) for strips in (peaks.flatten(0, 1).numpy(), sums))
+    peak, total = (_from_strips(strips, len(x), len(weight)) for strips in (peaks, sums))
     return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, torch.zeros_like(peak, dtype=torch.int64))
 
 
@@ -105,7 +93,7 @@ def backward(
 ) -> Gradients:
     layer, peak = _layer(x, weight, mask), saved.divisor
     floors = _least_in_strips(peak).mul_(cutoff(p, x.shape[1])).numpy()
-    entries = map(_entries_in_strips, (scale_from(peak), gain_from(grad, saved.total, p)))
+    entries = map(_in_strips, (scale_from(peak), gain_from(grad, saved.total, p)))
     threads = thread_count()
     width = LINE * math.ceil(x.shape[1] / (LINE * threads))
     grad_x, slabs = zeros(layer[2].size, STRIP), zeros(threads * len(weight), width).reshape(threads, -1, width)

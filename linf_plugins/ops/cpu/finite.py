@@ -16,7 +16,7 @@ from .constants import specialised
 from .masking import Rows, run_minus
 from .power import Power, slope, term
 from .target import STRIP, Matrix, inline, kernel, routine
-from .tiling import copy_transposed, share
+from .tiling import pack, share
 from .vectors import (
     MAGNITUDE,
     Lanes,
@@ -194,7 +194,7 @@ def sum_slopes(
 
 
 @kernel
-def to_strips(matrix: Matrix, strips: Matrix) -> None:
-    """The matrix has whole strips of rows, and whole lines of columns. Torch's copy is several times slower."""
-    for strip in prange(len(matrix) // STRIP):
-        copy_transposed(matrix, np.int64(strip) * STRIP, STRIP, strips, np.int64(strip) * matrix.shape[1], 0)
+def to_strips(matrix: Matrix, stack: Matrix) -> None:
+    """Fill `stack`, which is (strips, columns, STRIP), with whole lines of columns. Torch is several times slower."""
+    for strip in prange(len(stack)):
+        pack(matrix, np.int64(strip) * STRIP, stack[strip])
