@@ -1,40 +1,44 @@
-"""Record a release: tiny runs, finished and interrupted, and every name that it promises.
+"""Record a release: tiny runs, finished and interrupted, other saved models, and the examples of its docs.
 
 Run it with the released package installed, and commit the folder that it writes:
 
-    python tests/release/record.py tests/release/COMMIT
+    python tests/release/record.py CHECKOUT_OF_THE_RELEASE tests/release/COMMIT
 """
 
-import contextlib
-import importlib
-import inspect
-import io
-import json
 import os
 import re
+import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
 import timm
+import torch
+from safetensors.torch import save_file
 
-from linf_plugins.cli import main
-from linf_plugins.training import preset_names
+import linf_plugins
+from linf_plugins.layers import Distance, DistanceHead, MeanShift, Sequential
 from linf_plugins.training.stepper import Stepper
 
-COMMON = "--epochs 2 -b 1000 -j 0 --output ."
-VIT = "--preset pyramid-vit-cifar10 --img-size 8 --model-kwargs patch_size=4 embed_dim=8 depth=1 "
-VIT += "--pyramid-scales 4 2 1 --attack-steps 2 --lr 0.02"
+sys.path.insert(0, os.fspath(Path(__file__).parent.parent))
+from helpers import toy_tensors, write_folders
+
+COMMON = "--epochs 2 -b 1000 -j 0 --val-interval 1 --output ."
+VIT = "--model vit_tiny_patch16_224 --img-size 8 --model-kwargs patch_size=4 embed_dim=9 depth=1 --mean 0.2 0.2 0.2 "
+VIT += "--train-crop-mode pad --color-jitter 0 --opt adamw --lr 0.02 --attack-steps 2"
 RUNS = {
     "certified": "--model-kwargs width=16 --img-size 12 --crop-pad 1 --eps 8/255 --model-ema --model-ema-decay 0.5",
-    "sortnet": "--model linf_sortnet_hybrid_tiny --model-kwargs width=16 head_width=8 --img-size 12 --eps 0.02",
-    "pyramid": VIT,
-    "universal": f"{VIT} --adversary universal-pyramid",
+    "hybrid": "--model linf_dist_hybrid_tiny --model-kwargs width=16 head_width=8 --img-size 12 --relaxation lse",
+    "pyramid": f"{VIT} --method pyramid --pyramid-scales 4 2 1",
+    "pixel": f"{VIT} --adversary pixel",
 }
 STOP_AT = 14
-ROOMS = "analysis attacks bench certification cli data evaluation layers models ops report training"
-COMMANDS = "train eval compare plot import bench"
+
+
+def linf(words):
+    return linf_plugins.main(words.split())
 
 
 def record_runs():
@@ -46,44 +50,61 @@ def record_runs():
         update(stepper, step)
 
     for name, flags in RUNS.items():
-        assert main(f"train {flags} {COMMON} --experiment {name}".split()) == 0
-        Path(name, "report.html").unlink()  # it is large, and nothing reads it
+        assert linf(f"train {flags} {COMMON} --experiment {name}") == 0
         with mock.patch.object(Stepper, "update", interrupted):
-            assert main(f"train {flags} {COMMON} --experiment {name}-unfinished".split()) == 130
+            assert linf(f"train {flags} {COMMON} --experiment {name}-unfinished") == 130
 
 
-def flags_of(command):
-    with contextlib.redirect_stdout(text := io.StringIO()), contextlib.suppress(SystemExit):
-        main([command, "--help"])
-    lines = re.findall(r"^  (-.*?)(?:  |$)", text.getvalue(), re.MULTILINE)
-    return sorted({flag for line in lines for flag in re.findall(r"(?:^|, )(--?[\w-]+)", line)})
+def own_net():
+    return Sequential(torch.nn.Flatten(), Distance(64, 8, diagonal=-3), MeanShift(8), DistanceHead(8, 3))
 
 
-def arguments_of(thing):
-    """Each argument's name and default, in order."""
-    parameters = inspect.signature(thing).parameters.values()
-    return [f"{p.name}={p.default!r}" if p.default is not p.empty else p.name for p in parameters]
+def record_other_models(checkout):
+    """Each goes into a folder of `models`, with its `logits.safetensors` for some inputs."""
+    quick = {"epochs": 8, "batch_size": 16, "workers": 0, "output": "models", "eps": 0.05}
+    small = {**quick, "model_kwargs": {"width": 16}}
+    folders = write_folders(Path("data"), ("cat", "ant", "bee"), count=96)
+    images, labels = toy_tensors()
+    rows = 9 * images.flatten(1)[:, :5]
+    linf_plugins.train(None, folders, experiment="named", checkpoint_hist=1, val_interval=4, **small)
+    linf_plugins.train("linf_dist_tiny", (rows, labels), experiment="rows", domain=None, **small)
+    own = linf_plugins.train(own_net(), (images, labels), experiment="own", **quick).model
+    linf_plugins.ensemble(["models/named", "models/named"], "models/ensemble")
+    torch.save({"fc_dist.0.weight": torch.randn(3, 64), "fc_dist.0.bias": torch.randn(3)}, "theirs.pth")
+    assert linf("import theirs.pth --input-size 1 8 8 --mean 0.3 --std 0.4 --output models --experiment imported") == 0
+    Path("models/packed").mkdir()
+    shutil.copy("models/named/config.json", "models/packed")
+    packing = "local-dir:models/named", "models/packed/model.safetensors", "--data-dir", folders
+    subprocess.run([sys.executable, checkout / "recipes/pack_weights.py", *packing], check=True)
+    for folder in Path("models").iterdir():
+        model = own if folder.name == "own" else timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        inputs = (rows if folder.name == "rows" else images)[:6].clone()
+        save_file({"inputs": inputs, "logits": model(inputs).detach()}, folder / "logits.safetensors")
+    shutil.rmtree(folders)
+    Path("theirs.pth").unlink()
 
 
-def has_arguments(thing):
-    return callable(thing) and not (isinstance(thing, type) and issubclass(thing, Exception))
+def record_examples(checkout):
+    """The fenced blocks of each page."""
+    Path("examples").mkdir()
+    for page in (checkout / "README.md", *checkout.glob("docs/*.md")):
+        if blocks := re.findall(r"^```\w+\n.*?^```\n", page.read_text("utf-8"), re.DOTALL | re.MULTILINE):
+            Path("examples", page.name).write_text("\n".join(blocks), "utf-8")
 
 
-def surface():
-    package = importlib.import_module("linf_plugins")
-    ours = [name for name in timm.list_models() if timm.model_entrypoint(name).__module__.startswith("linf_plugins")]
-    public = {name: getattr(package, name) for name in package.__all__}
-    return {
-        "calls": {name: arguments_of(thing) for name, thing in public.items() if has_arguments(thing)},
-        "rooms": {room: sorted(importlib.import_module(f"linf_plugins.{room}").__all__) for room in ROOMS.split()},
-        "models": ours + timm.list_pretrained("linf_*"),
-        "presets": preset_names(),
-        "flags": {command: flags_of(command) for command in COMMANDS.split()},
-    }
+def tidy():
+    """Reports are large, and nothing reads them. Paths are made relative."""
+    for report in Path().rglob("report.html"):
+        report.unlink()
+    for path in (*Path().rglob("args.yaml"), *Path().rglob("results.json")):
+        path.write_text(path.read_text("utf-8").replace(f"{Path.cwd()}/", ""), "utf-8")
 
 
 if __name__ == "__main__":
-    (folder := Path(sys.argv[1])).mkdir()
+    checkout, folder = (Path(word).resolve() for word in sys.argv[1:])
+    folder.mkdir()
     os.chdir(folder)
-    Path("surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
+    record_examples(checkout)
     record_runs()
+    record_other_models(checkout)
+    tidy()
