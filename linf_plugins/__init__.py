@@ -4,28 +4,25 @@ Importing the package registers its models and its attacks. It compiles nothing.
 """
 
 from . import extend, layers
-from .api import (
-    TrainedRun,
-    benchmark,
-    compare,
-    ensemble,
-    evaluate,
-    export,
-    import_checkpoint,
-    load_dataset,
-    plot,
-    train,
-)
 from .attacks import PyramidAttack, RelaxedPGD
+from .bench import benchmark
 from .certification import Proof, certified_radius, certify
 from .cli import main, parse_flags
-from .errors import UsageError
-from .evaluation import BrokenCertificate
-from .exporting import to_plain_torch
+from .data.load_dataset import load_dataset
+from .ensembling import ensemble
+from .evaluation import BrokenCertificate, evaluate
+from .exporting import export, to_plain_torch
 from .models import VQEncoder, with_normalization
 from .ops import linf_distance_bounds, lp_distance, lse_distance
-from .training.certified_task import CertifiedTask
-from .training.pyramid_task import PyramidTask
+from .packing import pack_weights
+from .report import compare, plot
+from .training.importing import import_checkpoint
+from .training.methods.certified import CertifiedTask
+from .training.methods.pyramid import PyramidTask
+from .training.presets import presets
+from .training.results import TrainedRun
+from .training.train import train
+from .utils.errors import UsageError
 from .version import __version__
 
 __all__ = [
@@ -54,8 +51,10 @@ __all__ = [
     "lp_distance",
     "lse_distance",
     "main",
+    "pack_weights",
     "parse_flags",
     "plot",
+    "presets",
     "to_plain_torch",
     "train",
     "with_normalization",

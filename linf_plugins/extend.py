@@ -3,11 +3,11 @@
 from .certification import Interval
 from .certification.drift import Drift
 from .certification.rules import register_layer
-from .evaluation.adversaries import register_attack
+from .evaluation.attacks import register_attack
 from .models import ChainNet
 from .models.family import default_cfg, register_family
-from .training.methods import register_method
-from .training.task import Task
+from .training.methods import Task
+from .training.methods.registry import register_method
 
 __all__ = [
     "ChainNet",

@@ -1,15 +1,14 @@
 import os
-import tempfile
 
 import pytest
 import torch
 from helpers import linf, write_idx
 from hypothesis import settings
 
-from linf_plugins.cache import cache_folder
+from linf_plugins.utils.files import cache_folder
 
 # Each test has a cache folder of its own, but all share the user's compiled kernels.
-os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("test-kernels") or tempfile.mkdtemp()))
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("test-kernels")))
 # Tests are tiny, so they run side by side on one thread each. Their idle threads must then not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 torch.set_num_threads(1)

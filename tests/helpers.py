@@ -8,6 +8,10 @@ import torch
 from PIL import Image
 
 from linf_plugins.cli import main
+from linf_plugins.data import DataConfig, SplitConfig, open_data, training_splits
+from linf_plugins.loading import load_model
+from linf_plugins.training.preparation import build_stepper
+from linf_plugins.training.presets import FLAGS, Settings, resolve
 
 CONNECTED = ["linf_dist_tiny", "linf_dist_hybrid_tiny", "linf_sortnet_tiny", "linf_sortnet_hybrid_tiny"]
 CONNECTED += ["relu_mlp_tiny", "groupsort_mlp_tiny"]
@@ -106,3 +110,25 @@ def warnings_of(capsys, *parts):
 def toy_tensors(count=128, seed=0):
     pixels, labels = toy_images(count, seed=seed)
     return torch.from_numpy(pixels)[:, None] / 255, torch.from_numpy(labels).long()
+
+
+def splits(path=None, **settings):
+    """What a run would train on, and be evaluated on."""
+    return training_splits(SplitConfig(data_dir=path, **settings), batch_size=4, seed=0)
+
+
+def evaluation_split(path=None, split=None, **settings):
+    return open_data(path, DataConfig(**settings)).for_evaluation(split)
+
+
+def settings_of(preset, **flags):
+    """Every setting, also those of methods that the run does not use."""
+    return SimpleNamespace(**{name: entry.default for name, entry in FLAGS.items()} | resolve(preset, flags).as_dict())
+
+
+def stepper_of(model, world_size=1, **settings):
+    """For images of 3 × 8 × 8. A timm model is behind a normalisation by 0.5 and 0.5."""
+    loaded = load_model(model)
+    if not getattr(model, "normalizes_input", False):
+        loaded = loaded.described(input_size=(3, 8, 8), mean=[0.5] * 3, std=[0.5] * 3)
+    return build_stepper(Settings.of(settings, model), loaded, world_size=world_size)

@@ -14,40 +14,53 @@ import pytest
 import timm
 import torch
 import yaml
-from helpers import assert_same, toy_tensors, words
+from helpers import assert_same, settings_of, toy_tensors, words
 
 import linf_plugins
 from linf_plugins.cli import main
+from linf_plugins.data.readers import downloads
 from linf_plugins.evaluation import ATTACKS
-from linf_plugins.evaluation.published import published_figures
+from linf_plugins.packing import needed_weights
 from linf_plugins.runs import read_json
-from linf_plugins.training import resolve
 from linf_plugins.training.methods import METHODS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = sorted(ROOT.glob("tests/release/*/examples/*.md"))
 
 
 def blocks(page):
-    if page.name == "api.md":  # its examples are run from the docstrings
+    if page == ROOT / "docs/api.md":  # its examples are run from the docstrings
         return []
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.fixture
+def small_downloads(small_data, monkeypatch):
+    """A preset's dataset is some toy images."""
+    monkeypatch.setattr(downloads, "locate", lambda name, data_dir: Path(data_dir or small_data))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES + RELEASED if blocks(page)],
+    ids=lambda page: f"{page.parts[-3]}-{page.name}" if page in RELEASED else page.name,
+)
 @pytest.mark.slow
-def test_fenced_examples_run(page):
-    """Commands that need a dataset, a GPU or an installation are indented instead."""
+def test_fenced_examples_run(page, small_downloads):
+    """Today's, and those of each release. Commands that need a dataset, a GPU or an installation are indented."""
     names = {}  # a page's examples build on each other
     for language, code in blocks(page):
         (file := Path(f"example.{language}")).write_text(code, "utf-8")
         if language == "python":
             with mock.patch.dict(ATTACKS), mock.patch.dict(METHODS):
                 names = runpy.run_path(str(file), names)
+        elif language == "pycon":
+            run_doctest(code)
         elif language == "yaml":
-            assert resolve(str(file), {}).epochs == 20
+            assert settings_of(str(file)).epochs == 20
         elif language == "csv":
-            assert published_figures("cifar10", 8 / 255, [file])[-1]["certified"] == 34.5
+            assert linf_plugins.compare(published="cifar10", eps=8 / 255, published_csv=file)[-1]["certified"] == 34.5
         else:
             for program, *arguments in map(shlex.split, code.splitlines()):
                 assert program == "linf" and main(arguments) == 0
@@ -71,18 +84,17 @@ def recipe(monkeypatch, name, *parts):
         assert not stop.code
 
 
-SMALL_VIT = "--img-size 8 --epochs 1 -j 0 --attack-steps 1 --model-kwargs patch_size=4 embed_dim=24 depth=1"
+SMALL_VIT = "--img-size 8 --epochs 1 -j 0 --model-kwargs patch_size=4 embed_dim=24 depth=1"
 
 
 @pytest.mark.slow
 def test_the_training_recipes(monkeypatch, small_data):
-    paper = "cifar10-hybrid --experiment paper --epochs 1 --input-size 3 8 8 --model-kwargs width=16 --data-dir"
-    recipe(monkeypatch, "train_linf_dist.py", paper, small_data)
     encoder = "vq.safetensors --img-size 8 --patch-size 4 --codes 16 --code-dim 8 --epochs 2 --workers 0 --data-dir"
     recipe(monkeypatch, "train_vq_encoder.py", encoder, small_data)
     discrete = "num_heads=2 codes=16 code_dim=8 vq_encoder=vq.safetensors --experiment discrete --data-dir"
     recipe(monkeypatch, "train_pyramid_vit.py", "pyramid-discrete-vit-b16", SMALL_VIT, discrete, small_data)
-    assert [read_json(Path("runs", name, "results.json"))["images"] for name in ("paper", "discrete")] == [45, 45]
+    assert read_json(Path("runs/discrete/results.json"))["images"] == 45
+    assert "vq.safetensors" not in Path("runs/discrete/config.json").read_text()
 
 
 @pytest.mark.slow
@@ -132,9 +144,8 @@ def test_packed_weights_are_smaller_and_act_alike(monkeypatch, distance_run, sma
 
 
 def test_packing_keeps_a_weight_that_decides_or_whose_stand_in_would():
-    needed = runpy.run_path(os.fspath(ROOT / "recipes" / "pack_weights.py"))["needed"]
     inputs, weight = torch.tensor([[0.0, 4.0, 0.5]]), torch.tensor([[1.0, 4.0, 0.5], [9.0, 4.0, 0.5]])
-    assert needed(weight, inputs, fill=torch.zeros(3)).tolist() == [[True, True, False], [True, False, False]]
+    assert needed_weights(weight, inputs, fill=torch.zeros(3)).tolist() == [[True, True, False], [True, False, False]]
 
 
 PUBLIC = {module.__name__: module for module in (linf_plugins, linf_plugins.layers, linf_plugins.extend)}
@@ -149,8 +160,12 @@ def test_every_public_name_explains_its_arguments_and_has_an_example_that_runs(n
     arguments = api_page()["parameters_of"](thing)
     undocumented = [p.name for p in arguments if not re.search(rf"^    \**{p.name}: ", text, re.MULTILINE)]
     assert set(undocumented) <= {"drop_rate", "drop_path_rate", "global_pool", "kwargs", "args"}
+    run_doctest(text)
+
+
+def run_doctest(text):
     names = {"timm": timm, "torch": torch, "linf_plugins": linf_plugins, "__name__": "example", **DOCUMENTED}
-    example = doctest.DocTestParser().get_doctest(text, names, name, None, None)
+    example = doctest.DocTestParser().get_doctest(text, names, "example", None, None)
     with mock.patch.dict(ATTACKS), mock.patch.dict(METHODS):
         assert example.examples and not doctest.DocTestRunner().run(example).failed
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torchattacks.attack import Attack
 
-from ..errors import UsageError
 from ..layers import DualStatistics
 from ..layers.borrowing import evaluating, frozen, kept_modes
 from ..layers.logits import class_indices, class_logits, without_unit_column
+from ..utils.errors import UsageError
 from .pyramid import random_targets
 
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..errors import UsageError
 from ..layers.logits import without_unit_column
+from ..utils.errors import UsageError
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import UsageError
 from ..layers.domain import UNIT_RANGE, Domain
 from ..layers.sequential import has_relaxation, relaxed_layers
-from ..values import number, parsed, whole
+from ..utils.errors import UsageError
+from ..utils.values import number, parsed, whole
 from .base import ROUND_OFF, CarefulAttack, Loss
 
 

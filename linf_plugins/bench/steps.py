@@ -8,33 +8,34 @@ from torch import nn
 from torch.nn import functional as F
 
 from ..certification import certify
-from ..data import Shard, Source, eval_batches
+from ..data import DataConfig, eval_batches, open_data
 from ..layers import Distance
-from ..runs import create_model
-from ..training import assembly, resolve
-from ..training.settings import Settings
+from ..models.creation import create_model
+from ..training.preparation import build_model, build_stepper
+from ..training.presets import Settings, resolve
 from .timing import Row, Work, median_seconds, peak_bytes
 
 _PROVED = [
     f"{family}_tiny"
     for family in ("linf_dist", "linf_dist_hybrid", "linf_dist_conv", "linf_sortnet", "relu_mlp", "groupsort_mlp")
 ]
-_CPU_PRESETS = ("fashion-mnist-cpu", "mnist-cpu", "cifar10-cpu")
+_CPU_PRESETS = ("fashion-mnist-long", "mnist-long", "cifar10-long")
 _TRAINED = {"model": "linf_dist_mini.e01_fmnist_cpu", "pretrained": True, "lr": 0}
-"""What `fashion-mnist-cpu` ends with. With no learning rate, the steps leave it as it is."""
+"""Trained weights. With no learning rate, the steps leave it as it is."""
 _TINY = {"batch_size": 2, "img_size": 32}
 
 
 def _step(device: torch.device, preset: str, flags: dict[str, Any], progress: float = 0.0) -> Work:
     settings = resolve(preset, {"num_classes": 10, "grad_accum_steps": 1, "mixup": 0.0, **flags})
-    model = assembly.build_model(settings, load_weights=settings.pretrained)
-    config = assembly.data_config(model, settings)
-    stepper = assembly.build_stepper(model, settings, config, device, Shard())
+    loaded, batch_size = build_model(settings), settings.config.batch_size
+    loaded.network.to(device)
+    stepper = build_stepper(settings, loaded)
     stepper.task.before_step(progress)
-    images = torch.rand(settings.batch_size, *config["input_size"], device=device)
-    labels = torch.randint(10, (settings.batch_size,), device=device)
-    if settings.pretrained:  # which inputs are live depends on the images too
-        images, labels = next(eval_batches(Source().for_evaluation(None), config, settings.batch_size, device=device))
+    images = torch.rand(batch_size, *loaded.example.shape[1:], device=device)
+    labels = torch.randint(10, (batch_size,), device=device)
+    if settings.config.pretrained:  # which inputs are live depends on the images too
+        sample = open_data(None, DataConfig()).for_evaluation(None)
+        images, labels = next(eval_batches(sample, loaded.description.data_config, batch_size, device=device))
 
     def step() -> None:
         stepper.backward([(images, labels)])
@@ -66,12 +67,12 @@ def time_distance_steps(device: torch.device, batch: int, width: int, rounds: in
 
 def _dense_step(device: torch.device, settings: Settings) -> Work:
     """A ReLU net of `nn.Linear` layers, with as many weights as the preset's net, under fused AdamW."""
-    distances = assembly.build_model(settings, load_weights=False).modules()
+    distances = build_model(settings).network.modules()
     layers = [nn.Linear(each.in_features, each.out_features) for each in distances if isinstance(each, Distance)]
     model = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))[:-1].to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    rows = torch.rand(settings.batch_size, layers[0].in_features, device=device)
-    labels = torch.randint(10, (settings.batch_size,), device=device)
+    rows = torch.rand(settings.config.batch_size, layers[0].in_features, device=device)
+    labels = torch.randint(10, (settings.config.batch_size,), device=device)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -85,12 +86,12 @@ def time_preset_steps(device: torch.device, quick: bool, rounds: int) -> list[Ro
     """Each preset for two cores, in each phase of its relaxation: untrained on noise, and one trained on its images."""
     small: dict[str, Any] = {"batch_size": 8, "model_kwargs": {"width": 32}} if quick else {}
     cases = [(preset, "untrained", small) for preset in _CPU_PRESETS]
-    cases += [("fashion-mnist-cpu", "trained", small | _TRAINED | {"model_kwargs": {}})]
+    cases += [("fashion-mnist-long", "trained", small | _TRAINED | {"model_kwargs": {}})]
     rows: list[Row] = []
     for preset, weights, changes in cases:
         flags = {"num_classes": 10, **changes}
         settings = resolve(preset, flags)
-        begin, end = settings.relaxed_fraction, 1 - settings.exact_fraction
+        begin, end = settings.of_method["relaxed_fraction"], 1 - settings.of_method["exact_fraction"]
         phases = {"start": 0.0, "half tightened": (begin + end) / 2, "tightest": end - 1e-3, "exact": 1.0}
         works = {name: _step(device, preset, flags, progress) for name, progress in phases.items()}
         seconds = median_seconds(works | {"dense": _dense_step(device, settings)}, device, rounds)

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torch.nn.grad import conv2d_input
 
 from ..layers import Dense, DenseConv, DistanceConv, UnitDense
+from ..layers.plain import PlainDense
 from .drift import Drift
 from .intervals import Interval
 from .rounding import largest_in_row, sum_error
@@ -63,20 +64,7 @@ def one_for_each_pair(layer: Dense, output: Tensor) -> int:
     return layer.in_features * output.numel()
 
 
-register_layer(Dense, _interval, training=_training, flops=one_for_each_pair, affine=Dense.affine)
-register_layer(
-    DenseConv,
-    partial(over_patches, _interval),
-    training=_conv_training,
-    flops=one_for_each_pair,
-    transposed=_conv_transposed,
-)
-register_layer(
-    UnitDense,
-    _interval,
-    drift=_unit_drift,
-    gain=unit_gain,
-    training=_training,
-    flops=one_for_each_pair,
-    affine=UnitDense.affine,
-)
+_register = partial(register_layer, flops=one_for_each_pair, plain=PlainDense)
+_register(Dense, _interval, training=_training, affine=Dense.affine)
+_register(DenseConv, partial(over_patches, _interval), training=_conv_training, transposed=_conv_transposed)
+_register(UnitDense, _interval, drift=_unit_drift, gain=unit_gain, training=_training, affine=UnitDense.affine)

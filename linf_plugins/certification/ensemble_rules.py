@@ -5,12 +5,13 @@ from torch import Tensor, nn
 
 from ..layers import Ensemble
 from ..layers.ensemble import mean_in_order
+from ..layers.plain import PlainBranches
 from ..models.containers import layers_of
 from .drift import Drift
 from .intervals import Interval
 from .propagation import through
 from .rounding import TINY, UNIT, largest_in_row
-from .rules import register_layer, rules_for
+from .rules import is_reproducible, plain_copy, register_layer, rules_for
 
 
 def _roundings(layer: Ensemble) -> int:
@@ -65,4 +66,10 @@ def _drift(layer: Ensemble, drift: Drift) -> Drift:
     return moved.exact(mean_in_order([member.value for member in members]))
 
 
-register_layer(Ensemble, _interval, drift=_drift)
+register_layer(
+    Ensemble,
+    _interval,
+    drift=_drift,
+    plain=lambda layer: PlainBranches(map(plain_copy, layer.members), mean_in_order),
+    reproducible=lambda layer: all(map(is_reproducible, layer.members)),
+)

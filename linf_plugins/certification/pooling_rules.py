@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from .drift import Drift
 from .intervals import Interval
 from .rounding import TINY, UNIT, largest_in_row, round_down, round_up
-from .rules import register_layer, through_ends, unit_gain
+from .rules import always, register_layer, through_ends, unit_gain
 from .simple_rules import no_rounding
 
 _MOST_TERMS = 2**20
@@ -46,7 +46,7 @@ def _average_drift(layer: nn.Module, drift: Drift) -> Drift:
 
 
 for kind in (nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d):
-    register_layer(kind, through_ends, drift=no_rounding, gain=unit_gain, training=through_ends)
+    register_layer(kind, through_ends, drift=no_rounding, gain=unit_gain, training=through_ends, reproducible=always)
 
 for kind in (nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d):  # type: ignore[assignment]
     register_layer(kind, _average, drift=_average_drift, gain=unit_gain, training=through_ends)

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..errors import UsageError
 from ..layers.domain import UNIT_RANGE, Domain
 from ..layers.logits import class_indices
+from ..utils.errors import UsageError
 from .drift import Drift
 from .intervals import Interval
 from .margins import margin_bounds, worst_margin
 from .provable import provable_layers
 from .rounding import SAFE_SIZE, TINY, UNIT, largest_in_row, round_down, round_up
 from .rules import rules_for
+
+_MOST_INPUTS = 1024
+_MOST_POSITIONS = 1 << 15
 
 
 class Proof(NamedTuple):
@@ -112,6 +115,20 @@ def certify(model: nn.Module, images: Tensor, labels: Any, eps: Any, domain: Any
         >>> bool((proof.radius[proof.certified] >= 0.1).all())
         True
     """
+    labels, size = class_indices(labels, len(images)), _chunk_size(model, images)
+    chunks = zip(images.split(size), labels.split(size), strict=True)
+    proofs = [_certify_chunk(model, *chunk, eps, domain) for chunk in chunks]
+    return Proof(*map(torch.cat, zip(*proofs, strict=True)))
+
+
+def _chunk_size(model: nn.Module, inputs: Tensor) -> int:
+    """So many inputs are proved at a time. A convolution holds a patch for each position of each."""
+    has_patches = any(hasattr(layer, "patches") for layer in model.modules())
+    positions = math.prod(inputs.shape[2:]) if has_patches else 1
+    return max(1, min(_MOST_INPUTS, _MOST_POSITIONS // max(1, positions)))
+
+
+def _certify_chunk(model: nn.Module, images: Tensor, labels: Tensor, eps: Any, domain: Any) -> Proof:
     predicted = _Prediction.of(model, images, domain)
     wanted, radius = predicted.domain.radius(eps, images), predicted.radius
     labels = class_indices(labels, len(images), predicted.logits.shape[1]).to(radius.device)
@@ -151,7 +168,11 @@ def certified_radius(model: nn.Module, images: Tensor, tolerance: float = 1e-4, 
     """
     if not 0 < tolerance < 1:
         raise UsageError(f"tolerance must lie between 0 and 1, but is {tolerance}")
-    predicted = _Prediction.of(model, images, domain)
+    chunks = images.split(_chunk_size(model, images))
+    return torch.cat([_bisected(_Prediction.of(model, chunk, domain), tolerance) for chunk in chunks])
+
+
+def _bisected(predicted: _Prediction, tolerance: float) -> Tensor:
     proved, failed = predicted.radius, _radius_that_fails(predicted)
     widest = max([tolerance, *failed.tolist()])
     for _ in range(math.ceil(math.log2(widest / tolerance))):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from .intervals import Interval
 from .provable import provable_layers
 from .rounding import SAFE_SIZE

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
-from ..errors import UsageError
 from ..layers.ensemble import members_of
 from ..models.containers import CONTAINERS, layers_of, modules_run_by
+from ..utils.errors import UsageError
 from .rules import RULES, rules_for
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -18,6 +18,15 @@ PLAIN_TENSORS = (Tensor, nn.Parameter)
 def is_certifiable(model: nn.Module) -> bool:
     """Whether every layer has rules. A proof may still be refused, for a hook or for training mode."""
     return all(type(layer) in RULES and all(map(is_certifiable, members_of(layer))) for layer in layers_of(model))
+
+
+def why_no_proof(model: nn.Module) -> str | None:
+    """For a model in evaluation mode: None if `certify` takes it."""
+    try:
+        provable_layers(model)
+    except UsageError as error:
+        return str(error)
+    return None
 
 
 def _check_code(module: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """All that is known about each type of layer, in one entry. A type without one has no proof."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import UsageError
-from ..models.containers import methods_of
+from ..models.containers import layers_of, methods_of
+from ..utils.errors import UsageError
 from .drift import Drift
 from .intervals import Interval
 
@@ -27,6 +28,8 @@ class Rules:
     affine: Callable[[Any, torch.dtype], tuple[Tensor, Tensor]] | None
     lines: Callable[[Any, Interval], tuple[Tensor, Tensor, Tensor]] | None
     transposed: Callable[[Any, Tensor, torch.Size], tuple[Tensor, Tensor]] | None
+    plain: Callable[[Any], nn.Module]
+    reproducible: Callable[[Any], bool] | None
     methods: dict[str, Any]
 
 
@@ -50,6 +53,8 @@ def register_layer(
     affine: Callable[[Any, torch.dtype], tuple[Tensor, Tensor]] | None = None,
     lines: Callable[[Any, Interval], tuple[Tensor, Tensor, Tensor]] | None = None,
     transposed: Callable[[Any, Tensor, torch.Size], tuple[Tensor, Tensor]] | None = None,
+    plain: Callable[[Any], nn.Module] = copy.deepcopy,
+    reproducible: Callable[[Any], bool] | None = None,
 ) -> None:
     """Let `certify` prove networks that hold a new type of layer. A proof is only as sound as these rules.
 
@@ -66,6 +71,9 @@ def register_layer(
             activation, and a line above it.
         transposed: `(layer, slopes, shape of an input) -> (slopes, offset)`: for CROWN-IBP, linear functions of the
             flattened output as linear functions of the flattened input. Slopes are (batch, functions, values).
+        plain: `(layer) -> nn.Module`, for export: the layer at inference, in operations that `torch.fx` can trace.
+        reproducible: `(layer) -> bool`: whether IEEE 754 fixes every bit of its output, as it does where no sum's
+            order is left open. Proofs carry over to an export only if that holds for every layer.
 
     Example:
         >>> class Clip(torch.nn.Module):
@@ -79,7 +87,9 @@ def register_layer(
         raise UsageError(f"rules belong to a subclass of nn.Module, not to {kind!r}")
     if kind in RULES:
         raise UsageError(f"{kind.__name__} has rules already")
-    RULES[kind] = Rules(interval, drift, gain, training, flops, affine, lines, transposed, methods_of(kind))
+    RULES[kind] = Rules(
+        interval, drift, gain, training, flops, affine, lines, transposed, plain, reproducible, methods_of(kind)
+    )
 
 
 def rules_for(layer: nn.Module) -> Rules:
@@ -90,9 +100,24 @@ def rules_for(layer: nn.Module) -> Rules:
         cure = f"use linf_plugins.layers.{_SUBSTITUTES[kind]} in its place"
     elif any(layer.children()):
         cure = "its forward may run anything, so put the layers in a linf_plugins.layers.Sequential"
+        leaves = (part for part in layer.modules() if not any(part.children()) and layers_of(part))
+        if unknown := [type(part).__name__ for part in leaves if type(part) not in RULES]:
+            cure = f"nor has its {unknown[0]}, and {cure}"
     else:
         cure = "linf_plugins.extend.register_layer adds one"
     raise UsageError(f"cannot certify a model that contains a {kind.__name__}, which has no sound bound; {cure}")
+
+
+def is_reproducible(model: nn.Module) -> bool:
+    return all((rule := rules_for(layer).reproducible) and rule(layer) for layer in layers_of(model))
+
+
+def plain_copy(model: nn.Module) -> nn.Module:
+    return nn.Sequential(*(rules_for(layer).plain(layer) for layer in layers_of(model)))
+
+
+def always(layer: nn.Module) -> bool:
+    return True
 
 
 def unit_gain(layer: nn.Module) -> float:

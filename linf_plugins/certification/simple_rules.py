@@ -1,12 +1,15 @@
 """Rules for layers that do not sum: normalisation, activations, reshaping and dropout."""
 
+from functools import partial
+
 from timm.layers import DropPath
 from torch import Size, Tensor, nn
 
 from ..layers import ClassSubset, GroupSort, MeanShift, Normalize, Standardize
+from ..layers.plain import PlainShift
 from .drift import Drift
 from .intervals import Interval
-from .rules import register_layer, through_ends, unit_gain
+from .rules import always, register_layer, through_ends, unit_gain
 
 _TANH_ERROR = 2.0**-20
 """Twice an error of 8 units in the last place. Maths libraries keep within 2, but need not be monotone."""
@@ -53,20 +56,20 @@ def _same_slopes(layer: nn.Module, slopes: Tensor, shape: Size) -> tuple[Tensor,
     return slopes, slopes.new_zeros(())
 
 
+_register = partial(register_layer, gain=unit_gain, reproducible=always)
+
 for kind in (ClassSubset, GroupSort):
-    register_layer(kind, through_ends, drift=no_rounding, gain=unit_gain, training=through_ends)
+    _register(kind, through_ends, drift=no_rounding, training=through_ends)
 
 for kind in (nn.Flatten, nn.Unflatten):  # type: ignore[assignment]
-    register_layer(
-        kind, through_ends, drift=no_rounding, gain=unit_gain, training=through_ends, transposed=_same_slopes
-    )
+    _register(kind, through_ends, drift=no_rounding, training=through_ends, transposed=_same_slopes)
 
 # At inference these do nothing. In training, the two ends of a box would meet different masks.
 for kind in (nn.Dropout, nn.Dropout1d, nn.Dropout2d, DropPath):  # type: ignore[assignment]
-    register_layer(kind, through_ends, drift=no_rounding, gain=unit_gain)
+    _register(kind, through_ends, drift=no_rounding, plain=nn.Identity)
 
-register_layer(MeanShift, through_ends, drift=_one_rounding, gain=unit_gain)
-register_layer(Standardize, through_ends, gain=unit_gain)  # the ablation trains it as if it were Lipschitz
-register_layer(Normalize, _normalize, drift=_normalize_drift, gain=_largest_scale, training=_normalize)
-register_layer(nn.ReLU, through_ends, drift=no_rounding, gain=unit_gain, training=_relu_in_training, lines=_relu_lines)
+_register(MeanShift, through_ends, drift=_one_rounding, plain=PlainShift)
+_register(Standardize, through_ends, plain=PlainShift)  # the ablation trains it as if it were Lipschitz
+_register(Normalize, _normalize, drift=_normalize_drift, gain=_largest_scale, training=_normalize)
+_register(nn.ReLU, through_ends, drift=no_rounding, training=_relu_in_training, lines=_relu_lines)
 register_layer(nn.Tanh, _tanh, gain=unit_gain, training=through_ends)

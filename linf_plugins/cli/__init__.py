@@ -1,5 +1,6 @@
 """The `linf` command: flags in, tables out."""
 
+import argparse
 import io
 import shlex
 import sys
@@ -9,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ..errors import UsageError
 from ..evaluation import BrokenCertificate
+from ..utils.errors import UsageError
 from ..version import __version__
-from . import bench, compare, ensemble, eval, export, import_, plot, train
+from . import bench, compare, ensemble, eval, export, import_, plot, presets, train
 from .flags import Parser, with_radii_joined
 
 __all__ = ["main", "parse_flags"]
@@ -29,10 +30,12 @@ def _parser() -> Parser:
     parser = Parser(prog="linf", description="Certified ℓ∞-dist nets and pyramid adversarial training.")
     parser.add_argument("--version", action="version", version=f"linf-plugins {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, eval, compare, plot, ensemble, import_, export, bench):
+    for command in (train, eval, compare, plot, presets, ensemble, import_, export, bench):
         name = command.__name__.rpartition(".")[2].removesuffix("_")
         summary = str(command.__doc__).splitlines()[0]
-        subparser = commands.add_parser(name, help=summary, description=command.__doc__)
+        subparser = commands.add_parser(
+            name, help=summary, description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
         command.add_flags(subparser)
         subparser.set_defaults(_run=command.run, _parser=subparser)
     return parser

@@ -6,11 +6,10 @@ Each time is a median. Run nothing else meanwhile.
 import argparse
 from typing import Any
 
-from .. import api
-from ..api.benchmarking import PARTS
-from ..api.evaluation_settings import output_file
-from ..training.settings import FIELDS
-from ..values import whole
+from ..bench.benchmark import PARTS, benchmark
+from ..runs import output_file
+from ..training.presets import FLAGS
+from ..utils.values import whole
 from .flags import add_fields, add_flag
 from .output import print_table
 
@@ -19,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "parts", nargs="*", default=[], metavar="PART", help=f"any of {', '.join(PARTS)}; by default all"
     )
-    add_fields(parser, [FIELDS["device"]])
+    add_fields(parser, [FLAGS["device"]])
     add_flag(parser, "--threads", parse=whole(1), help="by default torch's")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, only to see that it runs")
     add_flag(parser, "--json", parse=output_file, metavar="FILE", help="write the results here")
@@ -33,7 +32,7 @@ def _cell(value: str | float | None) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _print_part(part: dict[str, Any]) -> None:
+def print_part(part: dict[str, Any]) -> None:
     rows = part["rows"]
     columns = [key for key in rows[0] if any(row[key] is not None for row in rows)]
     print_table(columns, ([_cell(row[key]) for key in columns] for row in rows), part["title"])
@@ -41,5 +40,5 @@ def _print_part(part: dict[str, Any]) -> None:
 
 
 def run(flags: dict[str, Any], command: str) -> None:
-    results = api.benchmark(on_part=_print_part, **flags)
+    results = benchmark(on_part=print_part, **flags)
     print(f"{results['machine']}. The kernels agree with the float64 reference.")

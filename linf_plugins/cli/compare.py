@@ -2,28 +2,33 @@
 
 Where there is a radius, every attack runs by default. The table goes to the terminal, and with report.html to a folder
 as CSV, JSON, Markdown and LaTeX.
+
+  linf compare runs/a runs/b --published      two runs, beside the papers' figures
+  linf compare runs/mine-* --group-seeds      one row of mean ± deviation
+  linf compare --published cifar10            only the papers' figures
 """
 
 import argparse
 from dataclasses import fields
 from typing import Any
 
-from .. import api
-from ..api.comparing import FORMATS
-from ..api.evaluation_settings import Measuring, Tabulating, output_file
-from ..evaluation.named_sets import NAMED_SETS
+from ..evaluation import EvalConfig
+from ..evaluation.shifted import NAMED_SETS
+from ..report.compare import TableConfig, compare
+from ..report.formats import FORMATS
+from ..runs import output_file
 from .flags import add_fields, add_flag
-from .output import print_tables, tables_that_fit
-
-_MOST_TABLES = 2
+from .output import print_table
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="run folders, timm names or package.module:factory")
     parser.add_argument(
-        "--checkpoint", action="append", help="weights for the models that are not folders: once, or once for each"
+        "models", nargs="*", default=[], metavar="MODEL", help="run folders, timm names or package.module:factory"
     )
-    add_fields(parser, (*fields(Measuring), *fields(Tabulating)))
+    parser.add_argument(
+        "--checkpoint", action="append", help="weights for the models that have none: once, or once for each"
+    )
+    add_fields(parser, (*fields(EvalConfig), *fields(TableConfig)))
     parser.add_argument(
         "--test-sets",
         nargs="+",
@@ -44,12 +49,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any], command: str) -> None:
-    from .. import report  # it brings matplotlib, which other commands need not wait for
-
-    rows = api.compare(command=command, **flags)
-    table = report.Table(rows, rows.columns)
-    for shown in (table, table.without_intervals()):
-        if len(parts := tables_that_fit(shown.header, shown.cells(), len(shown.leading))) <= _MOST_TABLES:
-            break
-    print_tables(shown.caption, parts)
-    print(f"Written to {rows.folder}")
+    comparison = compare(command=command, **flags)
+    table = comparison.table
+    print_table(table.header, ([cell.replace(" [", "\n[") for cell in row] for row in table.cells()))
+    print(table.caption)
+    if comparison.folder:
+        print(f"Written to {comparison.folder}")

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from .. import api
+from ..ensembling import ensemble
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -12,5 +12,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any], command: str) -> None:
-    api.ensemble(**flags)
+    ensemble(**flags)
     print(f"Written to {flags['output']}")

@@ -7,10 +7,10 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..errors import UsageError
-from ..options import spelled
-from ..values import Choice, Several, boolean, keywords, suggestion, value_range
-from ..values import Parser as ValueParser
+from ..utils.errors import UsageError
+from ..utils.options import spelled
+from ..utils.values import Choice, Several, boolean, keywords, suggestion, value_range
+from ..utils.values import Parser as ValueParser
 
 
 class Parser(argparse.ArgumentParser):
@@ -78,20 +78,24 @@ def _shown(value: Any) -> str:
     return str(value)
 
 
-def _help(entry: Field, of_distance_nets: Any) -> str:
-    defaults = [] if entry.default is None else [_shown(entry.default)]
-    if of_distance_nets is not None and _shown(of_distance_nets) not in defaults:
-        defaults.append(f"for ℓ∞-dist nets {_shown(of_distance_nets)}")
+def _help(entry: Field, of_main_job: Mapping[str, Any], is_only_its: bool) -> str:
+    first = of_main_job.get(entry.name, entry.default) if entry.name != "method" else None
+    defaults = [] if first is None else [_shown(first)]
+    if first is not None and not is_only_its and _shown(entry.default) not in defaults:
+        defaults.append(f"for timm's models {'none' if entry.default is None else _shown(entry.default)}")
     return f"{entry.metadata['help']} (default: {'; '.join(defaults)})" if defaults else entry.metadata["help"]
 
 
 def add_fields(
-    parser: argparse._ActionsContainer, entries: Iterable[Field], of_distance_nets: Mapping[str, Any] | None = None
+    parser: argparse._ActionsContainer,
+    entries: Iterable[Field],
+    of_main_job: Mapping[str, Any] | None = None,
+    is_only_its: bool = False,
 ) -> None:
-    """A flag for each field of some `Options`. `of_distance_nets` holds further defaults to show."""
+    """A flag for each field of some `Options`. The help shows the main job's default, and beside it the field's own."""
     for entry in entries:
         names = spelled(entry.name), *entry.metadata["aliases"]
-        help = _help(entry, (of_distance_nets or {}).get(entry.name))
+        help = _help(entry, of_main_job or {}, is_only_its)
         if entry.name.startswith("no_"):
             parser.add_argument(*names, action="store_true", help=help)
         else:

@@ -7,9 +7,8 @@ under, or --input-size, --mean and --std. With --data-dir or --dataset the run i
 import argparse
 from typing import Any
 
-from .. import api
-from ..api.importing import FLAGS
-from ..training.settings import FIELDS
+from ..training import importing
+from ..training.presets import FLAGS
 from .flags import add_fields
 from .output import print_results
 
@@ -18,11 +17,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="the authors' .pth file")
     parser.add_argument("--preset", help="the preset of the dataset and method, such as cifar10 or sortnet-mnist-e03")
     parser.add_argument("--keep", help="a SortNet's q, the chance that training kept an input")
-    add_fields(parser, (FIELDS[name] for name in FLAGS))
+    add_fields(parser, (FLAGS[name] for name in importing.FLAGS))
 
 
 def run(flags: dict[str, Any], command: str) -> None:
-    imported = api.import_checkpoint(command=command, **flags)
+    imported = importing.import_checkpoint(command=command, **flags)
     if imported.results["images"]:
         print_results(str(imported.folder), imported.results)
     print(f"Imported as {imported.results['settings']['model']} into {imported.folder}")

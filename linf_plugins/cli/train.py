@@ -1,30 +1,52 @@
 """Train a model, and evaluate it.
 
-With no flags, this trains a small ℓ∞-dist net on the Fashion-MNIST sample inside the package.
-Flags override the preset, and the preset overrides the defaults of the model's family.
+  linf train                                        a small ℓ∞-dist net, on the sample inside the package
+  linf train --preset mnist-long                    see linf presets; a preset finds or downloads its data
+  linf train --preset cifar10 --dry-run             what it would do, and how long it would take here
+  linf train --data-dir FOLDER --eps 2/255          your own images
+  linf train --seed 0 1 2 --experiment mine         three runs, and their mean ± deviation
+  linf train --model vit_tiny_patch16_224 --adversary pyramid --data-dir FOLDER
+
+Flags override the preset, and the preset overrides the defaults of the model's family. The defaults below are those
+of linf train with no --model, and then those of an ordinary timm model where they differ. --dry-run prints the ones
+that your run would use.
 """
 
 import argparse
 import ctypes
 import os
 import platform
-import re
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
-from .. import api, training
-from ..training.settings import GROUPS
-from .flags import add_fields
-from .output import print_results
+from ..data import SplitConfig
+from ..training.config import AugmentationConfig, LoggingConfig, RunConfig, StartConfig
+from ..training.methods import AdversaryConfig, CertifiedConfig, ClassificationConfig
+from ..training.optimizers import OptimizerConfig
+from ..training.presets import resolve
+from ..training.results import SeedRuns
+from ..training.train import train
+from ..utils.values import Several, whole
+from .flags import add_fields, add_flag
+from .output import print_results, print_table
 
+_GROUPS = {
+    "data": SplitConfig,
+    "model": StartConfig,
+    "run": RunConfig,
+    "logging": LoggingConfig,
+    "optimiser": OptimizerConfig,
+    "augmentation": AugmentationConfig,
+    "certified training": CertifiedConfig,
+    "ordinary and adversarial training": ClassificationConfig,
+    "adversarial training": AdversaryConfig,
+}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "linf train [--preset NAME] [--resume [RUN]] [FLAG ...]"
-    parser.add_argument(
-        "--preset", "--config", "-c", help=f"a YAML file of flags, or one of: {', '.join(training.preset_names())}"
-    )
+    parser.add_argument("--preset", "--config", "-c", help="a name from linf presets, or a YAML file of flags")
     parser.add_argument(
         "--resume",
         nargs="?",
@@ -32,10 +54,25 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         help="go on with a run: this folder or checkpoint, OUTPUT/EXPERIMENT, or the last unfinished one",
     )
-    of_distance_nets = asdict(training.resolve(None, {"model": "linf_dist_tiny"}))
-    for group in GROUPS:
-        section = parser.add_argument_group(re.sub(r"\B([A-Z])", r" \1", group.__name__).lower())
-        add_fields(section, fields(group), of_distance_nets)
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and a measured time, and write nothing")
+    add_flag(parser, "--seed", parse=_seeds, help="one, or several for a run each (default: 42)")
+    of_main_job = resolve(None, {}).as_dict()
+    for title, group in _GROUPS.items():
+        entries = (entry for entry in fields(group) if entry.name != "seed")
+        add_fields(
+            parser.add_argument_group(title),
+            entries,
+            of_main_job if group is not StartConfig else {},
+            group is CertifiedConfig,
+        )
+
+
+def _seeds(words: Any) -> int | list[int]:
+    seeds = Several(whole(0))(words)
+    return seeds[0] if len(seeds) == 1 else seeds
+
+
+_seeds.nargs = "+"  # type: ignore[attr-defined]
 
 
 def _keep_freed_memory() -> None:
@@ -48,7 +85,16 @@ def _keep_freed_memory() -> None:
 
 def run(flags: dict[str, Any], command: str) -> None:
     _keep_freed_memory()
-    finished = api.train(command=command, **flags)
-    if os.environ.get("RANK", "0") == "0":
-        print_results(str(finished.folder), finished.results)
-        print(f"Report: {finished.folder / 'report.html'}")
+    outcome = train(command=command, **flags)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if flags.get("dry_run"):
+        for name in ("model", "data", "schedule", "time"):
+            print(f"{name.title()}: {outcome[name]}")
+    elif isinstance(outcome, SeedRuns):
+        cells = outcome.summary()
+        print_table(["seeds", *cells], [[str(len(outcome)), *cells.values()]], outcome.results.title)
+        print("Runs:", *(each.folder for each in outcome))
+    else:
+        print_results(str(outcome.folder), outcome.results)
+        print(f"Report: {outcome.folder / 'report.html'}")

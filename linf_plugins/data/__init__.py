@@ -1,8 +1,22 @@
-"""Datasets, and loaders that yield pixels in [0, 1]."""
+"""`open_data`, and loaders that yield pixels in [0, 1]."""
 
 from .augment import Augmentation
+from .classes import match_classes
+from .config import DataConfig, SplitConfig
 from .loaders import Shard, TrainLoader, eval_batches
-from .sources import Source
-from .split import Split, describe_images
+from .opening import open_data, training_splits
+from .split import Split, Splits
 
-__all__ = ["Augmentation", "Shard", "Source", "Split", "TrainLoader", "describe_images", "eval_batches"]
+__all__ = [
+    "Augmentation",
+    "DataConfig",
+    "Shard",
+    "Split",
+    "SplitConfig",
+    "Splits",
+    "TrainLoader",
+    "eval_batches",
+    "match_classes",
+    "open_data",
+    "training_splits",
+]

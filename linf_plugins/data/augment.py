@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms import Compose
 
-from ..errors import refusals_of
+from ..utils.errors import refusals_of
 from .transfer import sent
 
 

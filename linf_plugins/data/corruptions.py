@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..errors import UsageError
-from . import folders
+from ..utils.errors import UsageError
 from .augment import eval_transform
-from .images import as_picture
-from .split import ArrayImages, Split
+from .classes import locate_class_map
+from .config import DataConfig
+from .images import as_pillow
+from .opening import open_data
+from .split import Split
 
 ALEXNET_ERRORS = {
     "gaussian_noise": 0.886428,
@@ -64,11 +66,12 @@ def _array(path: Path) -> np.ndarray:
         raise UsageError(f"{path} is truncated, or is not a plain NumPy array: {error}") from error
 
 
-def read_stored(places: dict[str, Path], severities: Sequence[int]) -> Corrupted:
+def read_stored(places: dict[str, Path], severities: Sequence[int], config: DataConfig) -> Corrupted:
+    config = replace(config, class_map=config.class_map and str(locate_class_map(config.class_map, config.data_dir)))
     for name, place in places.items():
         for severity in severities:
             if place.is_dir():
-                yield name, severity, folders.read(place / str(severity))
+                yield name, severity, open_data(place / str(severity), config).for_evaluation()
                 continue
             pixels, labels = _array(place), _array(place.with_name("labels.npy"))
             count = len(pixels) // len(SEVERITIES)
@@ -83,7 +86,8 @@ def read_stored(places: dict[str, Path], severities: Sequence[int]) -> Corrupted
                     f"but they are {pixels.dtype} {pixels.shape} and {labels.shape}"
                 )
             part = slice((severity - 1) * count, severity * count)
-            yield name, severity, Split(ArrayImages(pixels[part], labels if len(labels) == count else labels[part]))
+            arrays = pixels[part], labels if len(labels) == count else labels[part]
+            yield name, severity, replace(open_data(arrays, config).for_evaluation(), shape=None)
 
 
 def _corrupt() -> Callable[..., np.ndarray]:
@@ -125,7 +129,7 @@ class _CorruptedImages:
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
         item, label = self.items[index]
-        image = as_picture(item).convert("RGB")
+        image = as_pillow(item).convert("RGB")
         if max(image.size) <= _LARGEST_NATIVE:
             return self._sized(self._corrupted(image, index)), label
         return self._corrupted(self._sized(image), index), label

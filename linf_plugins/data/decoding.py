@@ -1,21 +1,28 @@
 """From a split's items to batches of one size: uint8 pixels, or the user's own floats."""
 
+import os
 import random
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import Compose
+from torchvision.transforms.functional import rgb_to_grayscale
 
-from ..errors import UsageError
+from ..utils.errors import UsageError, refusals_of
 from .augment import eval_transform
-from .images import as_picture
-from .split import ArrayImages, Split, TensorInputs
+from .images import Picture, as_pillow, from_pillow, is_finer_than_eight_bits
+from .split import Arrays, Split
 from .transfer import Batch
+
+_GRACE_SECONDS = 60
 
 
 def seed_all(*key: int, device: torch.device | None = None) -> None:
@@ -38,24 +45,62 @@ class Prepare:
     transform: Callable | None
     only_resizes: bool = False
     """If so, a tensor that has the right shape is taken as it is."""
+    needs_pillow: bool = False
 
     @classmethod
     def for_evaluation(cls, config: dict[str, Any]) -> "Prepare":
         size = tuple(config["input_size"])
         return cls(size, eval_transform(config) if len(size) == 3 else None, config["crop_pct"] == 1)
 
-    def __call__(self, image: Image.Image | Tensor) -> Tensor:
-        is_tensor = isinstance(image, Tensor)
+    def __call__(self, image: Picture) -> Tensor:
         if isinstance(image, Tensor) and self.only_resizes and image.shape == self.input_size:
             return image
-        if self.transform is None:
+        if self.transform is None or (isinstance(image, Tensor) and image.ndim != 3):
             found = f"have the shape {tuple(image.shape)}" if isinstance(image, Tensor) else "are images"
             raise UsageError(f"the model takes inputs of shape {self.input_size}, but the data's {found}")
         channels = self.input_size[0]
+        if isinstance(image, Tensor):
+            if image.is_floating_point() and not 0 <= image.min() <= image.max() <= 1:
+                raise UsageError("only images in [0, 1] can be resized or augmented; give inputs of the model's shape")
+            if len(image) not in (1, 3) or (is_finer_than_eight_bits(image) and not self.needs_pillow):
+                return self._without_rounding(as_floats(image), self.transform)
         if channels not in (1, 3):
             raise UsageError(f"images can be read with 1 or 3 channels, but the model takes {channels}")
-        pixels = self.transform(as_picture(image).convert("L" if channels == 1 else "RGB"))
-        return pixels / 255 if is_tensor else pixels
+        return self.transform(as_pillow(image).convert("L" if channels == 1 else "RGB"))
+
+    def _without_rounding(self, image: Tensor, transform: Callable) -> Tensor:
+        if (len(image), self.input_size[0]) in ((1, 3), (3, 1)):
+            image = image.expand(3, -1, -1) if len(image) == 1 else rgb_to_grayscale(image)
+        if len(image) != self.input_size[0]:
+            raise UsageError(f"the model takes {self.input_size[0]} channel(s), but the images have {len(image)}")
+        with refusals_of(f"images of shape {tuple(image.shape)} cannot take this resizing or augmentation"):
+            return transform(image).clamp(0, 1)
+
+
+def as_floats(inputs: Tensor) -> Tensor:
+    floats = inputs.to(torch.float32, memory_format=torch.contiguous_format)
+    return floats.div_(255) if inputs.dtype == torch.uint8 else floats
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """Batches as one. A folder may hold images of 8 bits beside finer ones."""
+    return torch.cat(list(map(as_floats, parts)) if len({part.dtype for part in parts}) > 1 else parts)
+
+
+def _outlive_sigterm(_: int) -> None:
+    """Slurm and torchrun signal every process. A worker that died at once would take the run down before it saves."""
+
+    def linger(*_: Any) -> None:
+        timer = threading.Timer(_GRACE_SECONDS, os._exit, [0])
+        timer.daemon = True
+        timer.start()
+
+    signal.signal(signal.SIGTERM, linger)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process too
+
+
+def _stacked(pairs: list[tuple[Tensor, int]]) -> Batch:
+    return joined([image[None] for image, _ in pairs]), torch.tensor([label for _, label in pairs])
 
 
 @dataclass(frozen=True)
@@ -71,7 +116,7 @@ class _Decoder(Dataset):
             seed_all(*seed)
         try:
             pairs = [self.items[position] for position in positions.tolist()]
-            return torch.stack([self.prepare(image) for image, _ in pairs]), torch.tensor([label for _, label in pairs])
+            return _stacked([(self.prepare(image), label) for image, label in pairs])
         except UsageError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
@@ -79,7 +124,12 @@ class _Decoder(Dataset):
 def decoded(items: Any, prepare: Prepare, keys: list, workers: int) -> Iterator[Batch]:
     workers = workers if len(keys) > 2 else 0
     loader: DataLoader = DataLoader(
-        _Decoder(items, prepare), None, sampler=keys, num_workers=workers, generator=torch.Generator()
+        _Decoder(items, prepare),
+        None,
+        sampler=keys,
+        num_workers=workers,
+        worker_init_fn=_outlive_sigterm,
+        generator=torch.Generator(),
     )
     for batch in loader:
         if isinstance(batch, UsageError):
@@ -89,30 +139,26 @@ def decoded(items: Any, prepare: Prepare, keys: list, workers: int) -> Iterator[
 
 def streamed(split: Split, prepare: Prepare, batch_size: int, workers: int, drop_last: bool) -> Iterable[Batch]:
     """timm's readers share a stream out among processes and workers themselves."""
-    split.items.transform = prepare
+    split.items.transform = Compose([partial(from_pillow, name=split.origin), prepare])
     split.items.set_loader_cfg(num_workers=workers)
-    return DataLoader(split.items, batch_size, num_workers=workers, drop_last=drop_last)
+    return DataLoader(
+        split.items,
+        batch_size,
+        num_workers=workers,
+        collate_fn=_stacked,
+        drop_last=drop_last,
+        worker_init_fn=_outlive_sigterm,
+    )
 
 
 def is_ready(split: Split, config: dict[str, Any]) -> bool:
     """Whether the items are an array whose inputs have the right shape already."""
-    items, size = split.items, tuple(config["input_size"])
-    if config["crop_pct"] != 1:
-        return False
-    if isinstance(items, TensorInputs):
-        return items.inputs.shape[1:] == size
-    if not isinstance(items, ArrayImages):
-        return False
-    height, width, *colours = items.pixels.shape[1:]
-    return (*(colours or [1]), height, width) == size
+    is_uncropped = isinstance(split.items, Arrays) and config["crop_pct"] == 1
+    return is_uncropped and split.items.inputs.shape[1:] == tuple(config["input_size"])
 
 
-def sliced(items: ArrayImages | TensorInputs, positions: np.ndarray) -> Batch:
-    labels = torch.from_numpy(items.labels[positions].astype(np.int64))
-    if isinstance(items, TensorInputs):
-        return items.inputs[torch.from_numpy(positions)], labels
-    pixels = torch.from_numpy(items.pixels[positions])
-    return pixels.reshape(*pixels.shape[:3], -1).permute(0, 3, 1, 2), labels
+def sliced(items: Arrays, positions: np.ndarray) -> Batch:
+    return items.inputs[torch.from_numpy(positions)], torch.from_numpy(items.labels[positions])
 
 
 def sized(split: Split, config: dict[str, Any], batches: list[np.ndarray], workers: int) -> Iterator[Batch]:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torchvision.transforms import Compose
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from .augment import Augmentation, eval_transform
-from .decoding import Prepare, decoded, is_ready, seed_all, sized, sliced, streamed
-from .in_python import LoadedBatches
-from .split import ArrayImages, Split
+from .decoding import Prepare, as_floats, decoded, is_ready, joined, seed_all, sized, sliced, streamed
+from .readers.datasets import Batches
+from .split import Arrays, Split
 from .transfer import Batch, a_batch_ahead, sent
 
 IN_MEMORY_BYTES = 2 << 30
@@ -30,16 +30,23 @@ class Shard(NamedTuple):
     world_size: int = 1
 
 
-def _relabelled(batches: Iterable[Batch], split: Split) -> Iterable[Batch]:
-    if split.relabel is None:
-        return batches
-    numbers = torch.from_numpy(split.relabel)
-    return ((pixels, numbers[labels]) for pixels, labels in batches)
+def check_labels(labels: Tensor, classes: int, split: Split) -> None:
+    if labels.min() < 0 or labels.max() >= classes:
+        raise UsageError(
+            f"there are {classes} classes, but the labels of {split.origin} range over "
+            f"{int(labels.min())} to {int(labels.max())}"
+        )
 
 
-def _as_floats(inputs: Tensor) -> Tensor:
-    floats = inputs.to(torch.float32, memory_format=torch.contiguous_format)
-    return floats.div_(255) if inputs.dtype == torch.uint8 else floats
+def _relabelled(batches: Iterable[Batch], split: Split, classes: int | None = None) -> Iterator[Batch]:
+    """Some datasets tell their labels only as they are read, so this is where they are checked."""
+    for pixels, labels in batches:
+        if split.relabel is not None:
+            check_labels(labels, len(split.relabel), split)
+            labels = torch.from_numpy(split.relabel)[labels]
+        if classes:
+            check_labels(labels, classes, split)
+        yield pixels, labels
 
 
 def _runs(count: int, size: int) -> list[np.ndarray]:
@@ -59,29 +66,22 @@ def eval_batches(
     batch_size: int,
     *,
     limit: int | None = None,
+    classes: int | None = None,
     device: torch.device | str = "cpu",
     workers: int = 0,
     shard: Shard | None = None,
 ) -> Iterator[Batch]:
     """The first `limit` images in order. Across the shards, each comes once."""
     rank, world_size = shard or Shard()
-    if isinstance(split.items, LoadedBatches):
-        batches = _first(limit, split.items)
+    if isinstance(split.items, Batches):
+        batches: Iterator[Batch] = islice(_first(limit, split.items), rank, None, world_size)
     elif split.streamed:
         batches = _first(limit, streamed(split, Prepare.for_evaluation(config), batch_size, workers, drop_last=False))
     else:
         indices = _runs(min(len(split), limit or len(split)), batch_size)[rank::world_size]
         batches = sized(split, config, indices, workers)
-    for pixels, labels in a_batch_ahead(_relabelled(batches, split), device):
-        yield _as_floats(pixels), labels
-
-
-def check_labels(labels: Tensor, classes: int, split: Split) -> None:
-    if labels.min() < 0 or labels.max() >= classes:
-        raise UsageError(
-            f"the model has {classes} classes, but the labels of {split.origin} range over "
-            f"{int(labels.min())} to {int(labels.max())}"
-        )
+    for pixels, labels in a_batch_ahead(_relabelled(batches, split, classes), device):
+        yield as_floats(pixels), labels
 
 
 class TrainLoader:
@@ -98,6 +98,7 @@ class TrainLoader:
         augmentation: Augmentation,
         batch_size: int,
         *,
+        classes: int | None = None,
         seed: int = 0,
         device: torch.device | str = "cpu",
         workers: int = 0,
@@ -106,31 +107,32 @@ class TrainLoader:
     ) -> None:
         if repeats != 1 and split.streamed:
             raise UsageError("--aug-repeats needs a dataset that can be indexed, and not a streamed one")
-        self.repeats = repeats
+        if isinstance(split.items, Batches):
+            raise UsageError(
+                "training draws its own batches, so it cannot take a stream, or a loader with a sampler or collate_fn "
+                "of its own; pass a Dataset, such as loader.dataset, or use CertifiedTask or PyramidTask in your loop"
+            )
+        self.repeats, self.classes = repeats, classes
         self.config, self.augmentation, self.batch_size = config, augmentation, batch_size
         self.seed, self.device, self.workers, self.shard = seed, torch.device(device), workers, shard or Shard()
         self.resizing, self.on_image = augmentation.resizing(config), augmentation.on_image(config)
         self.split, self.resident = split, None
         if not self.resizing or split.streamed:
             return
-        bytes_each = 1 if split.fixed else 4
+        first = next(split.examples(1))[0]
+        bytes_each = first.element_size() if isinstance(first, Tensor) else 1
         if len(split) * np.prod(self.resizing["input_size"]) * bytes_each > IN_MEMORY_BYTES:
             return
-        if split.fixed:
+        if split.is_fixed and not is_ready(split, self.resizing):
             self.split, self.resizing = self._in_memory(split, self.resizing), {**self.resizing, "crop_pct": 1.0}
         if self.device.type != "cpu" and not self.on_image and is_ready(self.split, self.resizing):
             everything = sliced(self.split.items, self.split.positions(np.arange(len(split))))
-            ((pixels, labels),) = _relabelled([everything], split)
+            ((pixels, labels),) = _relabelled([everything], split, classes)
             self.resident = pixels.contiguous().to(device), labels.to(device)
 
     def _in_memory(self, split: Split, config: dict[str, Any]) -> Split:
-        batches, items = _runs(len(split), 1024), None
-        for at, (images, labels) in zip(batches, sized(split, config, batches, self.workers), strict=True):
-            pixels = images.permute(0, 2, 3, 1).squeeze(3).numpy()
-            if items is None:
-                items = ArrayImages(np.empty((len(split), *pixels.shape[1:]), np.uint8), np.empty(len(split), np.int64))
-            items.pixels[at], items.labels[at] = pixels, labels.numpy()
-        return replace(split, items=items, chosen=None)
+        images, labels = zip(*sized(split, config, _runs(len(split), 1024), self.workers), strict=True)
+        return replace(split, items=Arrays(joined(list(images)), torch.cat(labels).numpy()), chosen=None)
 
     def __len__(self) -> int:
         return len(self.split) // (self.batch_size * (1 if self.split.streamed else self.shard.world_size))
@@ -139,7 +141,9 @@ class TrainLoader:
         if self.resizing and not self.on_image:
             return Prepare.for_evaluation(self.resizing)
         resize = eval_transform(self.resizing).transforms[:-1] if self.resizing else []  # type: ignore[attr-defined]
-        return Prepare(tuple(self.config["input_size"]), Compose([*resize, self.on_image]))
+        return Prepare(
+            tuple(self.config["input_size"]), Compose([*resize, self.on_image]), needs_pillow=bool(self.augmentation.aa)
+        )
 
     def _order(self, epoch: int, start: int) -> np.ndarray:
         """(batches, batch_size) indices, for this process."""
@@ -152,23 +156,16 @@ class TrainLoader:
         if self.split.streamed:
             self.split.items.set_epoch(epoch)
             batches = streamed(self.split, self._prepare(), self.batch_size, self.workers, drop_last=True)
-            return self._with_checked_labels(islice(batches, start, len(self)))
+            return islice(batches, start, len(self))
         order = [self.split.positions(indices) for indices in self._order(epoch, start)]
         if self.resizing and not self.on_image and is_ready(self.split, self.resizing):
             return (sliced(self.split.items, positions) for positions in order)
         keys = [((self.seed, epoch, n, self.shard.rank, 0), positions) for n, positions in enumerate(order, start)]
-        return self._with_checked_labels(decoded(self.split.items, self._prepare(), keys, self.workers))
-
-    def _with_checked_labels(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Some datasets tell their labels only as they are read."""
-        for pixels, labels in batches:
-            if self.split.num_classes:
-                check_labels(labels, self.split.num_classes, self.split)
-            yield pixels, labels
+        return decoded(self.split.items, self._prepare(), keys, self.workers)
 
     def _on_device(self, epoch: int, start: int) -> Iterable[Batch]:
         if self.resident is None:
-            return a_batch_ahead(_relabelled(self._from_host(epoch, start), self.split), self.device)
+            return a_batch_ahead(_relabelled(self._from_host(epoch, start), self.split, self.classes), self.device)
         pixels, labels = self.resident
         return ((pixels[at], labels[at]) for at in sent(torch.from_numpy(self._order(epoch, start)), self.device))
 
@@ -176,4 +173,4 @@ class TrainLoader:
         """Batches from number `start` on. Each reseeds the global generators, for mixup and dropout too."""
         for n, (pixels, labels) in enumerate(self._on_device(epoch, start), start):
             seed_all(self.seed, epoch, n, self.shard.rank, 1, device=self.device)
-            yield self.augmentation.on_batch(_as_floats(pixels), self.config), labels
+            yield self.augmentation.on_batch(as_floats(pixels), self.config), labels

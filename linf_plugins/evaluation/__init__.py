@@ -1,27 +1,19 @@
 """Clean, attacked, certified and shifted-data accuracy."""
 
-from ..layers.sequential import has_relaxation
-from .accuracy import BrokenCertificate, Outcomes, Protocol, evaluate
-from .adversaries import ATTACKS
-from .cost import costs
-from .loading import load_subject
-from .measures import confidence_interval, measures_in
-from .progress import progress_bar
-from .subject import Subject
-from .suite import Suite
+from .accuracy import BrokenCertificate
+from .attacks import ATTACKS
+from .config import EvalConfig
+from .evaluate import evaluate
+from .evaluator import Evaluator, ModelOnData
+from .results import Results, measures_in
 
 __all__ = [
     "ATTACKS",
     "BrokenCertificate",
-    "Outcomes",
-    "Protocol",
-    "Subject",
-    "Suite",
-    "confidence_interval",
-    "costs",
+    "EvalConfig",
+    "Evaluator",
+    "ModelOnData",
+    "Results",
     "evaluate",
-    "has_relaxation",
-    "load_subject",
     "measures_in",
-    "progress_bar",
 ]

@@ -1,24 +1,29 @@
-"""Accuracy: clean, certified, and under attacks on the images that neither settles."""
+"""A verdict for each image: clean, certified, and under attacks where neither settles it."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
-from ..certification import certify, is_certifiable
-from ..certification.provable import provable_layers
-from ..errors import UsageError
+from ..certification import certify
+from ..data import Shard
+from ..data.transfer import Batch
 from ..layers.borrowing import frozen
-from ..layers.domain import UNIT_RANGE, Domain
-from ..layers.logits import ClassLogits
+from ..layers.domain import Domain
 from ..layers.randomness import MatchedRandomness
 from ..layers.sequential import has_relaxation
-from ..options import check_radius
-from .adversaries import ATTACKS, PGD_STEPS, Attack, pgd
+from ..utils.errors import UsageError
+from ..utils.options import check_radius
+from .attacks import ATTACKS, PGD_STEPS, pgd
+from .config import AttackConfig
+from .journal import Journal
+from .probes import check_is_deterministic, gradients_mislead
 from .unit_cube import attacked
 
 
@@ -35,187 +40,182 @@ class BrokenCertificate(Exception):
     """
 
 
-@dataclass(frozen=True)
-class Protocol:
-    eps: float | None = None
-    attacks: Sequence[str] = ()
-    audit: bool = False
-    """Attack the certified images too."""
-    seed: int = 0
-    domain: Sequence[float] | None = UNIT_RANGE
-    pgd_steps: int = PGD_STEPS
-    pgd_restarts: int = 1
+def _from_all(value: Any, shard: Shard) -> list[Any]:
+    """Each process's value. All of them must call this."""
+    values = [value] * shard.world_size
+    if shard.world_size > 1:
+        distributed.all_gather_object(values, value)
+    return values
+
+
+@dataclass
+class Verdicts:
+    """Each list has an entry for each image."""
+
+    flags: dict[str, list[bool]]
+    """For each measure, whether the image counts as correct. One that is not attacked keeps its clean verdict."""
+    labels: list[int] = field(default_factory=list)
+    predictions: list[int] = field(default_factory=list)
+    radii: list[float] = field(default_factory=list)
+    """Those of `Proof`. Empty where there are no proofs."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def gathered(self, shard: Shard) -> "Verdicts":
+        parts = _from_all(self, shard)
+        flags = {name: list(chain.from_iterable(part.flags[name] for part in parts)) for name in self.flags}
+        lists = (
+            chain.from_iterable(getattr(part, name) for part in parts) for name in ("labels", "predictions", "radii")
+        )
+        return Verdicts(flags, *map(list, lists))
+
+    def percentages(self) -> dict[str, Any]:
+        if not self.labels:
+            raise UsageError("there are no images to evaluate")
+        return {"images": len(self), **{name: 100 * sum(flags) / len(self) for name, flags in self.flags.items()}}
+
+
+@torch.no_grad()
+def _predictions(model: nn.Module, images: Tensor) -> Tensor:
+    """−1 where a logit is NaN, which argmax would take for the largest."""
+    logits = model(images)
+    is_number = ~logits.isnan().any(1)
+    if not is_number.all():
+        warnings.warn("some logits are NaN, and their images count as misclassified", stacklevel=1)
+    return logits.argmax(1).where(is_number, -1)
+
+
+@dataclass
+class Judge:
+    """It judges a model that is in evaluation mode, and takes [0, 1]. Creating one checks that the attacks can run."""
+
+    model: nn.Module
+    config: AttackConfig
+    eps: float | None
+    domain: Sequence[float] | None
+    can_prove: bool
+    journal: Journal
+    identity: str
+    """What tells the model from others with the same weights."""
+    attacks: list[str] = field(init=False)
+    first_batch: Batch | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
+        self.attacks = list(self.config.attacks or ())
         check_radius("eps", self.eps, self.domain)
         if self.bounded and self.eps is None:
             raise UsageError("attacks need a radius: give --eps, such as 0.1 or 8/255")
-        if self.audit and not self.bounded:
+        if self.config.audit and not self.can_prove:
+            raise UsageError("--audit checks certificates, and this model has none")
+        if self.config.audit and not self.bounded:
             raise UsageError("--audit needs at least one attack within --eps")
+        if "pgd" not in self.attacks and (self.config.pgd_steps, self.config.pgd_restarts) != (PGD_STEPS, 1):
+            raise UsageError("--pgd-steps and --pgd-restarts are for the pgd attack, which does not run")
+        if unsuited := [name for name in self.attacks if not ATTACKS[name].suits(self.model)]:
+            raise UsageError(f"the {unsuited[0]} attack does not suit this model")
 
     @property
     def bounded(self) -> list[str]:
         """The attacks that keep within eps."""
         return [name for name in self.attacks if ATTACKS[name].within_eps]
 
-    def tries(self, name: str) -> list[Attack]:
-        """The attack, once for each random start."""
-        attack = ATTACKS[name]
-        if name == "pgd" and self.pgd_steps != PGD_STEPS:
-            attack = replace(attack, run=partial(pgd, steps=self.pgd_steps))
-        return [attack] * (self.pgd_restarts if name == "pgd" else 1)
+    def inspect(self, images: Tensor | None, shard: Shard) -> None:
+        """Refuse a random model, and where gradients mislead add an attack that needs none."""
+        has_own_remedy = self.can_prove and has_relaxation(self.model)  # the relaxed attack
+        may_need_it = self.bounded and not has_own_remedy and not {"square", "autoattack"} & set(self.attacks)
+        mislead = False
+        if images is not None and not self.can_prove:
+            check_is_deterministic(self.model, images)
+        if images is not None and may_need_it and self.eps:
+            with self._seeded(images):
+                mislead = gradients_mislead(self.model, images, self.eps, Domain.of(self.domain, images))
+        if any(_from_all(mislead, shard)):
+            self.attacks.append("square")
 
-    def check(self, model: nn.Module) -> None:
-        if self.audit and not is_certifiable(model):
-            raise UsageError("--audit checks certificates, and this model has none")
-        for name in self.attacks:
-            if not ATTACKS[name].suits(model):
-                raise UsageError(f"the {name} attack does not suit this model")
+    @contextmanager
+    def _seeded(self, images: Tensor) -> Iterator[None]:
+        with MatchedRandomness(images.device).replay(), frozen(self.model), torch.enable_grad():
+            torch.manual_seed(self.config.seed)
+            yield
 
+    def _attacked(self, names: Sequence[str], images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """For each image, the first proposal that breaks it, or else the last one; and whether it holds."""
+        domain, twins, holds = Domain.of(self.domain, images), images.clone(), torch.ones_like(labels, dtype=torch.bool)
+        for name in names:
+            attack = ATTACKS[name]
+            if not attack.within_eps and not (images.ndim == 4 and domain.is_unit):
+                raise UsageError(f"the {name} attack needs images in [0, 1]")
+            run = partial(pgd, steps=self.config.pgd_steps) if attack.run is pgd else attack.run
+            eps = (self.eps or 0.0) if attack.within_eps else 1.0
+            with self._seeded(images):
+                for _ in range(self.config.pgd_restarts if name == "pgd" else 1):
+                    if len(left := holds.nonzero()[:, 0]):
+                        twins[left] = attacked(run, self.model, images[left], labels[left], eps, domain)
+                        holds[left] = _predictions(self.model, twins[left]) == labels[left]
+        return twins, holds
 
-def warn_if_unprovable(model: nn.Module) -> None:
-    """A model with distance layers was surely meant to be proved, so say why it will not be."""
-    if has_relaxation(model) and not is_certifiable(model):
-        try:
-            provable_layers(model.module if isinstance(model, ClassLogits) else model)
-        except UsageError as error:
-            warnings.warn(f"{error}. It is treated as an ordinary model", stacklevel=1)
+    def _survivors(self, name: str, images: Tensor, labels: Tensor) -> list[bool]:
+        return self._attacked([name], images, labels)[1].tolist()
 
+    def adversarial(self, images: Tensor, labels: Tensor) -> Tensor:
+        """The best that the attacks within eps can do."""
+        return self._attacked(self.bounded, images, labels)[0]
 
-@dataclass
-class Outcomes:
-    """For each measure, a byte for each image: whether it counts as correct.
-
-    An image that is not attacked keeps its clean verdict.
-    """
-
-    flags: dict[str, bytearray]
-
-    def __len__(self) -> int:
-        return len(self.flags["clean"])
-
-    def results(self, device: torch.device | str = "cpu", shared: bool = False) -> dict[str, Any]:
-        """Percentages. If the images were `shared` among processes, each must call this, and gets the totals."""
-        totals = torch.tensor([len(self), *map(sum, self.flags.values())], device=device)
-        if shared:
-            distributed.all_reduce(totals)
-        images, *counts = totals.tolist()
-        if not images:
-            raise UsageError("there are no images to evaluate")
-        return {
-            "images": images,
-            **{name: 100 * count / images for name, count in zip(self.flags, counts, strict=True)},
-        }
-
-
-@torch.no_grad()
-def _is_correct(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    logits = model(images)
-    if labels.min() < 0 or labels.max() >= logits.shape[1]:
-        raise UsageError(
-            f"the model has {logits.shape[1]} classes, but labels range over {labels.min()} to {labels.max()}"
-        )
-    is_number = ~logits.isnan().any(1)  # argmax would take a NaN for the largest
-    if not is_number.all():
-        warnings.warn("some logits are NaN, and their images count as misclassified", stacklevel=1)
-    return (logits.argmax(1) == labels) & is_number
-
-
-@dataclass
-class _Evaluation:
-    model: nn.Module
-    protocol: Protocol
-    outcomes: Outcomes
-    waiting: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
-    """Undecided images, their labels and their numbers. Attacks are costly for each call, so they get full batches."""
-
-    def settle(self, images: Tensor, labels: Tensor) -> None:
-        flags, first = self.outcomes.flags, len(self.outcomes)
-        if "certified" in flags:
-            proof = certify(self.model, images, labels, self.protocol.eps or 0.0, self.protocol.domain)
-            correct, certified = (proof.prediction == labels).cpu(), proof.certified.cpu()
-        else:
-            Domain.of(self.protocol.domain, images)
-            correct = _is_correct(self.model, images, labels).cpu()
-            certified = torch.zeros_like(correct)
-        for name in flags:
-            flags[name] += bytes((certified if name == "certified" else correct).tolist())
-        if correct.any():
-            numbers = correct.nonzero()[:, 0]
-            for name in self.protocol.attacks:
+    def _attack(self, names: list[str], verdicts: Verdicts, images: Tensor, labels: Tensor, numbers: Tensor) -> None:
+        flags = verdicts.flags
+        for name in names:
+            what = f"{self.identity} {name} {self.eps} {self.domain} {self.config}"
+            survivors = self.journal.remembered(what, self.model, images, labels, partial(self._survivors, name))
+            for number in (n for n, holds in zip(numbers.tolist(), survivors, strict=True) if not holds):
+                flags[name][number] = False
                 if not ATTACKS[name].within_eps:
-                    for number in self._broken_by(name, images[numbers], labels[numbers], first + numbers):
-                        flags[name][number] = False
-        undecided = (correct if self.protocol.audit else correct & ~certified).nonzero()[:, 0]
-        if self.protocol.bounded and self.protocol.eps and len(undecided):
-            self.waiting.append((images[undecided], labels[undecided], first + undecided))
-
-    def _broken_by(self, name: str, images: Tensor, labels: Tensor, numbers: Tensor) -> list[int]:
-        within_eps, domain = ATTACKS[name].within_eps, Domain.of(self.protocol.domain, images)
-        if not within_eps and not (images.ndim == 4 and domain.is_unit):
-            raise UsageError(f"the {name} attack needs images in [0, 1]")
-        eps = (self.protocol.eps or 0.0) if within_eps else 1.0
-        broken = []
-        with MatchedRandomness(images.device).replay(), frozen(self.model):
-            torch.manual_seed(self.protocol.seed + int(numbers[0]))
-            for attack in self.protocol.tries(name):
-                with torch.enable_grad():
-                    allowed = attacked(attack, self.model, images, labels, eps, domain)
-                holds = _is_correct(self.model, allowed, labels).cpu()
-                broken += numbers[~holds].tolist()
-                if not holds.any():
-                    break
-                left = holds.nonzero()[:, 0]
-                images, labels, numbers = images[left], labels[left], numbers[left]
-        return broken
-
-    def attack_waiting(self) -> None:
-        images, labels, numbers = map(torch.cat, zip(*self.waiting, strict=True))
-        flags, eps = self.outcomes.flags, self.protocol.eps
-        for name in self.protocol.bounded:
-            for number in self._broken_by(name, images, labels, numbers):
+                    continue
                 if "certified" in flags and flags["certified"][number]:
                     raise BrokenCertificate(
                         f"CERTIFICATE BROKEN: {name} changed the prediction of image {number}, "
-                        f"which was proved at eps {eps}. Please report this."
+                        f"which was proved at eps {self.eps}. Please report this."
                     )
-                flags[name][number] = flags["worst_case"][number] = False
-        self.waiting.clear()
+                flags["worst_case"][number] = False
 
+    def _settle(self, verdicts: Verdicts, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Add the batch's verdicts before any attack. Returns which images are correct, and which certified."""
+        if "certified" in verdicts.flags:
+            predictions, certified, radii = certify(self.model, images, labels, self.eps, self.domain)
+            verdicts.radii += radii.tolist()
+        else:
+            predictions, certified = _predictions(self.model, images), torch.zeros_like(labels, dtype=torch.bool)
+        correct, certified = (predictions == labels).cpu(), certified.cpu()
+        verdicts.labels += labels.tolist()
+        verdicts.predictions += predictions.tolist()
+        for name, flags in verdicts.flags.items():
+            flags.extend((certified if name == "certified" else correct).tolist())
+        return correct, certified
 
-def evaluate(
-    model: nn.Module,
-    batches: Iterable[tuple[Tensor, Tensor]],
-    protocol: Protocol,
-    resume: Outcomes | None = None,
-    on_progress: Callable[[Outcomes, bool], None] = lambda outcomes, complete: None,
-) -> Outcomes:
-    """Evaluate a model in evaluation mode that takes [0, 1].
-
-    `on_progress` is called after each batch, and told whether every image so far has its final verdict. Such
-    outcomes can be passed back as `resume`, with the same batches, to go on from there.
-    """
-    protocol.check(model)
-    if damaged := [name for name, weight in model.named_parameters() if weight.isnan().any()]:
-        raise UsageError(f"the model's {damaged[0]} holds NaN, so its predictions mean nothing")
-    measures = ["clean", *protocol.attacks]
-    if protocol.bounded:
-        measures.append("worst_case")
-    if not is_certifiable(model):
-        model = ClassLogits(model)
-    elif protocol.eps is not None:
-        measures.append("certified")
-    evaluation = _Evaluation(model, protocol, resume or Outcomes({name: bytearray() for name in measures}))
-    seen = 0
-    for images, labels in batches:
-        seen += len(images)
-        if seen <= len(evaluation.outcomes):
-            continue
-        evaluation.settle(images, labels)
-        if 2 * sum(len(numbers) for *_, numbers in evaluation.waiting) >= len(images):
-            evaluation.attack_waiting()
-        on_progress(evaluation.outcomes, not evaluation.waiting)
-    if evaluation.waiting:
-        evaluation.attack_waiting()
-        on_progress(evaluation.outcomes, True)
-    return evaluation.outcomes
+    def verdicts(self, batches: Iterable[Batch], show: Callable[[int], None] = lambda done: None) -> Verdicts:
+        """`show` is told how many images have their final verdicts."""
+        measures = ["clean", *self.attacks]
+        if self.bounded:
+            measures.append("worst_case")
+        if self.can_prove and self.eps is not None:
+            measures.append("certified")
+        verdicts = Verdicts({name: [] for name in measures})
+        unbounded = [name for name in self.attacks if name not in self.bounded]
+        waiting: list[tuple[Tensor, ...]] = []  # attacks are costly for each call, so they get full batches
+        for images, labels in batches:
+            self.first_batch = self.first_batch or (images, labels)
+            first = len(verdicts)
+            correct, certified = self._settle(verdicts, images, labels)
+            if unbounded and len(chosen := correct.nonzero()[:, 0]):
+                self._attack(unbounded, verdicts, images[chosen], labels[chosen], first + chosen)
+            undecided = (correct if self.config.audit else correct & ~certified).nonzero()[:, 0]
+            if self.bounded and self.eps and len(undecided):
+                waiting.append((images[undecided], labels[undecided], first + undecided))
+            if 2 * sum(len(part[0]) for part in waiting) >= len(images):
+                self._attack(self.bounded, verdicts, *map(torch.cat, zip(*waiting, strict=True)))
+                waiting.clear()
+            if not waiting:
+                show(len(verdicts))
+        if waiting:
+            self._attack(self.bounded, verdicts, *map(torch.cat, zip(*waiting, strict=True)))
+        return verdicts

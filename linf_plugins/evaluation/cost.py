@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..certification import certify, is_certifiable
+from ..certification import certify
 from ..certification.rules import rules_for
 from ..layers.borrowing import frozen
 from ..layers.ensemble import members_of
+from ..loading import LoadedModel
 from ..models.containers import layers_of
-from .accuracy import Protocol
-from .subject import Subject
 
 
 def _flops_by_rules(model: nn.Module, x: Tensor) -> int:
@@ -42,22 +41,22 @@ def _flops_by_operators(model: nn.Module, x: Tensor) -> int:
 
 
 @torch.no_grad()
-def costs(subject: Subject) -> dict[str, Any]:
+def costs(loaded: LoadedModel) -> dict[str, Any]:
     """FLOPs count one for each multiply-add, and one for each pair in a distance, as the papers do."""
-    count_flops = _flops_by_rules if is_certifiable(subject.model) else _flops_by_operators
-    seconds = [row["seconds"] for row in subject.history]
+    count_flops = _flops_by_operators if loaded.why_no_proof else _flops_by_rules
+    seconds = [row["seconds"] for row in loaded.history]
     return {
-        "parameters": sum(parameter.numel() for parameter in subject.model.parameters()),
-        "flops": count_flops(subject.model, subject.example),
+        "parameters": sum(parameter.numel() for parameter in loaded.model.parameters()),
+        "flops": count_flops(loaded.model, loaded.example),
         "seconds_per_epoch": median(seconds[1:] or seconds) if seconds else None,  # the first may include compiling
     }
 
 
-def proof_seconds(model: nn.Module, images: Tensor, labels: Tensor, protocol: Protocol) -> float:
+def proof_seconds(model: nn.Module, images: Tensor, labels: Tensor, eps: float | None, domain: Any) -> float:
     """For each image of a batch. The shorter of two times, so that neither compiling nor loading a kernel counts."""
     times = []
     for _ in range(2):
         start = time.perf_counter()
-        certify(model, images, labels, protocol.eps, protocol.domain).certified.cpu()
+        certify(model, images, labels, eps, domain).certified.cpu()
         times.append(time.perf_counter() - start)
     return min(times) / len(images)

@@ -1,53 +1,48 @@
 """Verdicts kept on disk, so that a killed evaluation does not start over. Without a place for them, it still runs."""
 
 import hashlib
-import warnings
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ..cache import cache_folder
-from ..errors import UsageError
-from ..runs import read_json, write_json
+from ..utils.files import cache_folder, write_text
 from ..version import __version__
-from .accuracy import Outcomes, Protocol
 
 
 class Journal:
-    """Named by a hash of the model, the images and the protocol, so that it can never resume a different evaluation."""
+    """A file for each attack on each batch, named by a hash of all that decides its verdicts."""
 
-    def __init__(self, model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], protocol: Protocol) -> None:
-        digest = hashlib.sha256(f"{__version__}{model}{asdict(protocol)}".encode())
-        weights = (value for value in model.state_dict().values() if isinstance(value, Tensor))
-        for group in (weights, (tensor for batch in batches for tensor in batch)):
-            for tensor in group:
-                digest.update(str(tensor.shape).encode())
-                digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-        folder = cache_folder("evaluations")
-        self.path = folder and folder / f"{digest.hexdigest()[:32]}.json"
+    def __init__(self) -> None:
+        self.paths: list[Path] = []
 
-    def read(self) -> Outcomes | None:
-        try:
-            flags = read_json(self.path)["flags"] if self.path else {}
-            verdicts = {name: bytearray(map(int, text)) for name, text in flags.items()}
-        except OSError:
-            return None
-        except (AttributeError, KeyError, TypeError, UsageError, ValueError):
-            warnings.warn(f"the journal {self.path} is damaged, so the evaluation starts over", stacklevel=1)
-            return None
-        return Outcomes(verdicts) if verdicts else None
-
-    def write(self, outcomes: Outcomes) -> None:
-        if self.path:
-            with suppress(OSError):
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                flags = {name: "".join(map(str, verdicts)) for name, verdicts in outcomes.flags.items()}
-                write_json(self.path, {"flags": flags})
+    def remembered(
+        self,
+        what: str,
+        model: nn.Module,
+        images: Tensor,
+        labels: Tensor,
+        attack: Callable[[Tensor, Tensor], list[bool]],
+    ) -> list[bool]:
+        """`attack(images, labels)`. The logits are hashed too, since a model is more than its weights."""
+        digest = hashlib.sha256(f"{__version__} {what}".encode(errors="replace"))
+        with torch.no_grad():
+            for tensor in (images, labels, model(images)):
+                digest.update(tensor.cpu().contiguous().numpy().data)
+        self.paths.append(path := cache_folder("evaluations") / digest.hexdigest()[:32])
+        with suppress(OSError):
+            if len(text := path.read_bytes()) == len(labels) and not text.strip(b"01"):
+                return [digit == ord("1") for digit in text]
+        survivors = attack(images, labels)
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, "".join("01"[holds] for holds in survivors))
+        return survivors
 
     def discard(self) -> None:
-        if self.path:
+        """Call this once the results are safe. Until then, running again costs no attacks."""
+        for path in self.paths:
             with suppress(OSError):
-                self.path.unlink()
+                path.unlink()

@@ -1,6 +1,6 @@
 """Certifiable models in forms that run without this package."""
 
-from .onnx_file import as_onnx
-from .plain_torch import is_bit_exact, to_plain_torch
+from .export import export
+from .plain_torch import to_plain_torch
 
-__all__ = ["as_onnx", "is_bit_exact", "to_plain_torch"]
+__all__ = ["export", "to_plain_torch"]

@@ -5,14 +5,14 @@ The network is exported for one input, and a `Scan` runs it over the batch.
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from ..version import __version__
 from .plain_torch import traced
 
@@ -35,8 +35,19 @@ def _quiet_exporter() -> Iterator[None]:
         logger.setLevel(level)
 
 
+class _KeepingNaN(nn.Module):
+    """A runtime's maximum may pass over NaN, which would give a damaged input ordinary logits."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.module(x).masked_fill(x.isnan().float().sum() > 0, torch.nan)
+
+
 def _for_one_input(model: nn.Module, shape: Sequence[int]) -> Any:
-    plain = traced(model, _NEURONS_AT_ONCE).cpu()
+    plain = _KeepingNaN(traced(model, _NEURONS_AT_ONCE)).eval().cpu()
     if sum(tensor.nbytes for tensor in plain.state_dict().values()) > _MOST_BYTES:
         raise UsageError("the model's weights are larger than the 2 GB that an ONNX file holds")
     with _quiet_exporter():  # the optimiser might reorder arithmetic, and so change its rounding
@@ -57,13 +68,10 @@ def _for_one_input(model: nn.Module, shape: Sequence[int]) -> Any:
     return exported
 
 
-def as_onnx(model: nn.Module, shape: Sequence[int], notes: Mapping[str, str]) -> bytes:
-    """Its input is `images`, of (batch, *shape), and its output `logits`. The notes become its metadata."""
-    try:
-        import onnxscript  # noqa: F401  torch's exporter needs it
-        from onnx import TensorProto, helper
-    except ImportError as error:
-        raise UsageError(f"exporting needs the onnx extra: pip install onnx onnxscript ({error})") from error
+def as_onnx(model: nn.Module, shape: Sequence[int]) -> Any:
+    """Its input is `images`, of (batch, *shape), and its output `logits`."""
+    from onnx import TensorProto, helper
+
     exported = _for_one_input(model, shape)
     one = exported.graph
     body = helper.make_graph(one.node, "network", one.input, one.output)
@@ -78,5 +86,17 @@ def as_onnx(model: nn.Module, shape: Sequence[int], notes: Mapping[str, str]) ->
     outputs = [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", *logits_shape])]
     exported.graph.CopyFrom(helper.make_graph(nodes, "over_the_batch", inputs, outputs, one.initializer))
     exported.producer_name, exported.producer_version = "linf-plugins", __version__
-    helper.set_model_props(exported, dict(notes))
-    return exported.SerializeToString()
+    return exported
+
+
+def logits_of(exported: Any, images: Tensor) -> Tensor:
+    """As onnxruntime computes them."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(exported.SerializeToString(), options, ["CPUExecutionProvider"])
+        return torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+    except Exception as error:  # its exceptions share no other base
+        raise UsageError(f"onnxruntime cannot run this model, so no file was written: {error}") from error

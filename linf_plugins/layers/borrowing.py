@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..utils.errors import UsageError
+
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
@@ -42,6 +44,29 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def device_of(model: nn.Module) -> torch.device:
     return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(1, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise UsageError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
+    return device
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+
+
+@contextmanager
+def on_device(model: nn.Module, device: torch.device) -> Iterator[None]:
+    before = device_of(model)
+    try:
+        model.to(device)
+        yield
+    finally:
+        model.to(before)
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..errors import UsageError
-from ..values import number, parsed
+from ..utils.errors import UsageError
+from ..utils.values import number, parsed
 from .sizes import matrix_shape
 
 

@@ -7,8 +7,8 @@ from timm.layers import to_2tuple
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..errors import UsageError
-from ..values import parsed, whole
+from ..utils.errors import UsageError
+from ..utils.values import parsed, whole
 from .dense import Dense
 from .patches import patches_of
 from .sizes import size

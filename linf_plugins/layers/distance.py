@@ -1,14 +1,13 @@
 """Layers of ℓ∞-dist neurons, ‖x − w‖∞ (Zhang, Cai, Lu, He and Wang, ICML 2021), and of SortNet's."""
 
 import math
-from typing import Any
 
 import torch
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from ..ops import lp_distance, lse_distance, sorted_distance
-from ..values import number, parsed
+from ..utils.values import number, parsed
 from .patches import patches_of
 from .sizes import matrix_shape
 
@@ -16,8 +15,10 @@ _SORTED_TERMS = 10
 _ROWS_FOR_EACH_MASK = 32
 
 
-def _keep_in(position: int, args: tuple, kwargs: dict[str, Any]) -> Any:
-    return args[position] if len(args) > position else kwargs.get("keep", 1)
+def _random_mask(x: Tensor, keep: float) -> Tensor:
+    groups = (x.shape[0] + _ROWS_FOR_EACH_MASK - 1) // _ROWS_FOR_EACH_MASK
+    draws = torch.rand(groups, *x.shape[1:], device=x.device)
+    return (draws < keep).repeat_interleave(_ROWS_FOR_EACH_MASK, 0)[: x.shape[0]]
 
 
 class Distance(nn.Module):
@@ -31,7 +32,7 @@ class Distance(nn.Module):
         out_features: The number of neurons.
         diagonal: Where there are outputs enough, row i starts with this value at input i. That term dominates the
             rest, so the layer starts as a shifted identity and a deep stack passes gradients. 0 turns that off.
-        keep: Below 1, the result is a `SortedDistance`, as `Path()` is a `PosixPath`.
+        keep: Below 1, the layer is SortNet's; see `SortedDistance`.
 
     Example:
         >>> Distance(30, 64)(torch.randn(5, 30)).shape
@@ -39,16 +40,12 @@ class Distance(nn.Module):
     """
 
     relaxable = True
-    keep = 1.0
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        is_sorted = cls is Distance and _keep_in(3, args, kwargs) != 1
-        return super().__new__(SortedDistance if is_sorted else cls)
 
     def __init__(self, in_features: int, out_features: int, diagonal: float = -10.0, keep: float = 1.0) -> None:
         super().__init__()
         self.in_features, self.out_features = matrix_shape(in_features, out_features)
         self.diagonal = parsed("diagonal", diagonal, number(-math.inf))
+        self.keep = parsed("keep", keep, number(1e-6, 1, ", the chance that an input is kept"))
         self.weight = nn.Parameter(torch.empty(self.out_features, self.in_features))
         self.reset_parameters()
 
@@ -63,14 +60,17 @@ class Distance(nn.Module):
     def _identity_inputs(self) -> Tensor:
         return torch.arange(self.in_features)
 
-    def distances(
-        self,
-        x: Tensor,
-        p: float | Tensor = math.inf,
-        temperature: float | Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> Tensor:
+    @property
+    def coefficients(self) -> list[float]:
+        """SortNet's weight of the largest term, of the second largest, and so on. They add up to 1."""
+        shares = [(1 - self.keep) ** rank for rank in range(min(_SORTED_TERMS, self.in_features))]
+        return [share / sum(shares) for share in shares]
+
+    def distances(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
         """A temperature selects the log-sum-exp relaxation, whatever `p` is."""
+        if self.keep < 1 and not self.training and temperature is None and p == math.inf:
+            return sorted_distance(x, self.weight, self.coefficients)
+        mask = _random_mask(x, self.keep) if self.keep < 1 and self.training else None
         if temperature is None:
             return lp_distance(x, self.weight, p, mask=mask)
         return lse_distance(x, self.weight, temperature, mask=mask)
@@ -79,11 +79,11 @@ class Distance(nn.Module):
         return self.distances(x, p, temperature)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}"
+        return f"{self.in_features}, {self.out_features}" + (f", keep={self.keep}" if self.keep < 1 else "")
 
 
 class SortedDistance(Distance):
-    """SortNet's layer (Zhang, Jiang, He and Wang, NeurIPS 2022). It has the weights of a `Distance`.
+    """SortNet's layer (Zhang, Jiang, He and Wang, NeurIPS 2022). It is a `Distance` with `keep` below 1.
 
     Training keeps each input with probability `keep`. Inference takes what that gives on average: a weighted mean of
     the ten largest |x − w|.
@@ -100,32 +100,7 @@ class SortedDistance(Distance):
     """
 
     def __init__(self, in_features: int, out_features: int, diagonal: float = -10.0, keep: float = 0.85) -> None:
-        Distance.__init__(self, in_features, out_features, diagonal)
-        self.keep = parsed("keep", keep, number(1e-6, 1, ", the chance that an input is kept"))
-
-    @property
-    def coefficients(self) -> list[float]:
-        """The weight of the largest term, of the second largest, and so on. They add up to 1."""
-        shares = [(1 - self.keep) ** rank for rank in range(min(_SORTED_TERMS, self.in_features))]
-        return [share / sum(shares) for share in shares]
-
-    def distances(
-        self,
-        x: Tensor,
-        p: float | Tensor = math.inf,
-        temperature: float | Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> Tensor:
-        if self.training:
-            groups = (x.shape[0] + _ROWS_FOR_EACH_MASK - 1) // _ROWS_FOR_EACH_MASK
-            draws = torch.rand(groups, *x.shape[1:], device=x.device)
-            mask = (draws < self.keep).repeat_interleave(_ROWS_FOR_EACH_MASK, 0)[: x.shape[0]]
-        elif temperature is None and p == math.inf:
-            return sorted_distance(x, self.weight, self.coefficients)
-        return super().distances(x, p, temperature, mask)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, keep={self.keep}"
+        super().__init__(in_features, out_features, diagonal, keep)
 
 
 class DistanceHead(Distance):
@@ -134,16 +109,12 @@ class DistanceHead(Distance):
     Args:
         in_features: The size of an input.
         out_features: The number of classes.
-        keep: Below 1, the result is a `SortedDistanceHead`.
+        keep: As for `Distance`.
 
     Example:
         >>> DistanceHead(64, 10)(torch.randn(5, 64)).shape
         torch.Size([5, 10])
     """
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        is_sorted = cls is DistanceHead and _keep_in(2, args, kwargs) != 1
-        return super().__new__(SortedDistanceHead if is_sorted else cls)
 
     def __init__(self, in_features: int, out_features: int, keep: float = 1.0) -> None:
         super().__init__(in_features, out_features, diagonal=0, keep=keep)
@@ -154,7 +125,7 @@ class DistanceHead(Distance):
         return -(self.distances(x, p) + self.bias)
 
 
-class SortedDistanceHead(DistanceHead, SortedDistance):
+class SortedDistanceHead(DistanceHead):
     """SortNet's last layer: a `DistanceHead` over the distances of a `SortedDistance`.
 
     Args:

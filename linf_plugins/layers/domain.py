@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from .pixels import check_pixels
 
 UNIT_RANGE = (0.0, 1.0)

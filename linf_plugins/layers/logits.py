@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
+from .borrowing import dtype_of
 
 
 def logits_in(output: Any) -> Tensor:
@@ -31,14 +32,15 @@ def class_logits(output: Any) -> Tensor:
 
 
 class ClassLogits(nn.Module):
-    """A model that returns `class_logits`, for code that expects nothing else."""
+    """Any model, as attacks expect it: float32 in, `class_logits` out, and with a gradient, if only one of zeros."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module, self.training = module, module.training
 
     def forward(self, x: Tensor) -> Tensor:
-        return class_logits(self.module(x))
+        logits = class_logits(self.module(x.to(dtype_of(self.module), copy=True))).float()  # it may work in place
+        return logits + 0 * x.flatten(1)[:, :1] if x.requires_grad else logits
 
 
 def without_unit_column(labels: Tensor) -> Tensor:

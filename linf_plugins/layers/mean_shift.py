@@ -1,13 +1,17 @@
 """Centring without scaling."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
-from ..errors import UsageError
-from ..values import parsed, share
+from ..utils.errors import UsageError
+from ..utils.values import parsed, share
+
+_MOST_INPUTS = 8192
+_CHUNK = 256
 
 
 class _MeanOverProcesses(torch.autograd.Function):
@@ -82,11 +86,47 @@ class Standardize(MeanShift):
         return centred * (self._mean(centred.square(), self.running_var) + 1e-5).rsqrt()
 
 
+def _evenly_thinned(batches: Iterable[Tensor]) -> Tensor:
+    """Every k-th input, with k the least power of 2 that leaves few enough. It does not depend on the batches' size."""
+    kept: list[Tensor] = []
+    stride, seen = 1, 0
+    for batch in batches:
+        kept.append(batch[-seen % stride :: stride].clone())
+        seen += len(batch)
+        while math.ceil(seen / stride) > _MOST_INPUTS:
+            kept, stride = [torch.cat(kept)[::2]], 2 * stride
+    if not seen:
+        raise UsageError("there are no batches to recompute the means from; a generator yields its batches only once")
+    return torch.cat(kept)
+
+
+def _set_statistics(layer: MeanShift, model: nn.Module, inputs: Tensor) -> None:
+    sums = []
+
+    def add_up(_: nn.Module, arguments: tuple[Tensor]) -> None:
+        values = arguments[0].movedim(1, -1).flatten(end_dim=-2)
+        sums.append(torch.stack([torch.full_like(values[0], len(values)), values.sum(0), values.square().sum(0)]))
+
+    with layer.register_forward_pre_hook(add_up):
+        for chunk in inputs.split(_CHUNK):
+            model(chunk)
+    if not sums:  # the model holds the layer, but does not run it
+        return
+    totals = torch.stack(sums).sum(0)
+    if layer.synchronized:
+        distributed.all_reduce(totals)
+    count, total, squares = totals
+    layer.running_mean.copy_(total / count)
+    if isinstance(layer, Standardize):
+        layer.running_var.copy_((squares / count - layer.running_mean**2).clamp_min(0))
+
+
 @torch.no_grad()
 def recompute_means(model: nn.Module, batches: Iterable[Tensor]) -> None:
     """Set running means to the exact network's average over `batches`, and leave the model in evaluation mode.
 
-    Means gathered during training belong to the relaxation, whose distances are larger.
+    Means gathered during training belong to the relaxation, whose distances are larger. The new ones come from at most
+    8,192 evenly spaced inputs, one layer after another, and are the same at any batch size.
 
     Args:
         model: A network with `MeanShift` layers.
@@ -96,19 +136,7 @@ def recompute_means(model: nn.Module, batches: Iterable[Tensor]) -> None:
         >>> net = Sequential(Distance(4, 8), MeanShift(8), DistanceHead(8, 2))
         >>> recompute_means(net, torch.rand(64, 4).split(16))
     """
-    momenta = {layer: layer.momentum for layer in model.modules() if isinstance(layer, MeanShift)}
-    model.eval()
-    if not momenta:
-        return
-    seen = 0
-    try:
-        for images in batches:
-            seen += len(images)
-            for layer in momenta:
-                layer.train().momentum = len(images) / seen  # a running average, in which a short batch counts less
-            model(images)
-    finally:
-        for layer, momentum in momenta.items():
-            layer.eval().momentum = momentum
-    if not seen:
-        raise UsageError("there are no batches to recompute the means from; a generator yields its batches only once")
+    if layers := [layer for layer in model.eval().modules() if isinstance(layer, MeanShift)]:
+        inputs = _evenly_thinned(batches)
+        for layer in layers:
+            _set_statistics(layer, model, inputs)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..errors import UsageError
-from ..values import Several, number, parsed
+from ..utils.errors import UsageError
+from ..utils.values import Several, number, parsed
 
 
 def check_pixels(images: Tensor, tolerance: float = 0.0) -> None:
@@ -30,7 +30,7 @@ def check_pixels(images: Tensor, tolerance: float = 0.0) -> None:
     if not -tolerance <= low <= high <= 1 + tolerance:
         raise UsageError(
             f"images must lie in [0, 1], but range over [{low:.8g}, {high:.8g}]; "
-            "pass unnormalised images and wrap a timm model in with_normalization()"
+            "pass unnormalised images and wrap a timm model in with_normalization(), or for integers give --pixel-max"
         )
 
 

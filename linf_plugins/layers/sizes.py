@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..errors import UsageError
-from ..values import parsed, whole
+from ..utils.errors import UsageError
+from ..utils.values import parsed, whole
 
 MAX_WEIGHTS = 2**31
 MAX_DEPTH = 1000

@@ -1,26 +1,8 @@
-"""Architectures. Importing this package registers them with timm."""
+"""Architectures, and what a model says of itself. Importing this package registers the architectures with timm."""
 
-from . import saved_ensemble, sortnet
-from .baselines import GroupSortNet, ReluNet
+from . import baselines, linf_dist, linf_dist_conv, saved_ensemble, sortnet  # noqa: F401
 from .chain_net import ChainNet
-from .conv import DistanceConvNet
+from .description import Description, with_normalization
 from .discrete_vit import VQEncoder
-from .linf_dist import DistanceNet, HybridNet
-from .normalized import Normalized, with_normalization
-from .packaged import TAG_CLASSES, TAG_RADII
 
-__all__ = [
-    "TAG_CLASSES",
-    "TAG_RADII",
-    "ChainNet",
-    "DistanceConvNet",
-    "DistanceNet",
-    "GroupSortNet",
-    "HybridNet",
-    "Normalized",
-    "ReluNet",
-    "VQEncoder",
-    "saved_ensemble",
-    "sortnet",
-    "with_normalization",
-]
+__all__ = ["ChainNet", "Description", "VQEncoder", "with_normalization"]

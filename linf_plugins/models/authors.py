@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from .linf_dist import DistanceNet, HybridNet
 
 _DISTANCE_WEIGHT = re.compile(r"fc_dist\.(\d+)\.weight")

@@ -6,15 +6,15 @@ from typing import Any
 from timm.models import generate_default_cfgs
 from torch import nn
 
-from ..errors import UsageError
 from ..layers import Dense, DenseConv, GroupSort, Sequential, UnitDense
+from ..utils.errors import UsageError
 from .chain_net import ChainNet
-from .conv_net import ConvNet
+from .conv_layout import ConvNet
 from .family import default_cfg, register_family
 
 
 class ReluNet(ChainNet):
-    def __init__(self, *, init_std: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, *, init_std: float = 0.1, **kwargs: Any) -> None:
         self.init_std = init_std
         super().__init__(**kwargs)
 
@@ -49,9 +49,7 @@ class GroupSortNet(ChainNet):
         return UnitDense(self.num_features, classes)
 
 
-RELU = register_family(
-    ReluNet, {"model-kwargs": {"init_std": 0.1}, "train-eps-factor": 1.1, "eps-warmup": 0.4, "kappa": 0.7, "lr": 0.05}
-)
+RELU = register_family(ReluNet, {"train-eps-factor": 1.1, "eps-warmup": 0.4, "kappa": 0.7, "lr": 0.05})
 RELU_CONV = register_family(ReluConvNet, {**RELU.defaults, "eps-warmup": 0.6, "lr-hold": 0.4})
 GROUP_SORT = register_family(GroupSortNet, {"train-eps-factor": 1.4, "lr": 0.1})
 

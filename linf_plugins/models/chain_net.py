@@ -8,11 +8,11 @@ from timm.layers import to_2tuple
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
-from ..errors import UsageError
 from ..layers import Normalize
 from ..layers.sequential import run_layers
 from ..layers.sizes import MAX_DEPTH, check_weights, size
-from ..values import parsed, whole
+from ..utils.errors import UsageError
+from ..utils.values import parsed, whole
 
 
 class Stage(NamedTuple):

@@ -11,7 +11,7 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, load_state_
 from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 
 
 class VQEncoder(nn.Module):
@@ -61,7 +61,12 @@ class DiscretePatchEmbed(PatchEmbed):
         super().__init__(embed_dim=embed_dim - code_dim, in_chans=in_chans, **kwargs)
         self.encoder = VQEncoder(in_chans, self.patch_size[0], codes, code_dim).requires_grad_(False)
         self.embedding = nn.Embedding(codes, code_dim)
+        self.has_random_encoder = True
         self.to(self.proj.weight)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        self.has_random_encoder &= f"{prefix}encoder.codebook" not in state_dict
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @torch.no_grad()
     def load_encoder(self, path: str) -> None:
@@ -69,12 +74,24 @@ class DiscretePatchEmbed(PatchEmbed):
             raise UsageError(f"the VQ encoder {path} does not exist")
         self.encoder.load_state_dict(load_state_dict(path))
         self.embedding.weight.copy_(self.encoder.vectors())
+        self.has_random_encoder = False
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.has_random_encoder and self.training:
+            warnings.warn("the VQ encoder is random; pass vq_encoder=FILE to train a Discrete ViT", stacklevel=1)
         pixels = super().forward(x)
         with torch.no_grad():  # codes have no gradient, so attacks reach the image through the pixels alone
             codes = self.encoder(x)
         return torch.cat([pixels, self.embedding(codes).reshape(*pixels.shape[:-1], -1).to(pixels.dtype)], -1)
+
+
+def check_encoder(model: nn.Module) -> None:
+    """The encoder is frozen, so a random one would stay random."""
+    if any(isinstance(part, DiscretePatchEmbed) and part.has_random_encoder for part in model.modules()):
+        raise UsageError(
+            "a Discrete ViT needs a trained VQ encoder: give --model-kwargs vq_encoder=FILE, "
+            "which recipes/train_vq_encoder.py makes"
+        )
 
 
 def _create(
@@ -90,15 +107,8 @@ def _create(
         **kwargs,
     )
     embed = next(module for module in model.modules() if isinstance(module, DiscretePatchEmbed))
-    if pretrained:  # saved weights include the encoder
-        return model
-    if vq_encoder:
+    if vq_encoder and not pretrained:  # saved weights include the encoder
         embed.load_encoder(vq_encoder)
-    else:
-        warnings.warn(
-            f"{variant} has a random VQ encoder until weights are loaded; pass vq_encoder=FILE to train it",
-            stacklevel=1,
-        )
     return model
 
 

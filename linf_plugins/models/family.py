@@ -9,24 +9,24 @@ import torch
 from timm.models import build_model_with_cfg, register_model
 from torch import Tensor
 
-from ..errors import UsageError
-from ..layers.randomness import MatchedRandomness
+from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .containers import register_container
-from .packed import unpacked
+from .input_statistics import leave_to_data
+from .weight_packing import unpacked
 
 
-@dataclass(frozen=True)
-class Origin:
-    """How an untrained model was built, down to its random numbers."""
-
-    net: type[ChainNet]
-    kwargs: dict[str, Any]
-    randomness: MatchedRandomness
-
-    def build_again(self, **changes: Any) -> ChainNet:
-        with self.randomness.replay(), self.randomness.device:
-            return self.net(**self.kwargs | changes)
+def build(construct: Callable[..., Any], name: str, pretrained: bool, **kwargs: Any) -> Any:
+    """timm's `build_model_with_cfg`, for a model that normalises its own input."""
+    config = kwargs.get("pretrained_cfg")
+    is_saved = isinstance(config, dict) and "source" in config
+    if pretrained and isinstance(config, dict) and config.get("source") == "local-dir":
+        check_weights_exist(Path(config["file"]))
+    model = build_model_with_cfg(construct, name, pretrained, pretrained_filter_fn=fitting_weights, **kwargs)
+    if not (pretrained or is_saved):  # timm has given it the config of the packaged weights, which it does not hold
+        for key in ("label_names", "notes"):
+            model.pretrained_cfg.pop(key, None)
+    return model
 
 
 @dataclass(frozen=True)
@@ -43,26 +43,12 @@ class Family:
 
     def build(self, name: str, pretrained: bool, **kwargs: Any) -> Any:
         device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
-        if pretrained:
-            _check_folder(kwargs.get("pretrained_cfg"))
-        device = torch.device(device or torch.get_default_device())
-
-        def construct(**arguments: Any) -> ChainNet:
-            origin = Origin(self.net, arguments, MatchedRandomness(device))
-            model: Any = self.net(**arguments)
-            model.origin = None if pretrained or device.type == "meta" else origin
-            return model
-
-        with device:
-            model = build_model_with_cfg(
-                construct,
-                name,
-                pretrained,
-                pretrained_filter_fn=fitting_weights,
-                feature_cfg={"feature_cls": "getter", "out_indices": None},
-                **kwargs,
-            )
-        return model.to(dtype=dtype)
+        features = {"feature_cls": "getter", "out_indices": None}
+        with torch.device(device or torch.get_default_device()):
+            model = build(self.net, name, pretrained, feature_cfg=features, **kwargs).to(dtype=dtype)
+        if not pretrained and isinstance(model, ChainNet):
+            leave_to_data(model, [name for name in ("mean", "std") if kwargs.get(name) is None])
+        return model
 
 
 _BY_NAME: dict[str, Family] = {}
@@ -136,20 +122,15 @@ def check_weights_exist(folder: Path) -> None:
         raise UsageError(f"{folder / 'model.safetensors'} is missing")
 
 
-def _check_folder(config: Any) -> None:
-    if isinstance(config, dict) and config.get("source") == "local-dir":
-        check_weights_exist(Path(config["file"]))
-
-
 def fitting_weights(stored: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     """The stored weights, whole, if they are for this model.
 
     timm would load 8 × 8 weights for 4 × 16 images, and after a change of head, weights of any depth.
     """
-    state_dict = unpacked(stored)
     trained, wanted = tuple(model.pretrained_cfg["input_size"]), model.input_shape
     if len(wanted) == 3 and trained != wanted:
         raise UsageError(f"the weights were trained on images of shape {trained}, and cannot serve {wanted}")
+    state_dict = unpacked(stored, model)
     own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith("head.")}
     if odd := sorted(key for key in state_dict.keys() ^ own.keys() if not key.startswith("head.")):
         raise UsageError(f"the weights are for a different depth or architecture: only one of the two has {odd[0]}")

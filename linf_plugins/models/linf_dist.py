@@ -5,12 +5,12 @@ from typing import Any
 from timm.models import generate_default_cfgs
 from torch import nn
 
-from ..errors import UsageError
 from ..layers import Dense, Distance, DistanceHead, MeanShift, Sequential, Standardize
 from ..layers.sizes import size
+from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .family import default_cfg, register_family
-from .packaged import packaged_cfgs
+from .pretrained import pretrained_cfg
 
 _CENTRINGS = {"mean-shift": MeanShift, "batch-norm": Standardize, "none": nn.Identity}
 
@@ -24,7 +24,7 @@ class DistanceNet(ChainNet):
     def __init__(
         self,
         *,
-        diagonal: float = -10.0,
+        diagonal: float = -3.0,
         keep: float = 1.0,
         centring: str = "mean-shift",
         bn_momentum: float = 0.1,
@@ -56,9 +56,10 @@ class HybridNet(DistanceNet):
 
     head_depth = 0
 
-    def __init__(self, *, head_width: int = 512, init_std: float = 1.0, num_classes: int = 10, **kwargs: Any) -> None:
+    def __init__(self, *, head_width: int = 512, init_std: float = 0.05, num_classes: int = 10, **kwargs: Any) -> None:
         super().__init__(num_classes=0, **kwargs)
         self.head_hidden_size = head_width = size("head_width", head_width)
+        # Large first weights would give intervals that saturate the tanh, and a short run has no time to shrink them.
         self.pre_logits = Sequential(Dense(self.num_features, head_width, init_std), nn.Tanh())
         self.reset_classifier(num_classes)
 
@@ -71,7 +72,6 @@ class HybridNet(DistanceNet):
 PLAIN = register_family(
     DistanceNet,
     {
-        "model-kwargs": {"diagonal": -3},
         "train-eps-factor": 1.7,
         "lr": 0.05,
         "lr-hold": 0.5,
@@ -86,24 +86,14 @@ PLAIN = register_family(
         "lse": {"temperature-start": 2, "temperature-end": 20, "p-start": 2, "exact-fraction": 0.25},
     },
 )
-HYBRID = register_family(
-    HybridNet,
-    {
-        **PLAIN.defaults,
-        # Large first weights would give intervals that saturate the tanh, and a short run has no time to shrink them.
-        "model-kwargs": {"diagonal": -3, "init_std": 0.05},
-        "train-eps-factor": 1.1,
-        "eps-warmup": 0.4,
-        "head-lr": 3,
-    },
-)
+HYBRID = register_family(HybridNet, {**PLAIN.defaults, "train-eps-factor": 1.1, "eps-warmup": 0.4, "head-lr": 3})
 
 default_cfgs = generate_default_cfgs(
     {
-        **packaged_cfgs(
-            (1, 28, 28), "linf_dist_tiny.e01_fmnist", "linf_dist_mini.e01_fmnist_cpu", "linf_dist_mini.e03_mnist"
-        ),
-        **packaged_cfgs((3, 32, 32), "linf_dist_little.e8_cifar10"),
+        **pretrained_cfg("linf_dist_tiny.e01_fmnist", "fashion-mnist", 0.1),
+        **pretrained_cfg("linf_dist_mini.e01_fmnist_cpu", "fashion-mnist", 0.1),
+        **pretrained_cfg("linf_dist_mini.e03_mnist", "mnist", 0.3),
+        **pretrained_cfg("linf_dist_little.e8_cifar10", "cifar10", 8 / 255),
         "linf_dist_small.untrained": default_cfg((3, 32, 32)),
         "linf_dist_base.untrained": default_cfg((3, 32, 32)),
         "linf_dist_hybrid_tiny.untrained": default_cfg((1, 28, 28)),

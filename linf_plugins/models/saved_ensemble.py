@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import timm
-from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
+from timm.models import generate_default_cfgs, register_model
 
-from ..errors import UsageError
 from ..layers import Ensemble
-from .family import default_cfg, family_named, fitting_weights
-from .packaged import packaged_cfgs
+from ..utils.errors import UsageError
+from .family import build, default_cfg, family_named
+from .pretrained import pretrained_cfg
 
 _LOADING = {"pretrained", "checkpoint_path"}
 
 default_cfgs = generate_default_cfgs(
     {
         "linf_ensemble.untrained": default_cfg((1, 28, 28), classifier=None),
-        **packaged_cfgs((1, 28, 28), "linf_ensemble_mini.e01_fmnist", classifier=None),
+        **pretrained_cfg("linf_ensemble_mini.e01_fmnist", "fashion-mnist", 0.1, classifier=None),
     }
 )
 
@@ -38,7 +38,7 @@ def _ensemble(members: Sequence[Mapping[str, Any]] = ({"architecture": "linf_dis
 
 
 def _build(name: str, pretrained: bool, **kwargs: Any) -> Ensemble:
-    return build_model_with_cfg(_ensemble, name, pretrained, pretrained_filter_fn=fitting_weights, **kwargs)
+    return build(_ensemble, name, pretrained, **kwargs)
 
 
 @register_model

@@ -1,6 +1,6 @@
 """What a back end provides. `reference`, `cpu` and `cuda` are the modules that do.
 
-`x` is (batch, inputs) and `weight` is (outputs, inputs). An entry is one of the (batch, outputs) distances. A place
+`x` is (batch, inputs) and `weight` is (outputs, inputs). An entry is one of the (batch, outputs) distances. An argmax
 is ±(i + 1) for input i, with the sign of x − w, or 0 where the distance is 0. Where a mask is False, x − w counts as 0.
 """
 
@@ -15,7 +15,7 @@ class Route(IntEnum):
     """How a forward pass at a given p was computed, which decides how it is differentiated."""
 
     LARGEST = 0
-    """p is as good as infinite, and only `places` matters."""
+    """p is as good as infinite, and only `argmax` matters."""
     OWN_PEAK = 1
     """Each entry's differences were divided by their largest."""
     SHARED_UNIT = 2
@@ -32,7 +32,7 @@ class Saved(NamedTuple):
     """What the differences were divided by."""
     total: Tensor
     """The sum of (|x − w| / divisor)^p."""
-    places: Tensor
+    argmax: Tensor
     """int64: those of the largest terms, where the route has a use for them."""
 
 
@@ -49,9 +49,9 @@ Gradients = tuple[Tensor | None, Tensor | None]
 
 class BackEnd(Protocol):
     def largest(self, x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The ℓ∞ distances, bit for bit, and their int32 places."""
+        """The ℓ∞ distances, bit for bit, and their int32 argmax."""
 
-    def scatter(self, grad: Tensor, places: Tensor, inputs: int, wanted: Wanted) -> Gradients:
+    def scatter(self, grad: Tensor, argmax: Tensor, inputs: int, wanted: Wanted) -> Gradients:
         """The gradients of `largest`."""
 
     def forward(self, x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
@@ -66,7 +66,7 @@ class BackEnd(Protocol):
         """The least and greatest ℓ∞ distance over a box, bit for bit."""
 
     def ranked(self, high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
-        """A weighted sum of the k largest of max(0, high − w, w − low), and their places, as (batch, k, outputs)."""
+        """A weighted sum of the k largest of max(0, high − w, w − low), and their argmax, as (batch, k, outputs)."""
 
     def exponentials(self, x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Log-sum-exp's factors, [e^(tx − s), e^(−tx − s)], and each row's s."""

@@ -4,6 +4,7 @@ Kernels are compiled on the user's machine, by a compiler and for a processor th
 variant of a kernel first takes a trial, from `trials`. If it fails, or cannot be built, the reference runs instead.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..stalls import STALLS
 from .trials import Case
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -61,11 +61,10 @@ def _reject(kernel: Callable, case: Case, error: Exception) -> None:
 
 def _passes(kernel: Callable, trial: Trial, case: Case) -> bool:
     if (kernel, case) not in _record.passed:
-        if case.device.type == "cuda":
-            STALLS.announce("Compiling kernels for this GPU, or loading them from Triton's cache.")
+        if case.device.type == "cuda" and not any(tried.device == case.device for _, tried in _record.passed):
+            print("Compiling kernels for this GPU, or loading them from Triton's cache.", file=sys.stderr)
         try:
-            with STALLS.one():
-                trial(kernel, case)
+            trial(kernel, case)
         except Exception as error:
             if _is_out_of_memory(error):
                 raise

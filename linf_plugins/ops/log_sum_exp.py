@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from .back_end import Wanted
 from .operands import as_mask, as_results, as_rows, back_end_for, blank_gradients, entries, only_wanted, shaped
 from .reference import CEILING, FLOOR

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from . import reference
 from .back_end import Route, Saved, Wanted
 from .operands import as_box, as_mask, as_results, as_rows, back_end_for, blank_gradients, entries, only_wanted, shaped
@@ -21,17 +21,17 @@ def _largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Te
 
 
 @torch.library.custom_op("linf_plugins::linf_distance_backward", mutates_args=())
-def scatter(grad: Tensor, places: Tensor, inputs: int, for_x: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
+def scatter(grad: Tensor, argmax: Tensor, inputs: int, for_x: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
     wanted = Wanted(for_x, for_weight)
-    return as_results(back_end_for(grad, grad.shape[1]).scatter(grad, places, inputs, wanted), wanted, grad, inputs)
+    return as_results(back_end_for(grad, grad.shape[1]).scatter(grad, argmax, inputs, wanted), wanted, grad, inputs)
 
 
 @scatter.register_fake
-def _(grad: Tensor, places: Tensor, inputs: int, for_x: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
+def _(grad: Tensor, argmax: Tensor, inputs: int, for_x: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
     return blank_gradients(grad, grad.shape[0], grad.shape[1], inputs, Wanted(for_x, for_weight))
 
 
-def _save_places(ctx: Any, inputs: tuple, output: tuple) -> None:
+def _save_argmax(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.save_for_backward(output[1])
     ctx.inputs = inputs[0].shape[1]
     ctx.set_materialize_grads(False)
@@ -45,7 +45,7 @@ def _differentiate_largest(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tens
 
 
 _largest.register_fake(lambda x, weight, _: (entries(x, weight), entries(x, weight, torch.int32)))
-_largest.register_autograd(_differentiate_largest, setup_context=_save_places)
+_largest.register_autograd(_differentiate_largest, setup_context=_save_argmax)
 
 
 def is_infinite(p: float, dtype: torch.dtype) -> bool:
@@ -61,11 +61,11 @@ def _forward(
     """The distances, and the fields of `Saved`. An operator returns only tensors, so the route is a 0-d one."""
     back_end = back_end_for(x, len(weight))
     if is_infinite(float(p), x.dtype):
-        distance, places = back_end.largest(x, weight, mask)
-        saved = Saved(Route.LARGEST, distance.clone(), torch.ones_like(distance), places.long())
+        distance, argmax = back_end.largest(x, weight, mask)
+        saved = Saved(Route.LARGEST, distance.clone(), torch.ones_like(distance), argmax.long())
     else:
         distance, saved = back_end.forward(x, weight, mask, float(p))
-    return distance, torch.tensor(int(saved.route), device="cpu"), saved.divisor, saved.total, saved.places
+    return distance, torch.tensor(int(saved.route), device="cpu"), saved.divisor, saved.total, saved.argmax
 
 
 @_forward.register_fake
@@ -84,14 +84,14 @@ def _backward(
     route: Tensor,
     divisor: Tensor,
     total: Tensor,
-    places: Tensor,
+    argmax: Tensor,
     for_x: bool,
     for_weight: bool,
 ) -> tuple[Tensor, Tensor]:
-    saved, wanted = Saved(Route(int(route)), divisor, total, places), Wanted(for_x, for_weight)
+    saved, wanted = Saved(Route(int(route)), divisor, total, argmax), Wanted(for_x, for_weight)
     back_end = reference if saved.route is Route.REFERENCE else back_end_for(x, len(weight))
     if saved.route is Route.LARGEST:
-        gradients = back_end.scatter(grad, saved.places.int(), x.shape[1], wanted)
+        gradients = back_end.scatter(grad, saved.argmax.int(), x.shape[1], wanted)
     else:
         gradients = back_end.backward(grad, x, weight, mask, float(p), saved, wanted)
     return as_results(gradients, wanted, x, x.shape[1])

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from . import reference
 from .back_end import BackEnd, Gradients, Wanted
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from .back_end import Wanted
 from .lp import scatter
 from .operands import as_box, as_rows, back_end_for, entries, only_wanted, shaped
@@ -32,12 +32,12 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
     """Only for high = low = x, whose gradient goes to `high`."""
     if grad is None:
         return None, None, None, None
-    (places,), wanted = ctx.saved_tensors, Wanted(ctx.needs_input_grad[0], ctx.needs_input_grad[2])
+    (argmax,), wanted = ctx.saved_tensors, Wanted(ctx.needs_input_grad[0], ctx.needs_input_grad[2])
     shares = grad[:, None] * grad.new_tensor(ctx.coefficients)[:, None]
     of_ranks, grad_weight = only_wanted(
-        scatter(shares.flatten(0, 1), places.flatten(0, 1), ctx.inputs, *wanted), wanted
+        scatter(shares.flatten(0, 1), argmax.flatten(0, 1), ctx.inputs, *wanted), wanted
     )
-    grad_x = None if of_ranks is None else of_ranks.unflatten(0, places.shape[:2]).sum(1)
+    grad_x = None if of_ranks is None else of_ranks.unflatten(0, argmax.shape[:2]).sum(1)
     return grad_x, None, grad_weight, None
 
 

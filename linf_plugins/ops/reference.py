@@ -35,16 +35,16 @@ def _shares(difference: Tensor, peak: Tensor) -> Tensor:
 
 
 def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    peak, places = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight), dtype=torch.int32)
+    peak, argmax = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight), dtype=torch.int32)
     for b, o, difference in _differences(x, weight, mask):
         peak[b, o], at = difference.abs().max(-1)
         winner = difference.gather(-1, at.unsqueeze(-1)).squeeze(-1)
-        places[b, o] = (at + 1) * ((winner > 0).int() - (winner < 0).int())
-    return peak, places
+        argmax[b, o] = (at + 1) * ((winner > 0).int() - (winner < 0).int())
+    return peak, argmax
 
 
-def scatter(grad: Tensor, places: Tensor, inputs: int, wanted: Wanted) -> Gradients:
-    at, step = (places.abs() - 1).clamp_min_(0).long(), grad * places.sign()
+def scatter(grad: Tensor, argmax: Tensor, inputs: int, wanted: Wanted) -> Gradients:
+    at, step = (argmax.abs() - 1).clamp_min_(0).long(), grad * argmax.sign()
     grad_x = grad.new_zeros(len(grad), inputs).scatter_add_(1, at, step) if wanted.x else None
     grad_weight = grad.new_zeros(grad.shape[1], inputs).scatter_add_(1, at.T, -step.T) if wanted.weight else None
     return grad_x, grad_weight
@@ -104,13 +104,13 @@ def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor
 
 def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
     sums = high.new_empty(len(high), len(weight))
-    places = high.new_empty(len(high), len(coefficients), len(weight), dtype=torch.int32)
+    argmax = high.new_empty(len(high), len(coefficients), len(weight), dtype=torch.int32)
     for b, o in _blocks(high, weight):
         above, below = high[b, None] - weight[o], weight[o] - low[b, None]
         terms, at = above.maximum(below).clamp_min(0).topk(len(coefficients))
         sums[b, o] = (terms * coefficients).sum(-1)  # not a matrix product, which autocast and TF32 would reach
-        places[b, :, o] = (torch.where((above > below).gather(-1, at), at + 1, -at - 1) * (terms > 0)).mT
-    return sums, places
+        argmax[b, :, o] = (torch.where((above > below).gather(-1, at), at + 1, -at - 1) * (terms > 0)).mT
+    return sums, argmax
 
 
 def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -104,22 +104,22 @@ def _expect_gradients(ours: Gradients, right: Gradients, share: float) -> None:
             _expect(name, mine, true, absolute=share * float(true.abs().max()))
 
 
-def _terms_at(places: Tensor, high: Tensor, low: Tensor, weight: Tensor) -> Tensor:
-    """The terms that (rows, ranks, outputs) places point to. Of equal terms, a kernel may point to any."""
-    if places.abs().max() > high.shape[1]:
+def _terms_at(argmax: Tensor, high: Tensor, low: Tensor, weight: Tensor) -> Tensor:
+    """The terms that (rows, ranks, outputs) argmax points to. Of equal terms, a kernel may point to any."""
+    if argmax.abs().max() > high.shape[1]:
         raise FloatingPointError("a place lies outside its row")
-    at = (places.abs() - 1).clamp_min(0).long()
+    at = (argmax.abs() - 1).clamp_min(0).long()
     rows = torch.arange(len(high), device=at.device)[:, None, None]
     w = weight[torch.arange(len(weight), device=at.device), at]
-    return torch.where(places > 0, high[rows, at] - w, w - low[rows, at]).where(places != 0, 0)
+    return torch.where(argmax > 0, high[rows, at] - w, w - low[rows, at]).where(argmax != 0, 0)
 
 
 def largest(kernel: Callable, case: Case) -> None:
     x, weight, mask = _exact_operands(case)
-    (distance, places), (right, _) = kernel(x, weight, mask), reference.largest(x, weight, mask)
+    (distance, argmax), (right, _) = kernel(x, weight, mask), reference.largest(x, weight, mask)
     _expect("the distance", distance, right)
     kept = x if mask is None else x.where(mask, math.nan)
-    _expect("the term at a place", _terms_at(places[:, None], kept, kept, weight)[:, 0], right.where(right > 0, 0))
+    _expect("the term at a place", _terms_at(argmax[:, None], kept, kept, weight)[:, 0], right.where(right > 0, 0))
 
 
 def bounds(kernel: Callable, case: Case) -> None:
@@ -136,13 +136,13 @@ def ranked(kernel: Callable, case: Case) -> None:
     radii[1::4] *= -1  # a lower bound has the ends of its box swapped
     operands = x + radii, x - radii, weight
     coefficients = 0.5 + _uniform(case, 7, case.terms)
-    (sums, places), (right_sums, right_places) = (
+    (sums, argmax), (right_sums, right_argmax) = (
         kernel(*operands, coefficients),
         reference.ranked(*operands, coefficients),
     )
-    terms = _terms_at(right_places, *operands)
-    _expect("the term at a place", _terms_at(places, *operands), terms)
-    inputs = places.abs().sort(1).values
+    terms = _terms_at(right_argmax, *operands)
+    _expect("the term at a place", _terms_at(argmax, *operands), terms)
+    inputs = argmax.abs().sort(1).values
     if ((inputs[:, 1:] == inputs[:, :-1]) & (inputs[:, 1:] > 0)).any():
         raise FloatingPointError("one input has two ranks")
     exact = (terms.double() * coefficients[:, None]).sum(1).where(~right_sums.isnan(), math.nan)
@@ -154,8 +154,8 @@ def ranked(kernel: Callable, case: Case) -> None:
 
 def scatter(kernel: Callable, case: Case) -> None:
     rows, outputs, inputs = case.shape
-    places = ((2 * _uniform(case, 8, rows, outputs) - 1) * inputs).round().int()
-    operands = _grad(case), places, inputs, case.wanted
+    argmax = ((2 * _uniform(case, 8, rows, outputs) - 1) * inputs).round().int()
+    operands = _grad(case), argmax, inputs, case.wanted
     _expect_gradients(kernel(*operands), reference.scatter(*operands), 1e-5)
 
 

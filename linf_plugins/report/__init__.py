@@ -1,8 +1,8 @@
-"""Results as a table in several formats, and as one self-contained HTML page."""
+"""Results as tables, figures and pages. The figures are imported at first use, to keep start-up short."""
 
-from .formats import FORMATS
-from .page import comparison_page, run_page
-from .seeds import over_seeds
-from .table import COSTS, Table
+from .compare import compare
+from .model_card import write_model_card
+from .page import write_run_page
+from .plot import plot
 
-__all__ = ["COSTS", "FORMATS", "Table", "comparison_page", "over_seeds", "run_page"]
+__all__ = ["compare", "plot", "write_model_card", "write_run_page"]

@@ -1,14 +1,13 @@
 """A table as a file. In every format, a name stays text."""
 
-import csv
-import io
 import re
 from collections.abc import Callable
 from typing import Any
 
 from ..runs import as_json
+from ..utils.files import as_csv
 from .latex import as_latex
-from .table import Row, Table
+from .tables import Row, Table
 
 
 def _one_line(text: str) -> str:
@@ -29,14 +28,7 @@ def _numbers(table: Table, row: Row) -> dict[str, Any]:
 
 def _as_csv(table: Table) -> str:
     """Plain numbers, with standard deviations and the ends of intervals in columns of their own."""
-    writer = csv.writer(text := io.StringIO())
-    rows = [_numbers(table, row) for row in table.rows]
-    for cells in (list(rows[0]), *(list(row.values()) for row in rows)):
-        # A spreadsheet would run these as formulas.
-        writer.writerow(
-            f"'{cell}" if isinstance(cell, str) and re.match(r"[\t\r]|\s*[-=+@]", cell) else cell for cell in cells
-        )
-    return text.getvalue()
+    return as_csv([_numbers(table, row) for row in table.rows])
 
 
 def _as_markdown(table: Table) -> str:

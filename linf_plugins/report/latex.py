@@ -3,7 +3,7 @@
 import unicodedata
 from dataclasses import replace
 
-from .table import Table
+from .tables import Table
 
 _GREEK = {
     letter: unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")

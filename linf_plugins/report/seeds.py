@@ -5,11 +5,11 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ..evaluation import measures_in
-from .table import Row
+from .tables import Row
 
 _AVERAGED_COSTS = ("seconds_per_epoch", "proof_seconds_per_image")
 _SHARED = ("model", "dataset", "eps", "images", "classes", "parameters", "flops", "settings")
-_NOTES = ("autoattack_skipped", "corruption_source", "pgd_steps", "pgd_restarts")
+_NOTES = ("autoattack_skipped", "corruption_source", "pgd_steps", "pgd_restarts", "masked_logits")
 
 
 def _mean_and_std(name: str, values: Sequence[float]) -> dict[str, float]:
@@ -22,11 +22,23 @@ def over_seeds(rows: Sequence[Row]) -> Row:
     if len(rows) == 1:
         return first
     row: dict[str, Any] = {key: first[key] for key in (*_SHARED, *_NOTES) if key in first}
-    for key in {*measures_in(first), *first.keys() & {"clean", "worst_case"}}:
+    for key in [key for key in ("clean", *measures_in(first)) if all(key in each for each in rows)]:
         row |= _mean_and_std(key, [each[key] for each in rows])
     for key in _AVERAGED_COSTS:
         if all(each.get(key) is not None for each in rows):
             row[key] = fmean(each[key] for each in rows)
+    if "balanced" in first:
+        row["balanced"] = {}
+        for key in first["balanced"].keys() & row.keys():
+            row["balanced"] |= _mean_and_std(key, [each["balanced"][key] for each in rows])
+        row["per_class"] = {name: {"images": each["images"]} for name, each in first["per_class"].items()}
+        for name, figures in row["per_class"].items():
+            figures |= {
+                key: fmean(each["per_class"][name][key] for each in rows)
+                for key in first["balanced"].keys() & row.keys()
+            }
+    if any(each.get("gradients_mislead") for each in rows):
+        row["gradients_mislead"] = True
     if "test_sets" in first:
         row["test_sets"] = {
             label: result | _mean_and_std("score", [each["test_sets"][label]["score"] for each in rows])

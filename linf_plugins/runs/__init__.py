@@ -1,25 +1,21 @@
-"""The run folder's format, and its one reader."""
+"""The run folder, saved models, and their formats."""
 
-from ..files import atomic, write_text
-from .claim import claim, held, new_folder
-from .creation import architecture_of, create_model, has_fixed_size
-from .record import Record
-from .run import Run
+from .claim import check_free, claim, held, new_folder
+from .outputs import check_outputs, output_file
+from .run import Record, Run
 from .versioned import FORMAT_VERSION, as_json, read_json, write_json
 
 __all__ = [
     "FORMAT_VERSION",
     "Record",
     "Run",
-    "architecture_of",
     "as_json",
-    "atomic",
+    "check_free",
+    "check_outputs",
     "claim",
-    "create_model",
-    "has_fixed_size",
     "held",
     "new_folder",
+    "output_file",
     "read_json",
     "write_json",
-    "write_text",
 ]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..errors import UsageError
+from ..utils.errors import UsageError
 from .run import Run
 
 
@@ -36,19 +36,6 @@ def check_free(run: Run) -> None:
         raise UsageError(f"{folder} is not empty; choose another --experiment")
 
 
-def claim(output: Path, experiment: str | None, model: str, command: str) -> Run:
-    """The folder of a new run. Of several processes that ask for one name, one gets it and the others an error."""
-    run = Run(output / experiment if experiment else new_folder(output, f"%Y%m%d-%H%M%S-{model}"))
-    check_free(run)
-    run.folder.mkdir(parents=True, exist_ok=True)
-    try:
-        (run.folder / "command.txt").touch(exist_ok=False)
-    except FileExistsError:
-        raise UsageError(f"another run has just taken {run.folder}; choose another --experiment") from None
-    run.write_command(command)
-    return run
-
-
 @contextmanager
 def held(run: Run) -> Iterator[None]:
     """Inside, no other process can train in the folder. The system lets go if this one is killed."""
@@ -61,8 +48,24 @@ def held(run: Run) -> Iterator[None]:
     except NotImplementedError:  # some clusters' file systems have no locks
         pass
     try:
+        for leftover in run.folder.glob(".*.partial"):  # of a process that was killed as it wrote
+            leftover.unlink()
         yield
     finally:
         lock.release()
         if run.finished:  # nobody trains here again, so it no longer matters who has the file open
             path.unlink(missing_ok=True)
+
+
+@contextmanager
+def claim(output: Path, experiment: str | None, model: str) -> Iterator[Run]:
+    """Hold the folder of a new run. Of several processes that ask for one name, one gets it and the others an error.
+
+    The folder stays free until `args.yaml` is written.
+    """
+    run = Run(output / experiment if experiment else new_folder(output, f"%Y%m%d-%H%M%S-{model}"))
+    check_free(run)
+    run.folder.mkdir(parents=True, exist_ok=True)
+    with held(run):
+        check_free(run)
+        yield run

@@ -1,24 +1,40 @@
 """The files of a run."""
 
 import csv
-import io
-import pickle
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
-from torch import nn
 
-from ..errors import UsageError
-from ..files import atomic, write_text
-from ..options import field_name, read_yaml
-from .model_card import write_model_card
-from .record import Record
-from .saved_model import write_model
+from ..utils.errors import UsageError, refusals_of
+from ..utils.files import as_csv, atomic, read_yaml, write_text
+from ..utils.options import field_name
+from .migrations import migrated_args
 from .versioned import FORMAT_VERSION, read_json, versioned, write_json
+from .weights import read_checkpoint
+
+
+@dataclass(frozen=True)
+class Record:
+    """What `args.yaml` holds besides the settings, so that a run goes on only with what it started with."""
+
+    in_python: Sequence[str] = ()
+    """Which of `model`, `train_data` and `val_data` were given as objects."""
+    data_fingerprint: str | None = None
+
+
+def read_settings(path: Path) -> tuple[dict[str, Any], Record | None]:
+    """A file of settings, and its record if it is a run's `args.yaml`."""
+    settings = migrated_args(read_yaml(path))
+    if "format_version" not in settings:
+        return settings, None
+    del versioned(path, settings)["format_version"]
+    with refusals_of(f"{path}: its record is damaged"):
+        return settings, Record(**settings.pop("record", {}))
 
 
 @dataclass(frozen=True)
@@ -49,8 +65,8 @@ class Run:
         return self.finished and "imported_from" in self.results()
 
     @property
-    def model_name(self) -> str:
-        return f"local-dir:{self.folder}"
+    def model_path(self) -> Path:
+        return self.folder / "model.safetensors"
 
     @property
     def checkpoint_path(self) -> Path:
@@ -63,7 +79,8 @@ class Run:
     def epoch_path(self, epoch: int) -> Path:
         return self.folder / f"checkpoint-{epoch}.pth.tar"
 
-    def write_args(self, args: dict[str, Any]) -> None:
+    def write_args(self, settings: dict[str, Any], record: Record) -> None:
+        args = json.loads(json.dumps({**settings, "format_version": FORMAT_VERSION, "record": asdict(record)}))
         write_text(self.folder / "args.yaml", yaml.safe_dump(args, allow_unicode=True, default_flow_style=None))
 
     def write_command(self, command: str) -> None:
@@ -74,20 +91,22 @@ class Run:
         return path.read_text("utf-8").strip() if path.exists() else "linf train --config args.yaml"
 
     def args(self) -> dict[str, Any]:
-        """As they stand in the file, for training to parse. Other rooms use `record`."""
-        args = read_yaml(self.folder / "args.yaml")
+        """The run's settings."""
+        args = read_settings(self.folder / "args.yaml")[0]
+        if self.is_timms:
+            return {
+                "data_dir": args.get("data"),
+                **{key: value for key, value in args.items() if value not in (None, "")},
+            }
         if "workers" not in map(field_name, args):  # the keys are sorted, and this is the last
             raise UsageError(f"{self.folder / 'args.yaml'} is truncated, or was not written by linf")
         return args
 
     def record(self) -> Record:
-        return Record.of(self.args(), str(self.folder / "args.yaml"))
+        return read_settings(self.folder / "args.yaml")[1] or Record()
 
     def write_summary(self, rows: Sequence[dict[str, float]]) -> None:
-        writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(key for row in rows for key in row)))
-        writer.writeheader()
-        writer.writerows(rows)
-        write_text(self.folder / "summary.csv", text.getvalue())
+        write_text(self.folder / "summary.csv", as_csv(rows))
 
     def summary(self) -> list[dict[str, float]]:
         with (self.folder / "summary.csv").open(newline="", encoding="utf-8-sig") as file:
@@ -106,22 +125,10 @@ class Run:
                 raise (error.__context__ if isinstance(error.__context__, OSError) else OSError(error)) from error
 
     def checkpoint(self) -> dict[str, Any] | None:
-        if not self.checkpoint_path.exists():
-            return None
-        try:
-            state = torch.load(self.checkpoint_path, "cpu", weights_only=True)
-        except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
-            raise UsageError(f"{self.checkpoint_path} is truncated, damaged, or holds more than tensors") from error
-        return versioned(self.checkpoint_path, state)
-
-    def write_model(
-        self, model: nn.Module, data_config: dict[str, Any], names: Sequence[str] | None, record: Record | None = None
-    ) -> None:
-        write_model(self.folder, model, data_config, names, record or self.record())
+        path = self.checkpoint_path
+        return versioned(path, read_checkpoint(path)) if path.exists() else None
 
     def write_results(self, results: dict[str, Any]) -> None:
-        """With the model card, which repeats them."""
-        write_model_card(self.folder, results)
         write_json(self.folder / "results.json", results)
 
     def results(self) -> dict[str, Any]:

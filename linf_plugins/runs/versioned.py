@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
-from ..files import write_text
+from ..utils import files
+from ..utils.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def as_json(content: dict[str, Any]) -> str:
@@ -15,7 +15,7 @@ def as_json(content: dict[str, Any]) -> str:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, as_json(content))
+    files.write_text(path, as_json(content))
 
 
 def versioned(path: Path, content: Any) -> dict[str, Any]:
@@ -26,12 +26,5 @@ def versioned(path: Path, content: Any) -> dict[str, Any]:
     return content
 
 
-def read_any_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise UsageError(f"{path} is truncated or damaged: {error}") from error
-
-
 def read_json(path: Path) -> dict[str, Any]:
-    return versioned(path, read_any_json(path))
+    return versioned(path, files.read_json(path))

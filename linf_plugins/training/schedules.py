@@ -9,7 +9,7 @@ from timm.scheduler import create_scheduler_v2
 from torch.optim import Optimizer
 
 from ..ops import fast_order
-from .settings import Optimisation, Settings
+from .optimizers import OptimizerConfig
 
 
 @dataclass(frozen=True)
@@ -50,38 +50,28 @@ def rise_and_fall(warmup: float, cooldown: float, progress: float) -> float:
     return max(0.0, min(warm_up(warmup, progress), warm_up(cooldown, 1 - progress)))
 
 
-def peak_rate(settings: Settings, processes: int) -> float:
-    """`--lr`, or `--lr-base` as timm scales it."""
-    if settings.lr_base is None:
-        return settings.lr
-    ratio = settings.batch_size * settings.grad_accum_steps * processes / settings.lr_base_size
-    is_adaptive = "ada" in settings.opt.lower() or "lamb" in settings.opt.lower()
-    scale = settings.lr_base_scale or ("sqrt" if is_adaptive else "linear")
-    return settings.lr_base * (math.sqrt(ratio) if scale == "sqrt" else ratio)
-
-
 def learning_rates(
-    optimizer: Optimizer, settings: Optimisation, epochs: int, steps_per_epoch: int
+    optimizer: Optimizer, config: OptimizerConfig, epochs: int, steps_per_epoch: int
 ) -> Callable[[int], None]:
     """A function that sets the learning rates for a step: the warm-up, the hold, and then timm's scheduler."""
     steps = epochs * steps_per_epoch
-    hold = int(settings.lr_hold * steps)
+    hold = int(config.lr_hold * steps)
     warmup = round(
-        settings.warmup_fraction * steps if settings.warmup_epochs is None else settings.warmup_epochs * steps_per_epoch
+        config.warmup_fraction * steps if config.warmup_epochs is None else config.warmup_epochs * steps_per_epoch
     )
-    decay = settings.decay_epochs or (0.2 if settings.sched in ("wsd", "rsqrt") else 90)
+    decay = config.decay_epochs or (0.2 if config.sched in ("wsd", "rsqrt") else 90)
     scheduler, _ = create_scheduler_v2(
         optimizer,
-        "constant" if settings.sched == "none" else settings.sched,
+        "constant" if config.sched == "none" else config.sched,
         num_epochs=steps - hold,  # each of timm's epochs is one update
-        warmup_epochs=0 if settings.sched == "none" else warmup,
-        warmup_lr=settings.warmup_lr,
-        min_lr=settings.min_lr,
-        decay_epochs=decay if decay < 1 and settings.sched != "step" else decay * steps_per_epoch,
-        decay_milestones=[int(epoch * steps_per_epoch) - hold for epoch in settings.decay_milestones or (90, 180, 270)],
-        decay_rate=settings.decay_rate,
-        noise=settings.lr_noise,  # type: ignore[arg-type]
-        noise_pct=settings.lr_noise_pct,
-        noise_std=settings.lr_noise_std,
+        warmup_epochs=0 if config.sched == "none" else warmup,
+        warmup_lr=config.warmup_lr,
+        min_lr=config.min_lr,
+        decay_epochs=decay if decay < 1 and config.sched != "step" else decay * steps_per_epoch,
+        decay_milestones=[int(epoch * steps_per_epoch) - hold for epoch in config.decay_milestones or (90, 180, 270)],
+        decay_rate=config.decay_rate,
+        noise=config.lr_noise,  # type: ignore[arg-type]
+        noise_pct=config.lr_noise_pct,
+        noise_std=config.lr_noise_std,
     )
     return lambda step: scheduler.step(max(min(step, warmup), step - hold))

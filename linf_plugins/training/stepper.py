@@ -1,5 +1,6 @@
 """One update of the weights. It never asks which method it is running."""
 
+import inspect
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ from timm.utils import dispatch_clip_grad
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..errors import UsageError, refusals_of
 from ..ops import denormals_flushed
+from ..utils.errors import UsageError, refusals_of
+from .methods import Task
 from .optimizers import learning_rate
-from .task import Task
 
 
 @dataclass
@@ -67,6 +68,14 @@ class Stepper:
             self.scaler.step(self.optimizer)
         self.scaler.update()
         self.task.update_ema(step + 1)
+
+    def distribute(self, device: torch.device) -> None:
+        """Buffers are averaged at the end of an epoch, and not broadcast in every step."""
+        keywords = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
+        keyword = (
+            "forward_sync_buffers" if "forward_sync_buffers" in keywords else "broadcast_buffers"
+        )  # in older torch
+        self.task.prepare_distributed([device] if device.type == "cuda" else None, **{keyword: False})
 
     def state_dict(self) -> dict[str, Any]:
         """In the layout of timm's checkpoints."""

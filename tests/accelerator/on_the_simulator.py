@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import linf_plugins
 from linf_plugins.runs import Run
-from linf_plugins.training.loop import Trainer
 from linf_plugins.training.stepper import Stepper
+from linf_plugins.training.trainer import Trainer
 
 simulator.install()
 
@@ -107,7 +107,7 @@ def test_evaluation_tables_and_figures(distance_run, vit_run):
 def test_class_folders_rows_and_a_module_that_goes_back_to_its_device():
     write_folders(Path("data/train"), count=30), write_folders(Path("data/val"), ("ant", "cat"))
     run = linf_plugins.train(None, "data", device="sim", epochs=1, model_kwargs={"width": 8}, workers=0)
-    assert linf_plugins.evaluate(run.model, "data/val", workers=0, attacks=["pgd"])["classes"] == 2
+    assert linf_plugins.evaluate(run.model, "data/val", workers=0, attacks=["pgd"], mask_logits=True)["classes"] == 2
     rows, net = 5 * torch.randn(40, 3), timm.create_model("linf_dist_tiny", in_features=3, width=8, num_classes=2)
     linf_plugins.train(net, (rows, rows[:, 0] > 0), device="sim", epochs=1, domain=None)
     assert linf_plugins.evaluate(net, (rows, rows[:, 0] > 0), device="cpu", attacks=["pgd"])["images"] == 40

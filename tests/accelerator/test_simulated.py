@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from linf_plugins import UsageError
-from linf_plugins.training.processes import fast_arithmetic
+from linf_plugins.training.distributed import fast_arithmetic
 
 
 @pytest.mark.slow

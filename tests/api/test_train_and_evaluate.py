@@ -11,7 +11,7 @@ from helpers import OUTPUT_FORMS, Returning, assert_same, error_of, linf, tiny_v
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 import linf_plugins
 from linf_plugins import UsageError, certify, compare, evaluate, train
@@ -61,6 +61,7 @@ def forms(count, seed):
         "tensors": (images, targets),
         "TensorDataset": TensorDataset(images, targets),
         "Subset": Subset(TensorDataset(images, targets), range(count)),
+        "DataLoader": DataLoader(TensorDataset(images, targets), 7, shuffle=True),
         "PIL": Items([(Image.fromarray(image), label) for image, label in zip(pixels, labels, strict=True)]),
     }
 
@@ -204,7 +205,7 @@ def test_a_run_on_objects_resumes_with_them(monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Stepper, "update", lambda self, step: (1 / (step - 10), update(self, step)))
         train(net(), TRAIN, TEST, experiment="broken", **QUICK)
-    assert "<Sequential> in Python; pass it again" in error_of(capsys, "train --resume runs/broken")
+    assert "model in Python; pass it again" in error_of(capsys, "train --resume runs/broken")
     for _ in range(2):  # the second time it has finished
         assert_same(train(net(), TRAIN, TEST, resume="runs/broken").model.state_dict(), whole.model.state_dict())
 
@@ -222,7 +223,10 @@ def test_a_run_folder_is_a_model_to_start_from(distance_run, small_data):
         (lambda: train(eps=8), "8/255"),
         (lambda: train(model_kwargs={"act": nn.GELU}), "act must be"),
         (lambda: train(3), "not a int"),
-        (lambda: train(OwnNet(), DataLoader(TensorDataset(*TRAIN))), r"loader\.dataset"),
+        (
+            lambda: train(OwnNet(), DataLoader(TensorDataset(*TRAIN), collate_fn=default_collate.__call__)),
+            r"loader\.dataset",
+        ),
         (lambda: train(OwnNet(), TRAIN[0]), "a pair"),
         (lambda: train(OwnNet(), (TRAIN[0], TRAIN[1][1:])), "each of 128"),
         (lambda: train(OwnNet(), (255 * TRAIN[0], TRAIN[1])), r"\[0, 1\]"),
@@ -236,7 +240,7 @@ def test_a_run_folder_is_a_model_to_start_from(distance_run, small_data):
         (lambda: evaluate(OwnNet(), TEST, attacks=["pdg"]), "pgd"),
         (lambda: evaluate(OwnNet(), TEST, limit=0), "limit is 0"),
         (lambda: evaluate(timm.create_model("linf_dist_tiny", width=8), (torch.rand(2, 9), [0, 1])), r"\(9,\)"),
-        (lambda: linf_plugins.training.Settings(lr=-1), "lr is -1"),
+        (lambda: train(lr=-1), "lr is -1"),
     ],
 )
 def test_mistakes_are_named_and_leave_nothing(call, message):

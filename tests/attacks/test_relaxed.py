@@ -2,16 +2,16 @@ import pytest
 import timm
 import torch
 import torchattacks
-from helpers import assert_same, scrambled, tiny_vit
+from helpers import assert_same, evaluation_split, scrambled, tiny_vit
 
 from linf_plugins import RelaxedPGD, UsageError, certify
-from linf_plugins.data import Source, eval_batches
+from linf_plugins.data import eval_batches
 from linf_plugins.layers import DistanceHead, Sequential
 
 
 def test_it_breaks_more_than_plain_pgd_and_nothing_that_is_certified():
     model = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True).eval()
-    images, labels = next(eval_batches(Source().for_evaluation(None), model.pretrained_cfg, 96))
+    images, labels = next(eval_batches(evaluation_split(), model.pretrained_cfg, 96))
     attacks = torchattacks.RelaxedPGD(model, 0.1, steps=20), torchattacks.PGD(model, 0.1, 0.025, 20)
     ours, theirs = (attack(images, labels) for attack in attacks)
     assert (ours - images).abs().max() <= 0.1 + 1e-6 and 0 <= ours.min() <= ours.max() <= 1

@@ -82,9 +82,8 @@ def test_compare_never_writes_into_a_run(distance_run, capsys):
 
 @pytest.mark.slow
 def test_bench_measures_every_part():
-    assert linf("bench kernels steps presets pyramid proofs compiled --quick --json out.json") == 0
+    assert linf("bench kernels steps presets pyramid proofs --quick --json out.json") == 0
     results = read_json(Path("out.json"))
     assert [len(results[part]["rows"]) for part in ("kernels", "steps", "pyramid", "proofs")] == [6, 4, 4, 6]
     assert [row["exact, ms"] > 0 and row["dense, ms"] > 0 for row in results["presets"]["rows"]] == [True] * 4
-    assert {row["target"] for row in results["compiled"]["rows"]} == {"sm_80", "sm_90"} and results["estimates"]["rows"]
     assert all(row["× faster than cdist"] > 0 for row in results["kernels"]["rows"][:4])

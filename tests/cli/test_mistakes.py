@@ -1,19 +1,21 @@
-"""A user's mistake gets one line, a flag without effect a warning, and a bug of ours its traceback."""
+"""A user's mistake gets one line, and a bug of ours its traceback."""
 
 import argparse
+import re
 import time
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-from helpers import error_of, linf, tiny_vit, warnings_of, write_folders
+from helpers import error_of, linf, tiny_vit, write_folders
 
 from linf_plugins import evaluate
-from linf_plugins.evaluation import cost
+from linf_plugins.evaluation import Evaluator, cost
+from linf_plugins.evaluation.journal import Journal
 from linf_plugins.layers import Distance
 from linf_plugins.runs import read_json
-from linf_plugins.training import job, loop
+from linf_plugins.training.trainer import Trainer
 
 VIT = "--model vit_tiny_patch16_224 --img-size 8 --model-kwargs patch_size=4 embed_dim=12 depth=1"
 NET = "--model linf_dist_tiny --model-kwargs width=8"
@@ -24,46 +26,43 @@ def without_training(monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(job, "claim_folder", stop)
-
-
-def ignored(capsys, *parts):
-    assert linf("train -j 0", *parts) == 130
-    return [line.split()[2] for line in capsys.readouterr().err.splitlines() if "has no effect" in line]
+    monkeypatch.setattr(Trainer, "fit", stop)
 
 
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
-        (NET, "--layer-decay 0.5 --kappa 0.3 --hinge-mix 0.5 --temperature-end 9 --attack-steps 3 --gp avg"),
-        (f"{NET} --loss hinge --relaxation none", "--ce-end 0.1 --p-end 9 --exact-fraction 0.5"),
-        (f"{NET} --train-eps 0.1", "--train-eps-factor 2 --momentum 0.5 --clip-mode agc --amp-dtype bfloat16"),
+        (NET, "--kappa 0.3 --hinge-mix 0.5 --temperature-end 9 --attack-steps 3"),
+        (f"{NET} --loss hinge --relaxation none", "--ce-end 0.1 --p-end 9"),
+        (NET, "--momentum 0.5 --clip-mode agc --amp-dtype bfloat16"),
         (NET, "--scale 0.5 1 --pad-mode zeros --remode rand --model-ema-decay 0.5 --decay-rate 0.5"),
-        ("--model relu_mlp_tiny --model-kwargs width=8", "--relaxation lse --p-start 3 --ce-start 1 --head-lr 2"),
-        (VIT, "--loss hinge --relaxation lp --train-eps 0.1 --pyramid-eps 0.1 --eps 0.1 --mixup-prob 0.5"),
+        ("--model relu_mlp_tiny --model-kwargs width=8", "--relaxation lse --p-start 3 --ce-start 1"),
+        (VIT, "--loss hinge --relaxation lp --train-eps 0.1 --pyramid-eps 0.1 --mixup-prob 0.5"),
         (f"{VIT} --adversary pixel", "--pyramid-scales 2"),
         (f"{VIT} --adversary universal-pyramid --opt sgd", "--pixel-eps 0.1 --attack-steps 2 --opt-betas 0.5 0.5"),
         (f"{VIT} --no-aug --holdout 0.1", "--hflip 0.5 --aa rand-m9 --val-split test"),
     ],
 )
-def test_a_typed_flag_that_has_no_effect_gets_a_warning(model, flags, small_data, without_training, capsys):
-    assert ignored(capsys, model, flags, "--data-dir", small_data) == [w for w in flags.split() if w.startswith("--")]
+def test_a_typed_flag_that_nothing_takes_is_refused(model, flags, small_data, without_training, capsys):
+    for flag in re.split(r" (?=--)", flags):
+        assert flag.split()[0] in error_of(capsys, "train -j 0", model, flag, "--data-dir", small_data)
+    assert not Path("runs").exists()
 
 
-def test_flags_that_act_or_only_turn_off_get_none(small_data, without_training, capsys):
+def test_flags_that_act_or_only_turn_off_are_taken(small_data, without_training):
     flags = "--relaxation lse --temperature-end 9 --ce-end 0.1 --crop-pad 1 --pad-mode zeros --adversary none --mixup 0"
-    assert not ignored(capsys, NET, flags, "--data-dir", small_data)
-    assert not ignored(capsys, "--preset pyramid-vit-cifar10 --adversary none --data-dir", small_data)
+    assert linf("train", NET, flags, "--data-dir", small_data) == 130
+    assert linf("train --preset pyramid-vit-cifar10 --adversary none --data-dir", small_data) == 130
 
 
-def test_a_key_of_the_users_own_file_counts_as_typed(small_data, without_training, capsys):
+def test_a_key_of_the_users_own_file_counts_as_typed(small_data, capsys):
     Path("own.yaml").write_text("base: fashion-mnist-sample\nkappa: 0.3")
-    assert ignored(capsys, "--config own.yaml --data-dir", small_data) == ["--kappa"]
+    assert "--kappa" in error_of(capsys, "train --config own.yaml --data-dir", small_data)
 
 
-def test_flags_of_eval_that_have_no_effect(distance_run, capsys):
-    warned = warnings_of(capsys, "eval", distance_run, "--attacks none --mean 0.5 --severities 1")
-    assert [line.split()[2] for line in warned] == ["--mean", "--severities"]
+@pytest.mark.parametrize("flag", ["--mean 0.5", "--severities 1", "--pgd-steps 3"])
+def test_flags_of_eval_that_nothing_takes(flag, distance_run, capsys):
+    assert flag.split()[0] in error_of(capsys, "eval", distance_run, "--attacks none", flag)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +93,7 @@ def test_absurd_sizes_are_refused_by_name(flags, named, capsys):
 
 @pytest.mark.parametrize("kind", [RuntimeError, TypeError, ValueError, AssertionError])
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Distance, "reset_parameters"), (Distance, "distances"), (loop, "evaluate")]
+    ("owner", "name"), [(Distance, "reset_parameters"), (Distance, "distances"), (Evaluator, "verdicts")]
 )
 def test_a_bug_of_ours_keeps_its_traceback(kind, owner, name, small_data, monkeypatch):
     def bug(*_):
@@ -105,11 +104,13 @@ def test_a_bug_of_ours_keeps_its_traceback(kind, owner, name, small_data, monkey
         linf("train --epochs 1", NET, "--data-dir", small_data)
 
 
-def test_help_shows_defaults(capsys):
+def test_help_starts_with_examples_and_shows_the_defaults_that_a_run_uses(distance_run, capsys):
     with pytest.raises(SystemExit):
         linf("train --help")
     text = " ".join(capsys.readouterr().out.split())
-    assert "(default: 0.001; for ℓ∞-dist nets 0.05)" in text and "(default: 6/255)" in text
+    assert text.index("linf train --preset mnist-long") < text.index("--data-dir DATA_DIR")
+    lr = yaml.safe_load((distance_run / "args.yaml").read_text())["lr"]
+    assert f"learning rate (default: {lr:g}; for timm's models 0.001)" in text and "(default: 3/255)" in text
 
 
 def test_a_folder_from_timms_training_script_is_evaluated(capsys):
@@ -149,11 +150,10 @@ def test_an_evaluation_needs_no_journal(distance_run, capsys):
     assert evaluate(distance_run, attacks=["pgd"], audit=True)["pgd"] == expected
 
 
-def test_a_damaged_journal_is_named_and_passed_over(distance_run, monkeypatch, capsys):
+def test_a_damaged_journal_is_passed_over(distance_run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("linf_plugins.evaluation.Suite.discard_journals", lambda self: None)
-        evaluate(distance_run, attacks=["pgd"])
-    (journal,) = Path("cache").rglob("*.json")
-    journal.write_text('{"form')
-    (line,) = warnings_of(capsys, "eval", distance_run, "--attacks pgd")
-    assert journal.name in line
+        patch.setattr(Journal, "discard", lambda self: None)
+        expected = evaluate(distance_run, attacks=["pgd"], audit=True)["pgd"]
+    (journal,) = Path("cache").glob("*/evaluations/*")
+    journal.write_text("0")
+    assert evaluate(distance_run, attacks=["pgd"], audit=True)["pgd"] == expected > 0

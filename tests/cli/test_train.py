@@ -12,14 +12,15 @@ import pytest
 import timm
 import torch
 import webdataset
-from helpers import assert_same, error_of, linf, toy_images, words, write_folders
+from helpers import assert_same, error_of, evaluation_split, linf, toy_images, words, write_folders
 from PIL import Image
 from safetensors.torch import load_file
 
 import linf_plugins
-from linf_plugins.data import Source, eval_batches
-from linf_plugins.runs import Run, atomic
+from linf_plugins.data import eval_batches
+from linf_plugins.runs import Run
 from linf_plugins.training.stepper import Stepper
+from linf_plugins.utils.files import atomic
 
 DISTANCE = "--model-kwargs width=64 --epochs 3 -b 16 --crop-pad 1 --weight-decay 0.01"
 VIT = "--preset pyramid-vit-cifar10 --img-size 8 --attack-steps 2 "
@@ -38,10 +39,10 @@ def test_the_main_job():
     released = "args.yaml command.txt config.json last.pth.tar model.safetensors report.html results.json summary.csv"
     assert {path.name for path in folder.iterdir()} == {*released.split(), "README.md", "model_best.pth.tar"}
     results = json.loads((folder / "results.json").read_text())
-    assert 68 <= results["certified"] <= results["pgd"] < results["clean"]
-    assert (results["format_version"], results["eps"], results["images"]) == (1, 0.1, 2000)
+    assert 69.5 <= results["certified"] <= results["worst_case"] <= results["pgd"] < results["clean"]
+    assert (results["format_version"], results["eps"], results["images"]) == (2, 0.1, 2000)
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    images, labels = next(eval_batches(Source().for_evaluation(None), model.pretrained_cfg, 2000))
+    images, labels = next(eval_batches(evaluation_split(), model.pretrained_cfg, 2000))
     assert linf_plugins.certify(model, images, labels, 0.1).certified.sum() == round(20 * results["certified"])
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import error_of, linf, toy_images, warnings_of, write_folders, write_idx
+from helpers import error_of, evaluation_split, linf, splits, toy_images, warnings_of, write_folders, write_idx
 from PIL import Image
 from torchvision.datasets import CIFAR10
 
 import linf_plugins
 from linf_plugins import UsageError
-from linf_plugins.data import Source, Split, npz
-from linf_plugins.evaluation.class_matching import logits_for
+from linf_plugins.data import Split, match_classes
+from linf_plugins.data.readers import npz
 from linf_plugins.runs import Run, read_json
 
 TINY = "train --epochs 2 -b 16 --model-kwargs width=64 -j 0 --attacks none"
@@ -23,7 +23,7 @@ KERAS = dict(x_train=X, y_train=Y, x_test=X_TEST, y_test=Y_TEST)
 
 
 def labels_of(split):
-    return [split.items[n][1] for n in split.positions(np.arange(len(split)))]
+    return split.labels().tolist()
 
 
 @pytest.mark.parametrize("path", ["folder/data.npz", "folder"])
@@ -40,14 +40,14 @@ def test_medmnist_is_validated_on_val_and_evaluated_on_test():
     colour = {"train": (X, Y), "val": (X_VAL, Y_VAL), "test": (X_TEST, Y_TEST)}
     arrays = {f"{name}_images": np.stack([x] * 3, -1) for name, (x, _) in colour.items()}
     np.savez("med.npz", **arrays, **{f"{name}_labels": y[:, None] for name, (_, y) in colour.items()})
-    train, held_out = Source("med.npz").for_training(None, None, 1, 0)
-    assert (train.shape, len(held_out), len(Source("med.npz").for_evaluation(None))) == ((3, 8, 8), 30, 45)
+    train, held_out = splits("med.npz")
+    assert (train.shape, len(held_out), len(evaluation_split("med.npz"))) == ((3, 8, 8), 30, 45)
 
 
 @pytest.mark.parametrize("keys", [("x_train", "y_train"), ("X", "y"), ("images", "labels")])
 def test_an_archive_with_one_split_holds_a_tenth_out(keys):
     np.savez("one.npz", **dict(zip(keys, (X / 255, Y), strict=True)))
-    assert list(map(len, Source("one.npz").for_training(None, None, 1, 0))) == [115, 13]
+    assert list(map(len, splits("one.npz"))) == [115, 13]
     assert linf_plugins.load_dataset("one.npz")[0][0].shape == (1, 8, 8)
 
 
@@ -84,7 +84,7 @@ def test_cifars_own_folder_opens_only_with_its_checksums(monkeypatch):
     for name, content in files.items():
         (folder / name).write_bytes(pickle.dumps(content))
     with pytest.raises(UsageError, match="differs from the published"):
-        Source("data").for_evaluation(None)
+        evaluation_split("data")
     sums = {name: hashlib.md5((folder / name).read_bytes()).hexdigest() for name in files}
     monkeypatch.setattr(CIFAR10, "train_list", [["data_batch_1", sums["data_batch_1"]]])
     monkeypatch.setattr(CIFAR10, "test_list", [["test_batch", sums["test_batch"]]])
@@ -115,9 +115,9 @@ def kaggle(solution):
 def test_imagenets_flat_val_is_labelled_by_kaggles_file(solution):
     splits = kaggle(solution)
     for path in ("kaggle", splits, splits / "val"):
-        split = Source(str(path)).for_evaluation(None)
+        split = evaluation_split(path)
         assert (tuple(split.names), labels_of(split)) == (IDS, [0, 1, 2, 0, 1, 2])
-    assert len(Source("kaggle").for_training(None, None, 1, 0)[1]) == 6
+    assert len(splits("kaggle")[1]) == 6
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_imagenets_flat_val_is_labelled_by_kaggles_file(solution):
 def test_a_bad_solution_is_named(solution, cause):
     kaggle(solution)
     with pytest.raises(UsageError, match=cause):
-        Source("kaggle").for_evaluation(None)
+        evaluation_split("kaggle")
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,12 @@ def test_a_bad_solution_is_named(solution, cause):
 def test_a_class_map_numbers_the_folders(name, content):
     write_folders(Path("data"), count=3)
     Path("data", name).write_bytes(content)
-    split = Source("data", class_map=name).for_evaluation(None)
-    assert {Path(file).parent.name: label for file, label in split.items.files} == {"cat": 0, "ant": 1, "bee": 2}
+    split = evaluation_split("data", class_map=name)
+    assert dict(zip((Path(file).parent.name for file in split.items.files), split.labels(), strict=True)) == {
+        "cat": 0,
+        "ant": 1,
+        "bee": 2,
+    }
 
 
 class Exploit:
@@ -173,7 +177,7 @@ def test_a_bad_class_map_is_named(name, content, cause):
     write_folders(Path("data"), count=3)
     Path(name).write_bytes(content)
     with pytest.raises(UsageError, match=cause):
-        Source("data", class_map=name).for_evaluation(None)
+        evaluation_split("data", class_map=name)
     assert not Path("pwned").exists()
 
 
@@ -183,7 +187,7 @@ def test_a_run_keeps_its_class_map_and_leaves_unlisted_classes_out(capsys, monke
     Path("map.txt").write_text("cat\nant\n")
     assert "'bee'" in warnings_of(capsys, TINY, "--epochs 10 --data-dir data --class-map map.txt --experiment a")[0]
     run = Run(Path("runs/a").resolve())
-    assert timm.create_model(run.model_name).pretrained_cfg["label_names"] == ["cat", "ant"]
+    assert timm.create_model(f"local-dir:{run.folder}").pretrained_cfg["label_names"] == ["cat", "ant"]
     monkeypatch.chdir("data")
     assert linf("eval", run.folder, "--attacks none --json out.json") == 0
     results = read_json(Path("out.json"))
@@ -204,15 +208,16 @@ def test_a_run_keeps_its_class_map_and_leaves_unlisted_classes_out(capsys, monke
         (["Cat", "cat"], 2, ["cat", "dog"], None),
         (["maillot", "tench"], 1000, [], None),
         (["a", "b"], 3, [], None),
+        (["a", "b", "c"], 3, [], None),
     ],
 )
 def test_folders_are_matched_where_that_is_unambiguous(folders, count, names, logits):
-    split = Split([], len(folders), folders)
+    split = Split([], folders, is_numbered=False)
     if logits:
-        assert logits_for(split, "net", count, names) == logits
+        assert match_classes(split, names, count, "net").relabel.tolist() == logits
     else:
         with pytest.raises(UsageError, match="--class-map"):
-            logits_for(split, "net", count, names)
+            match_classes(split, names, count, "net")
 
 
 def test_packaged_weights_know_their_classes_by_name():

@@ -1,4 +1,4 @@
-"""Files and folders that were once read wrongly, or passed over, in silence."""
+"""Files and folders that are easy to read wrongly, or to pass over."""
 
 import os
 from pathlib import Path
@@ -7,22 +7,21 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, write_folders
+from helpers import assert_same, evaluation_split, splits, write_folders
 from PIL import Image
 from timm.data import create_transform
 
 from linf_plugins import UsageError
-from linf_plugins.data import Shard, Source
+from linf_plugins.data import Augmentation, TrainLoader
 from linf_plugins.data.decoding import seed_all
-from linf_plugins.data.images import read_image
-from linf_plugins.training import Settings, assembly
+from linf_plugins.data.images import as_pillow, read_image
 
 RAMP = np.arange(0, 256, 4, dtype=np.uint8).reshape(8, 8)
 
 
 def read(image, name, **options):
     image.save(name, **options)
-    return np.asarray(read_image(name).convert("L"))
+    return np.asarray(as_pillow(read_image(name)).convert("L"))
 
 
 def test_a_float_tiff_in_the_unit_range():
@@ -35,11 +34,6 @@ def test_a_float_tiff_in_the_unit_range():
 def test_pixels_of_an_unknown_range_are_refused_by_name(pixels):
     with pytest.raises(UsageError, match=r"odd\.tif"):
         read(Image.fromarray(pixels), "odd.tif")
-
-
-def test_eight_bits_in_a_sixteen_bit_file_are_mentioned():
-    with pytest.warns(UserWarning, match=r"dim\.png.*read as black"):
-        read(Image.fromarray(RAMP.astype(np.uint16)), "dim.png")
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA"])
@@ -57,13 +51,13 @@ def test_a_palettes_transparent_colour_is_the_ground():
 @pytest.mark.parametrize(("link", "target"), [("ant/again", "."), ("ant/up", ".."), ("all", "."), ("ant/top", "../..")])
 def test_a_link_that_leads_back_adds_nothing(link, target):
     (write_folders(Path("data")) / link).symlink_to(target)
-    split = Source("data").for_evaluation(None)
+    split = evaluation_split("data")
     assert (len(split), split.names) == (12, ["ant", "bee", "cat"])
 
 
 def test_a_linked_class_folder_is_read():
     (write_folders(Path("data")) / "dog").symlink_to(write_folders(Path("other")).resolve() / "ant")
-    assert len(Source("data").for_evaluation(None)) == 16
+    assert len(evaluation_split("data")) == 16
 
 
 @pytest.mark.parametrize("has_test", [False, True])
@@ -73,24 +67,24 @@ def test_a_flat_validation_folder_is_named(has_test):
     Image.fromarray(RAMP).save("data/val/ILSVRC2012_val_00000001.JPEG")
     if has_test:
         write_folders(Path("data/test"))
-    with pytest.warns(UserWarning, match="data/val has images but no class folders"):
-        Source("data").for_training(None, None, 4, 0)
+    with pytest.raises(UsageError, match="data/val has images but no class folders.*--val-split"):
+        splits("data")
     with pytest.raises(UsageError, match="data/val has images but no class folders"):
-        Source("data").for_evaluation("val" if has_test else None)
+        evaluation_split("data", "val" if has_test else None)
 
 
 def test_a_class_name_that_is_not_utf_8_is_refused():
     write_folders(Path("data"), ("a", os.fsdecode(b"caf\xe9")))
     with pytest.raises(UsageError, match="caf.*is not UTF-8"):
-        Source("data").for_training(None, None, 4, 0)
+        splits("data")
 
 
 def test_no_aug_is_timms():
     write_folders(Path("data"), count=3)
     Image.fromarray(np.random.default_rng(0).integers(256, size=(30, 50, 3), dtype=np.uint8)).save("data/ant/0.png")
-    split = Source("data").for_evaluation(None).subset(np.array([0, 0]))
+    split = evaluation_split("data").subset(np.array([0, 0]))
     config = {"input_size": (3, 16, 16), "crop_pct": 0.9, "interpolation": "bicubic", "mean": (0,), "std": (1,)}
-    images, _ = next(assembly.build_loader(Settings(no_aug=True, batch_size=2), split, config, "cpu", Shard()).epoch(0))
+    images, _ = next(TrainLoader(split, config, Augmentation("none", train_interpolation="random"), 2).epoch(0))
     theirs = create_transform((3, 16, 16), True, no_aug=True, interpolation="random", normalize=False)
     assert_same(images[0], theirs(split.items[0][0]) / 255)
 

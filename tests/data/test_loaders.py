@@ -1,16 +1,16 @@
 import pytest
 import torch
-from helpers import assert_same
+from helpers import assert_same, splits
 from torch.nn import functional as F
 
-from linf_plugins.data import Augmentation, Shard, Source, TrainLoader, eval_batches
+from linf_plugins.data import Augmentation, Shard, TrainLoader, eval_batches
 
 CONFIG = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear", "mean": (0.5,), "std": (0.5,)}
 
 
 @pytest.fixture
 def train(small_data):
-    return Source(str(small_data)).for_training(None, None, 4, 0)[0]
+    return splits(small_data)[0]
 
 
 @pytest.mark.parametrize(("mode", "padding"), [("edge", "replicate"), ("zeros", "constant")])

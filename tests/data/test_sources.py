@@ -4,16 +4,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, toy_images, write_folders, write_idx
+from helpers import assert_same, evaluation_split, splits, toy_images, write_folders, write_idx
 from PIL import Image
 
-from linf_plugins.data import Source, describe_images, eval_batches
+from linf_plugins.data import eval_batches
+from linf_plugins.data.sizes import shape_for_a_new_model
 
 GREY = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear"}
-
-
-def splits(folder, **kwargs):
-    return Source(str(folder), **kwargs).for_training(None, None, 4, 0)
 
 
 def everything(split, config=GREY, **kwargs):
@@ -26,8 +23,8 @@ def expected(count, seed):
 
 
 def test_the_packaged_sample():
-    train, test = Source().for_training(None, None, 4, 0)
-    assert (len(train), len(test), train.num_classes, describe_images(train)) == (10_000, 2_000, 10, (1, 28, 28))
+    train, test = splits()
+    assert (len(train), len(test), len(train.names), shape_for_a_new_model(train)) == (10_000, 2_000, 10, (1, 28, 28))
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -83,7 +80,7 @@ def test_a_timm_dataset(tmp_path):
     with pytest.raises(ValueError, match="--dataset-download"):
         splits(tmp_path, dataset="torch/mnist")
     write_idx(tmp_path / "MNIST/raw")
-    assert_same(everything(splits(tmp_path, dataset="torch/mnist", download=True)[1]), expected(45, 1))
+    assert_same(everything(splits(tmp_path, dataset="torch/mnist", dataset_download=True)[1]), expected(45, 1))
     with pytest.raises(ValueError, match="torch/mnsit"):
         splits(tmp_path, dataset="torch/mnsit")
 
@@ -94,15 +91,15 @@ def test_a_timm_dataset(tmp_path):
 def test_held_out_images_never_include_training_images(tmp_path, train, test):
     write_folders(tmp_path / train, count=12), write_folders(tmp_path / test, count=6, seed=1)
     assert_same([everything(split) for split in splits(tmp_path)], [expected(12, 0), expected(6, 1)])
-    assert len(Source(str(tmp_path)).for_evaluation(None)) == 6
+    assert len(evaluation_split(tmp_path)) == 6
 
 
 def test_training_watches_validation_and_evaluation_takes_test(tmp_path):
     for name, count in (("train", 12), ("val", 6), ("test", 9)):
         write_folders(tmp_path / name, count=count)
-    assert (len(splits(tmp_path)[1]), len(Source(str(tmp_path)).for_evaluation(None))) == (6, 9)
-    with pytest.raises(ValueError, match="no folder named tset"):
-        Source(str(tmp_path)).for_evaluation("tset")
+    assert (len(splits(tmp_path)[1]), len(evaluation_split(tmp_path))) == (6, 9)
+    with pytest.raises(ValueError, match="no split named tset"):
+        evaluation_split(tmp_path, "tset")
 
 
 @pytest.mark.parametrize("inner", ["", "train"])
@@ -121,7 +118,7 @@ def test_folders_as_people_keep_them(tmp_path):
         "class 2/Thumbs.db",
         "class 2/.ipynb_checkpoints/0.png",
         "__MACOSX/0.png",
-        "empty/notes.txt",
+        "class 2/notes.txt",
     ):
         (tmp_path / clutter).parent.mkdir(exist_ok=True)
         (tmp_path / clutter).write_text("not an image")
@@ -133,9 +130,8 @@ def test_folders_as_people_keep_them(tmp_path):
     Image.fromarray(pixels[3].astype(np.uint16) * 257).save(tmp_path / "class 2/3.png")
     (exif := Image.Exif())[0x0112] = 3  # stored upside down
     Image.fromarray(pixels[4]).rotate(180).save(tmp_path / "class 10/4.png", exif=exif)
-    with pytest.warns(UserWarning, match="empty holds no image"):
-        split = Source(str(tmp_path)).for_evaluation(None)
-    assert list(split.names) == ["class 2", "class 10", "ünï"] and describe_images(split) == (1, 8, 8)
+    split = evaluation_split(tmp_path)
+    assert list(split.names) == ["class 2", "class 10", "ünï"] and shape_for_a_new_model(split) == (1, 8, 8)
     assert_same(everything(split), expected(12, 0))
 
 
@@ -143,8 +139,8 @@ def test_the_first_images_span_the_classes(tmp_path):
     for n in range(12):  # numbered class by class
         (folder := tmp_path / "abc"[n // 4]).mkdir(exist_ok=True)
         Image.new("RGB", (5 + n, 90), (n, 0, 9)).save(folder / f"{n}.jpg")
-    split = Source(str(tmp_path)).for_evaluation(None)
-    assert everything(split, limit=4)[1].tolist() == [0, 1, 2, 0] and describe_images(split) == (3, 32, 32)
+    split = evaluation_split(tmp_path)
+    assert everything(split.first(4))[1].tolist() == [0, 1, 2, 0] and shape_for_a_new_model(split) == (3, 32, 32)
 
 
 def test_classes_are_matched_by_name(tmp_path):
@@ -160,7 +156,7 @@ def test_a_truncated_image_is_named_in_one_line(tmp_path, workers):
     path = write_folders(tmp_path, count=30) / "bee/4.png"
     path.write_bytes(path.read_bytes()[:60])
     with pytest.raises(ValueError, match=r"^[^\n]*bee/4.png[^\n]*$"):
-        everything(Source(str(tmp_path)).for_evaluation(None), workers=workers)
+        everything(evaluation_split(tmp_path), workers=workers)
 
 
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n")])
@@ -175,7 +171,7 @@ def test_tiny_imagenet(tmp_path, encoding, end):
         lines.append(f"val_{n}.png\t{wnids[label]}\t0\t0\t7\t7")
     (annotations := tmp_path / "val/val_annotations.txt").write_text(end.join(lines), encoding)
     assert_same([everything(split) for split in splits(tmp_path)], [expected(12, 0), expected(6, 1)])
-    assert_same(everything(Source(str(tmp_path)).for_evaluation(None)), expected(6, 1))
+    assert_same(everything(evaluation_split(tmp_path)), expected(6, 1))
     annotations.write_text(end.join(lines[:-1]), encoding)
     with pytest.raises(ValueError, match="val_annotations.txt is truncated"):
         splits(tmp_path)

@@ -1,3 +1,4 @@
+import csv
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,8 +7,9 @@ import torch
 from helpers import assert_same, linf, scrambled
 from torch import nn
 
-from linf_plugins import certify
-from linf_plugins.evaluation import ATTACKS, Protocol, accuracy, confidence_interval, evaluate
+from linf_plugins import certify, evaluate
+from linf_plugins.evaluation import ATTACKS, accuracy
+from linf_plugins.evaluation.results import confidence_interval
 from linf_plugins.runs import read_json
 
 
@@ -25,15 +27,18 @@ def replace_pgd(monkeypatch, run):
     monkeypatch.setitem(ATTACKS, "pgd", replace(ATTACKS["pgd"], run=run))
 
 
-def in_batches(images, labels):
-    return list(zip(images.split(16), labels.split(16), strict=True))
+def verdicts(model, images, labels, eps, attacks, **settings):
+    """Each measure's verdict on each image."""
+    evaluate(model, (images, labels), eps=eps, attacks=attacks, batch_size=16, per_image="images.csv", **settings)
+    rows = list(csv.DictReader(Path("images.csv").read_text().splitlines()))
+    return {key: [row[key] == "1" for row in rows] for key in list(rows[0])[5:]}
 
 
 @pytest.mark.parametrize("audit", [False, True])
 def test_only_undecided_images_are_attacked(problem, audit, monkeypatch):
     (model, images, labels), attacked = problem, []
     replace_pgd(monkeypatch, lambda model, images, *_: attacked.append(images) or images)
-    evaluate(model, in_batches(images, labels), Protocol(0.01, ["pgd"], audit))
+    verdicts(model, images, labels, 0.01, ["pgd"], audit=audit)
     proof = certify(model, images, labels, 0.01)
     assert 0 < proof.certified.sum() < 80
     assert_same(torch.cat(attacked), images[(proof.prediction == labels) & (audit | ~proof.certified)])
@@ -42,7 +47,7 @@ def test_only_undecided_images_are_attacked(problem, audit, monkeypatch):
 def test_verdicts_are_ordered_for_every_image_and_nothing_is_disturbed(problem):
     model, images, labels = problem
     state = torch.get_rng_state()
-    flags = evaluate(model, in_batches(images, labels), Protocol(0.03, ["pgd", "relaxed"], audit=True)).flags
+    flags = verdicts(model, images, labels, 0.03, ["pgd", "relaxed"], audit=True)
     for clean, pgd, relaxed, worst, certified in zip(*flags.values(), strict=True):
         assert certified <= worst == min(pgd, relaxed) and max(pgd, relaxed) <= clean
     assert sum(flags["relaxed"]) < sum(flags["clean"]) > sum(flags["pgd"])
@@ -54,7 +59,7 @@ def test_verdicts_are_ordered_for_every_image_and_nothing_is_disturbed(problem):
 def test_an_attack_cannot_exceed_its_budget(problem, monkeypatch):
     model, images, labels = problem
     replace_pgd(monkeypatch, lambda model, images, *_: 1 - images)
-    results = evaluate(model, in_batches(images, labels), Protocol(1e-6, ["pgd"], audit=True)).results()
+    results = verdicts(model, images, labels, 1e-6, ["pgd"], audit=True)
     assert results["pgd"] == results["clean"]
 
 
@@ -73,14 +78,11 @@ def test_autoattack_finishes_on_few_classes(classes):
     reach = (logits.amax(1, keepdim=True) - logits) / (weight[labels, None] - weight).abs().sum(-1)
     radius = reach.nan_to_num(torch.inf).amin(1)  # exact, for a linear model
     eps = float(radius.sort().values[1:3].mean())
-    assert (
-        list(evaluate(model, [(images, labels)], Protocol(eps, ["autoattack"])).flags["autoattack"])
-        == (radius > eps).tolist()
-    )
+    assert verdicts(model, images, labels, eps, ["autoattack"])["autoattack"] == (radius > eps).tolist()
 
 
 def test_a_killed_evaluation_goes_on_where_it_stopped(distance_run, monkeypatch):
-    pgd, calls = ATTACKS["pgd"], []
+    pgd, calls = ATTACKS["pgd"].run, []
 
     def counted(*args):
         calls.append(len(args[1]))
@@ -95,7 +97,7 @@ def test_a_killed_evaluation_goes_on_where_it_stopped(distance_run, monkeypatch)
     assert linf(*command) == 130
     assert linf(*command, "--per-image resumed.csv --json out.json") == 0
     assert len(calls) == 2 * whole + 1 and Path("resumed.csv").read_text() == Path("whole.csv").read_text()
-    assert read_json(Path("out.json"))["images"] == 45 and not list(Path("cache").rglob("*.json"))
+    assert read_json(Path("out.json"))["images"] == 45 and not list(Path("cache").glob("*/evaluations/*"))
 
 
 def test_wilson_interval():

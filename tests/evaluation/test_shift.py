@@ -1,19 +1,19 @@
 import csv
 import json
+import pkgutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import timm
 import torch
-from helpers import error_of, linf, toy_images, write_folders
+from helpers import error_of, evaluation_split, linf, toy_images, write_folders
 from PIL import Image
 from safetensors.torch import save_file
 from timm.data import ImageNetInfo
 from torch.nn import functional as F
 
 from linf_plugins import compare
-from linf_plugins.data import Source
 from linf_plugins.data.corruptions import ALEXNET_ERRORS, corrupt_on_the_fly
 from linf_plugins.runs import read_json
 
@@ -35,9 +35,19 @@ def fixed_imagenet_model(isolated):
     save_file(state, "fixed.safetensors")
 
 
-def test_a_subset_of_imagenet_masks_the_logits():
-    results = results_of(IMAGENET, "--data-dir", write_folders(Path("r"), WNIDS, count=8))
+def test_a_subset_of_imagenet_masks_the_logits_only_when_asked(capsys):
+    data = write_folders(Path("r"), WNIDS, count=8)
+    assert results_of(IMAGENET, "--data-dir", data)["clean"] == 0
+    results = results_of(IMAGENET, "--mask-logits --data-dir", data)
     assert (results["classes"], results["clean"], results["eps"]) == (3, 25, None)
+    assert capsys.readouterr().out.count("Only the logits of the data's 3 classes count") == 1
+
+
+def test_imagenet_r_is_known_by_its_classes_and_says_that_it_masks():
+    indices = pkgutil.get_data("timm.data", "_info/imagenet_r_indices.txt").split()
+    names = [ImageNetInfo().label_names()[int(n)] for n in indices]
+    results = results_of(IMAGENET, "--data-dir", write_folders(Path("renditions"), names, count=200))
+    assert (results["classes"], results["clean"], results["masked_logits"]) == (200, 0.5, True)
 
 
 def test_folders_that_match_no_class_are_refused(capsys):
@@ -51,8 +61,8 @@ def test_imagenet_c_gives_mce():
         for severity in "12345":
             write_folders(Path("c", "noise" if "noise" in name else "", name, severity), WNIDS, count=4)
     results = results_of(IMAGENET, "--data-dir c")
-    assert results["corrupted"] == 25 and results["mce"] == pytest.approx(
-        np.mean([75 / e for e in ALEXNET_ERRORS.values()])
+    assert results["corrupted"] == 0 and results["mce"] == pytest.approx(
+        np.mean([100 / e for e in ALEXNET_ERRORS.values()])
     )
     assert "mce" not in results_of(IMAGENET, "--data-dir c --severities 1")
 
@@ -134,11 +144,10 @@ def test_named_sets_stand_beside_the_usual_columns(capsys):
     write_folders(Path("r"), WNIDS, count=8)
     assert linf("compare", IMAGENET, "--data-dir r --attacks pyramid --test-sets r=r mine=r --csv t.csv") == 0
     (row,) = csv.DictReader(Path("t.csv").read_text().splitlines())
-    assert row["clean"] == row["pyramid"] == row["on R"] == row["on mine"] == "25.0"
+    assert (row["clean"], row["pyramid"], row["on mine"], row["on R"]) == ("0.0", "0.0", "0.0", "25.0")
     for sets, message in (
         ("r", "NAME=FOLDER"),
         ("r=none", "none does not exist"),
-        ("v2=r", "named 0 to 999"),
         ("c=r", "all of ImageNet-C"),
         ("real=r", "ILSVRC2012_val"),
         ("objectnet=r", "mappings/"),
@@ -153,7 +162,7 @@ def test_the_pyramid_attack_has_its_own_budget(distance_run):
 
 def test_small_images_are_corrupted_before_they_are_enlarged():
     split, config = (
-        Source().for_evaluation(None),
+        evaluation_split(),
         {"input_size": (3, 56, 56), "crop_pct": 1, "interpolation": "nearest"},
     )
     name, _, corrupted = next(corrupt_on_the_fly(split, config, [1]))

@@ -1,7 +1,7 @@
 import torch
 from helpers import assert_same
 
-from linf_plugins.models.packed import unpacked
+from linf_plugins.models.weight_packing import unpacked
 
 
 def test_a_packed_matrix_by_hand():
@@ -12,4 +12,7 @@ def test_a_packed_matrix_by_hand():
         "a.bias": torch.ones(2),
     }
     whole = torch.tensor([[-1.0, 1, 2, 3, 4, 5, 6, 7, -2], [0, -3, 2, 3, 4, 5, 6, 7, 8]])
-    assert_same(unpacked(stored), {"a.bias": torch.ones(2), "a.weight": whole})
+    assert_same(
+        unpacked(stored, torch.nn.ModuleDict({"a": torch.nn.Linear(9, 2)})),
+        {"a.bias": torch.ones(2), "a.weight": whole},
+    )

@@ -4,12 +4,13 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from helpers import evaluation_split
 from PIL import Image, ImageDraw
 from torchvision.transforms.functional import to_tensor
 
 from linf_plugins import UsageError, certify, evaluate
-from linf_plugins.data import Source, eval_batches
-from linf_plugins.models import TAG_CLASSES, TAG_RADII
+from linf_plugins.data import eval_batches
+from linf_plugins.models import Description
 
 DIGESTS = {
     "linf_dist_tiny.e01_fmnist": "b1256eda122a2ed8",
@@ -35,7 +36,8 @@ def drawn(digit):
 @pytest.mark.parametrize("name", timm.list_pretrained("linf_*"))
 def test_the_shipped_weights_are_described_and_never_change(name):
     config = timm.get_pretrained_cfg(name)
-    assert TAG_RADII[config.tag] > 0 and len(TAG_CLASSES[config.tag]) == config.num_classes
+    description = Description.from_pretrained_cfg(config.to_dict())
+    assert description.eps > 0 and description.dataset and len(description.label_names) == config.num_classes
     assert hashlib.sha256(Path(config.file).read_bytes()).hexdigest().startswith(DIGESTS[name])
 
 
@@ -53,7 +55,7 @@ def test_a_new_tag_leaves_the_default_one_alone():
 )
 def test_the_fashion_weights_certify(name, least):
     model = timm.create_model(name, pretrained=True).eval()
-    images, labels = next(eval_batches(Source().for_evaluation(None), model.pretrained_cfg, 2000))
+    images, labels = next(eval_batches(evaluation_split(), model.pretrained_cfg, 2000))
     assert certify(model, images, labels, 0.1).certified.float().mean() >= least
 
 
@@ -83,7 +85,7 @@ def test_the_mnist_weights_bring_their_radius_and_match_some_folders():
 
 
 def test_the_mnist_weights_never_meet_the_fashion_sample_unasked():
-    with pytest.raises(UsageError, match="not a model for the packaged Fashion-MNIST sample"):
+    with pytest.raises(UsageError, match="--data-dir.*was trained on mnist"):
         evaluate("linf_dist_mini.e03_mnist")
 
 

@@ -111,11 +111,11 @@ def triton_infinity():
         for mask in (None, torch.rand(x.shape) < 0.6):
             exact = x.double()[:, None] - weight.double()
             differences = (exact if mask is None else exact.where(mask[:, None], 0)).float()
-            distance, places = cuda.largest(x, weight, mask)
+            distance, argmax = cuda.largest(x, weight, mask)
             assert_same(distance, differences.abs().amax(-1))
-            at_place = differences.gather(-1, (places.abs() - 1).clamp_min(0).long()[..., None])[..., 0]
-            assert_same((at_place * places.sign())[distance > 0], distance[distance > 0])
-            assert not places[~(distance > 0)].any()
+            at_place = differences.gather(-1, (argmax.abs() - 1).clamp_min(0).long()[..., None])[..., 0]
+            assert_same((at_place * argmax.sign())[distance > 0], distance[distance > 0])
+            assert not argmax[~(distance > 0)].any()
         lower, upper = x - torch.rand_like(x).round() / 3, x + torch.rand_like(x).round() / 3
         above, below = upper.double()[:, None] - weight.double(), weight.double() - lower.double()[:, None]
         nearest, farthest = (-above).maximum(-below).clamp_min(0).amax(-1), above.maximum(below).amax(-1)

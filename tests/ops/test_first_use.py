@@ -196,9 +196,9 @@ def test_the_exact_trials_catch(name, fault):
         trial(FAULTS[fault](right), CASE)
 
 
-@pytest.mark.parametrize("change", [torch.neg, torch.zeros_like, lambda places: places + 100 * places.sign()])
+@pytest.mark.parametrize("change", [torch.neg, torch.zeros_like, lambda argmax: argmax + 100 * argmax.sign()])
 @pytest.mark.parametrize("name", ["largest", "ranked"])
-def test_trials_catch_wrong_places(name, change):
+def test_trials_catch_wrong_argmax(name, change):
     with pytest.raises(FloatingPointError, match="place"):
         getattr(trials, name)(on_result(1, change)(getattr(reference, name)), CASE)
 

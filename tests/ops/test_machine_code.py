@@ -9,8 +9,10 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from linf_plugins.bench import machine_code, machine_code_reader  # noqa: E402
-from linf_plugins.bench.machine_code_reader import compile_launches, count_thread  # noqa: E402
+import machine_code  # noqa: E402
+import machine_code_reader  # noqa: E402
+from machine_code_reader import compile_launches, count_thread  # noqa: E402
+
 from linf_plugins.ops import cuda, first_use  # noqa: E402
 from linf_plugins.ops.back_end import Wanted  # noqa: E402
 

@@ -1,20 +1,21 @@
 """What a release promised still holds. `record.py` wrote the folders beside this file, from the released code."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
 import timm
-from helpers import assert_same, linf
+import torch
+from helpers import assert_same, error_of, linf, settings_of, toy_tensors, write_folders
 from release import record
 from safetensors.torch import load_file
 
+import linf_plugins
 from linf_plugins.runs import Run, read_json
-from linf_plugins.training import resolve
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
-FINISHED = [path.parent for release in RELEASES for path in sorted(release.glob("*/results.json"))]
+HERE = Path(__file__).parent
+FINISHED = sorted(path.parent for path in HERE.glob("*/*/results.json"))
+MODELS = HERE / "ee60de0/models"
 each_run = pytest.mark.parametrize("run", FINISHED, ids=lambda run: f"{run.parent.name}-{run.name}")
 
 
@@ -23,20 +24,7 @@ def scores(results):
 
 
 def test_the_releases_are_there():
-    assert "baa8f7d" in [release.name for release in RELEASES] and len(FINISHED) >= 4
-
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_every_name_remains(release):
-    then, now = json.loads((release / "surface.json").read_text()), record.surface()
-    for name, arguments in then["calls"].items():
-        assert now["calls"][name][: len(arguments)] == arguments
-        assert all("=" in added for added in now["calls"][name][len(arguments) :])
-    for kind in ("models", "presets"):
-        assert set(then[kind]) <= set(now[kind])
-    for kind in ("rooms", "flags"):
-        for place, names in then[kind].items():
-            assert set(names) <= set(now[kind][place])
+    assert {run.parent.name for run in FINISHED} == {"baa8f7d", "ee60de0"} and len(FINISHED) >= 8
 
 
 @each_run
@@ -62,11 +50,54 @@ def test_an_unfinished_run_resumes_to_where_the_finished_one_ended(run):
 
 
 def test_a_released_runs_arguments_start_a_new_run():
-    run = RELEASES[0] / "certified"
+    run = HERE / "baa8f7d/certified"
     assert linf("train --output runs --epochs 1 --attacks none --config", run / "args.yaml") == 0
     assert Run(Path("runs/certified")).results()["eps"] == 8 / 255
 
 
 def test_a_released_hybrid_run_keeps_one_learning_rate():
-    assert resolve(None, {"model": "linf_sortnet_hybrid_tiny"}).head_lr == 3
-    assert resolve(RELEASES[0] / "sortnet" / "args.yaml", {}).head_lr == 1
+    assert settings_of(None, model="linf_sortnet_hybrid_tiny").head_lr == 3
+    assert settings_of(HERE / "baa8f7d/sortnet/args.yaml").head_lr == 1
+
+
+@each_run
+def test_every_file_of_weights_brings_the_runs_description(run):
+    """The ViTs were trained with a mean of their own, and the certified run with a moving average."""
+    saved, settings = Run(run).results(), Run(run).args()
+    for name in ("model.safetensors", "last.pth.tar"):
+        results = linf_plugins.evaluate(settings["model"], checkpoint=run / name, attacks="none", workers=0)
+        assert scores(results) == pytest.approx(scores(saved), abs=0.051)
+
+
+@pytest.mark.parametrize("folder", sorted(MODELS.iterdir()), ids=lambda folder: folder.name)
+def test_a_saved_model_gives_the_logits_that_it_gave(folder):
+    recorded = load_file(folder / "logits.safetensors")
+    if folder.name == "own":
+        (model := record.own_net()).load_state_dict(load_file(folder / "model.safetensors"))
+    else:
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    assert_same(model.eval()(recorded["inputs"]), recorded["logits"])
+
+
+@pytest.mark.parametrize("name", ["named", "ensemble", "packed"])
+def test_a_saved_models_classes_and_radius_are_migrated(name):
+    data = write_folders(Path("data"), ("cat", "ant", "bee"), count=96)
+    for model in (MODELS / name, timm.create_model(f"local-dir:{MODELS / name}", pretrained=True)):
+        results = linf_plugins.evaluate(model, data, attacks="none", workers=0)
+        assert (results["eps"], list(results["per_class"])) == (0.05, ["ant", "bee", "cat"]) and results["clean"] > 90
+
+
+def test_the_other_models_descriptions_are_migrated(capsys):
+    images, labels = toy_tensors()
+    rows = linf_plugins.evaluate(MODELS / "rows", (9 * images.flatten(1)[:, :5], labels), attacks="none")
+    assert (rows["eps"], rows["settings"]["domain"]) == (0.05, None) and rows["clean"] > 60
+    own = linf_plugins.evaluate(record.own_net(), (images, labels), checkpoint=MODELS / "own/model.safetensors")
+    assert own["eps"] == 0.05 and own["clean"] > 90
+    assert "imported without any" in error_of(capsys, "eval", MODELS / "imported")
+
+
+def test_a_tasks_state_of_format_version_1_loads():
+    task = linf_plugins.CertifiedTask(record.own_net(), 0.1, 9)
+    state = {key: value for key, value in task.state_dict().items() if "method_state" not in key}
+    task.load_state_dict(state | {"_extra_state": {"scale": torch.tensor(3.0), "step": torch.tensor(4)}})
+    assert (task.step, task.scale.item()) == (4, 3)

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from helpers import linf, write_folders
 
-from linf_plugins.report import FORMATS, Table
+from linf_plugins.report.formats import FORMATS
+from linf_plugins.report.tables import Table
 
 
 def written(format, name):

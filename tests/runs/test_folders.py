@@ -17,7 +17,7 @@ from helpers import error_of, linf, words, write_folders, write_idx
 
 import linf_plugins
 from linf_plugins import UsageError, evaluate
-from linf_plugins.runs import Run, claim, held
+from linf_plugins.runs import Record, Run, claim, held
 
 TINY = "--model-kwargs width=8 --epochs 1 --attacks none -j 0"
 RELEASED = Path(__file__).parent.parent / "release/baa8f7d"
@@ -29,17 +29,22 @@ def at_once(count, call):
         return [pool.submit(lambda: (barrier.wait(), call())[1]) for _ in range(count)]
 
 
+def claimed(experiment):
+    with claim(Path("runs"), experiment, "net") as run:
+        run.write_args({}, Record())
+    return run
+
+
 def test_runs_without_a_name_never_share_a_folder():
-    claims = at_once(8, lambda: claim(Path("runs"), None, "net", "linf train"))
+    claims = at_once(8, lambda: claimed(None))
     assert len({future.result().folder for future in claims}) == 8
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_of_runs_with_one_name_one_gets_it(exists, monkeypatch):
-    monkeypatch.setattr(sys.modules["linf_plugins.runs.claim"], "check_free", lambda run: None)  # all saw it free
+def test_of_runs_with_one_name_one_gets_it(exists):
     if exists:
         Path("runs/one").mkdir(parents=True)
-    errors = [future.exception() for future in at_once(4, lambda: claim(Path("runs"), "one", "net", "linf train"))]
+    errors = [future.exception() for future in at_once(4, lambda: claimed("one"))]
     assert sorted(type(error).__name__ for error in errors) == ["NoneType", *["UsageError"] * 3]
 
 
@@ -76,7 +81,7 @@ def test_what_could_not_be_saved_is_refused_before_training(flags, named, capsys
     assert named in error_of(capsys, "train", flags) and not Path("runs").exists()
 
 
-@pytest.mark.parametrize(("limit", "file"), [(5_000, "model_best.pth.tar"), (1_000, "args.yaml")])
+@pytest.mark.parametrize(("limit", "file"), [(8_000, "last.pth.tar"), (1_000, "args.yaml")])
 def test_a_full_disk_gets_one_line_with_the_files_name(small_data, limit, file, capsys):
     resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -114,7 +119,12 @@ def test_a_shared_model_carries_its_radius_and_versions_and_no_tag(small_data):
 def test_no_weights_borrow_a_tags_radius():
     assert evaluate(shared(RELEASED / "certified"), [(torch.rand(2, 1, 12, 12), [0, 1])])["eps"] is None
     torch.save(timm.create_model("linf_dist_tiny", width=8).state_dict(), "own.pth")
-    assert evaluate("linf_dist_tiny", checkpoint="own.pth", model_kwargs={"width": 8}, limit=2)["eps"] is None
+    assert (
+        evaluate("linf_dist_tiny", (torch.rand(2, 1, 28, 28), [0, 1]), checkpoint="own.pth", model_kwargs={"width": 8})[
+            "eps"
+        ]
+        is None
+    )
 
 
 def test_missing_weights_are_named_and_never_replaced_by_the_checkpoint(distance_run, vit_run, capsys):

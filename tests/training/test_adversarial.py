@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from helpers import assert_same, tiny_resnet, tiny_vit
+from helpers import assert_same, stepper_of, tiny_resnet, tiny_vit
 from timm.layers import DropPath
 from timm.optim import create_optimizer_v2
 from timm.task import ClassificationTask
@@ -10,16 +10,13 @@ from torch import nn
 from torch.nn import functional as F
 
 from linf_plugins import PyramidAttack, with_normalization
-from linf_plugins.data import Shard
-from linf_plugins.training import Settings, assembly
 
-CONFIG = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "input_size": (3, 8, 8)}
 DROPS = dict.fromkeys(("drop_rate", "pos_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate"), 0.3)
 
 
 def stepper_for(model, **settings):
-    settings = Settings(**{"pyramid_scales": [4, 2, 1], "attack_steps": 3, "smoothing": 0, **settings})
-    return assembly.build_stepper(model, settings, CONFIG, torch.device("cpu"), Shard())
+    usual = {"pyramid_scales": [4, 2, 1], "pyramid_eps": 6 / 255, "attack_alpha": 1 / 255, "attack_steps": 3}
+    return stepper_of(model, **usual | {"smoothing": 0} | settings)
 
 
 def batch(count=8, classes=5):

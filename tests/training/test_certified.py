@@ -8,19 +8,26 @@ from torch import nn
 
 from linf_plugins.certification import Interval
 from linf_plugins.layers import Dense, DenseConv
-from linf_plugins.training import Settings, losses
-from linf_plugins.training.bounds import least_margins
-from linf_plugins.training.certified_task import CertifiedTask, lp_decay_
+from linf_plugins.training.methods import losses
+from linf_plugins.training.methods.bounds import least_margins
+from linf_plugins.training.methods.certified import CertifiedTask, lp_decay_
+from linf_plugins.training.optimizers import OptimizerConfig
 from linf_plugins.training.schedules import learning_rates
 
 MARGINS, TARGET = torch.tensor([[0.0, 0.5, 3.0], [-1.0, 0.0, 1.0]]), torch.tensor([0, 1])
 
 
 def test_losses_by_hand():
-    assert losses.hinge(MARGINS, TARGET, 2, mix=0.75) == pytest.approx(0.75 * (1.5 + 3) / 2 + 0.25 * (1.5 + 4) / 6)
+    assert losses.hinge((MARGINS - 2).scatter(1, TARGET[:, None], 0), mix=0.75).mean() == pytest.approx(
+        0.75 * (1.5 + 3) / 2 + 0.25 * (1.5 + 4) / 6
+    )
     entropy = (math.log(1 + math.exp(-1) + math.exp(-6)) + math.log(1 + math.exp(2) + math.exp(-2))) / 2
-    assert losses.scaled(MARGINS, TARGET, 2, torch.tensor(2.0), 0.1) == pytest.approx((0.75 + 1) / 2 + 0.1 * entropy)
-    assert losses.interval(0 * MARGINS, 2 * MARGINS, TARGET, 0.25) == pytest.approx(0.25 * entropy + 0.75 * math.log(3))
+    assert losses.scaled(MARGINS, TARGET, 2, torch.tensor(2.0), 0.1).mean() == pytest.approx(
+        (0.75 + 1) / 2 + 0.1 * entropy
+    )
+    assert losses.interval(0 * MARGINS, 2 * MARGINS, TARGET, 0.25).mean() == pytest.approx(
+        0.25 * entropy + 0.75 * math.log(3)
+    )
 
 
 @pytest.mark.parametrize("p", [2, 8, 100, math.inf])
@@ -35,7 +42,7 @@ def test_lp_decay_follows_the_formula(p):
 def test_schedules_are_functions_of_progress():
     settings = dict(relaxed_fraction=0.25, exact_fraction=0.25, ce_start=1, ce_end=0.01, eps_warmup=0.5)
     task = CertifiedTask(scrambled("linf_dist_tiny"), 0.1, 1, p_start=8, p_end=1000, **settings)
-    seen = [(task.before_step(t)["p"], task.ce_weight, task.warmth) for t in (0.75, 0, 0.25, 0.5)]
+    seen = [(task.before_step(t)["p"], task.ce_weight, task.warmup_fraction) for t in (0.75, 0, 0.25, 0.5)]
     assert seen == [(math.inf, 0.01, 1), (8, 1, 0), (8, 1, 0.5), (89, pytest.approx(0.1), 1)]
 
 
@@ -49,7 +56,7 @@ def test_log_sum_exp_hands_over_to_lp_and_then_to_infinity():
 
 def test_learning_rate_holds_and_then_follows_a_cosine():
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1.0)
-    step_to = learning_rates(optimizer, Settings(warmup_fraction=0, lr_hold=0.2), epochs=10, steps_per_epoch=10)
+    step_to = learning_rates(optimizer, OptimizerConfig(warmup_fraction=0, lr_hold=0.2), epochs=10, steps_per_epoch=10)
     assert [step_to(step) or optimizer.param_groups[0]["lr"] for step in (0, 20, 60, 100)] == pytest.approx(
         [1, 1, 0.5, 0]
     )

@@ -25,8 +25,8 @@ from linf_plugins import (
     with_normalization,
 )
 from linf_plugins.certification import Interval
-from linf_plugins.training import losses
-from linf_plugins.training.bounds import least_margins
+from linf_plugins.training.methods import losses
+from linf_plugins.training.methods.bounds import least_margins
 from linf_plugins.training.stepper import Stepper
 
 SMALL = {"scales": (4, 2, 1), "steps": 2}
@@ -175,7 +175,12 @@ def test_the_crown_share_reaches_the_bound():
 def test_the_hinge_asks_for_the_margin_that_eps_needs_after_normalisation():
     model, (images, labels) = net(std=0.2), toy_tensors(8)
     result = CertifiedTask(model, 0.1, 9, loss="hinge", train_eps=0.3)(images, labels)
-    expected = losses.hinge(losses.margins_of(result["output"], labels), labels, 2 * 0.3 / 0.2, mix=1)
+    expected = (
+        (2 * 0.3 / 0.2 - losses.margins_of(result["output"], labels).scatter(1, labels[:, None], 9))
+        .relu()
+        .amax(1)
+        .mean()
+    )
     assert result["loss"].item() == pytest.approx(expected.item())
 
 
@@ -183,12 +188,13 @@ def test_a_loop_that_would_train_the_wrong_thing_is_told():
     (images, labels), task = toy_tensors(8), CertifiedTask(net(), 0.1, 4)
     with pytest.raises(UsageError, match=r"\[0, 1\]"):
         task(4 * images - 2, labels)
-    with pytest.warns(UserWarning, match="create_optimizer"):
+    with pytest.raises(UsageError, match="create_optimizer"):
         loop(task, torch.optim.Adam(task.parameters()), [(images, labels)] * 2)
     with pytest.warns(UserWarning, match="only 0 of 4 steps"):
         task.finish([images])
     with pytest.warns(UserWarning, match="passed the 4 steps"):
-        loop(task.train(), task.manage(torch.optim.Adam(task.parameters())), [(images, labels)] * 5)
+        task = CertifiedTask(net(), 0.1, 4)
+        loop(task, task.manage(torch.optim.Adam(task.parameters())), [(images, labels)] * 5)
     assert task.p == math.inf
     for call, message in (
         (lambda: CertifiedTask(tiny_vit(), 0.1, 4), "Sequential"),

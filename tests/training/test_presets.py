@@ -1,10 +1,11 @@
 import pytest
 import timm
 import torch
+from helpers import settings_of
 from timm.data import rand_augment_transform
 
-from linf_plugins.data import Shard
-from linf_plugins.training import assembly, preset_names, resolve
+from linf_plugins.training.preparation import build_model, build_stepper
+from linf_plugins.training.presets import preset_names, resolve
 from linf_plugins.training.schedules import learning_rates
 
 
@@ -13,14 +14,13 @@ from linf_plugins.training.schedules import learning_rates
 def test_every_preset_builds(name):
     settings = resolve(name, {"num_classes": 10, "pretrained": False})
     with torch.device("meta"):
-        model = assembly.build_model(settings, load_weights=False)
-    config = assembly.data_config(model, settings)
-    assert model.num_classes == 10 and timm.is_model(settings.model)
-    assert settings.input_size in (None, list(config["input_size"]))
+        loaded = build_model(settings)
+    assert loaded.network.num_classes == 10 and timm.is_model(settings.config.model)
+    assert settings.config.input_size in (None, list(loaded.description.input_size))
 
 
 def test_the_papers_numbers():
-    cifar, tiny, vit = (resolve(name, {}) for name in ("cifar10", "tiny-imagenet-hybrid", "pyramid-vit-b16"))
+    cifar, tiny, vit = (settings_of(name) for name in ("cifar10", "tiny-imagenet-hybrid", "pyramid-vit-b16"))
     assert (cifar.model_kwargs, cifar.eps, cifar.train_eps, cifar.epochs) == (
         {"depth": 6, "diagonal": -10},
         8 / 255,
@@ -64,7 +64,7 @@ PAPERS = {
 
 @pytest.mark.parametrize("name", PAPERS)
 def test_each_papers_preset(name):
-    s = resolve(name, {})
+    s = settings_of(name)
     first, last = round(s.relaxed_fraction * s.epochs), round(s.exact_fraction * s.epochs)
     phases = first, s.epochs - first - last, last
     assert (s.model_kwargs["depth"], s.eps, s.train_eps, phases, s.crop_pad, s.pad_mode) == PAPERS[name]
@@ -81,12 +81,13 @@ def test_each_papers_preset(name):
 )
 def test_what_the_later_papers_decay_and_how_fast_the_scale_learns(name, rates, decays, weights, kwargs):
     settings = resolve(
-        name, {"num_classes": 3, "input_size": [len(resolve(name, {}).mean), 2, 2], "model_kwargs": "width=16"}
+        name, {"num_classes": 3, "input_size": [len(settings_of(name).mean), 2, 2], "model_kwargs": "width=16"}
     )
-    assert (settings.ce_start, settings.ce_end) == weights and kwargs.items() <= settings.model_kwargs.items()
-    model = assembly.build_model(settings, load_weights=False)
-    stepper = assembly.build_stepper(model, settings, assembly.data_config(model, settings), "cpu", Shard())
-    learning_rates(stepper.optimizer, settings, 1, 100)(0)
+    assert (settings.of_method["ce_start"], settings.of_method["ce_end"]) == weights
+    assert kwargs.items() <= settings.config.model_kwargs.items()
+    stepper = build_stepper(settings, build_model(settings))
+    model = stepper.task.model
+    learning_rates(stepper.optimizer, settings.config, 1, 100)(0)
     first, *_, scale = [group for group in stepper.optimizer.param_groups if group["params"]]
     assert [first["lr"], scale["lr"]] == pytest.approx(rates) and [
         first["weight_decay"],
@@ -98,22 +99,24 @@ def test_what_the_later_papers_decay_and_how_fast_the_scale_learns(name, rates, 
 
 
 def test_the_vit_preset_is_the_authors_recipe():
-    vit = resolve("pyramid-vit-b16", {})
+    vit = settings_of("pyramid-vit-b16")
     transform = rand_augment_transform(vit.aa, {})
     assert {operation.prob for operation in transform.ops} == {1} and transform.num_layers == 2
     assert (vit.bce_loss, vit.bce_sum, vit.head_init_bias, vit.crop_pct) == (True, True, -6.9, 0.875)
 
 
 def test_flags_win_and_model_arguments_stay_with_their_architecture():
-    smaller = resolve("pyramid-vit-b16", {"model": "vit_tiny_patch16_224", "epochs": 2, "model_kwargs": {"depth": 1}})
+    smaller = settings_of(
+        "pyramid-vit-b16", **{"model": "vit_tiny_patch16_224", "epochs": 2, "model_kwargs": {"depth": 1}}
+    )
     assert (smaller.epochs, smaller.model_kwargs) == (2, {"proj_drop_rate": 0.1, "pos_drop_rate": 0.1, "depth": 1})
-    assert not resolve("pyramid-vit-b16", {"model": "resnet18"}).model_kwargs
+    assert not settings_of("pyramid-vit-b16", **{"model": "resnet18"}).model_kwargs
 
 
 def test_a_relaxation_brings_its_own_defaults(tmp_path):
     (path := tmp_path / "own.yaml").write_text("lr: 0.5\nlse: {lr: 0.25}")
-    assert [resolve(str(path), {"relaxation": name}).lr for name in ("lp", "lse")] == [0.5, 0.25]
-    assert resolve(str(path), {"relaxation": "lse", "lr": 1.0}).lr == 1
+    assert [settings_of(str(path), **{"relaxation": name}).lr for name in ("lp", "lse")] == [0.5, 0.25]
+    assert settings_of(str(path), **{"relaxation": "lse", "lr": 1.0}).lr == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -123,7 +126,7 @@ def test_a_relaxation_brings_its_own_defaults(tmp_path):
 )
 def test_presets_as_people_save_them(tmp_path, text, encoding):
     (path := tmp_path / "own.yaml").write_text(text, encoding)
-    settings = resolve(str(path), {})
+    settings = settings_of(str(path))
     assert (settings.batch_size, settings.lr, settings.eps) == (64, 0.01, 8 / 255)
 
 
@@ -149,4 +152,4 @@ def test_presets_as_people_save_them(tmp_path, text, encoding):
 def test_faults_in_a_preset_are_named(tmp_path, text, message):
     (path := tmp_path / "own.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"(?s)own.yaml.*{message}"):
-        resolve(str(path), {})
+        settings_of(str(path))

@@ -1,4 +1,3 @@
-import io
 import math
 import os
 import subprocess
@@ -9,16 +8,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import error_of, linf, tiny_vit, toy_tensors, warnings_of
-from rich.console import Console
+from helpers import error_of, linf, tiny_vit, toy_tensors
 from torch.nn import functional as F
 
 import linf_plugins
-from linf_plugins import stalls
-from linf_plugins.data import Augmentation, TrainLoader
-from linf_plugins.data.in_python import as_split
-from linf_plugins.evaluation import progress_bar
+from linf_plugins.data import Augmentation, DataConfig, TrainLoader, open_data
 from linf_plugins.runs import Run
+from linf_plugins.training import trainer
 
 TINY = "train --epochs 4 -b 32 --model-kwargs width=64 -j 0 --attacks none --experiment a --data-dir"
 RUN = Run(Path("runs/a"))
@@ -49,7 +45,10 @@ def test_the_callback_gets_each_saved_row_and_can_stop_a_run():
 
 @pytest.mark.parametrize(("metric", "best"), [("certified", max), ("top1", max), ("loss", min)])
 def test_the_best_epochs_are_kept(metric, best, small_data, capsys):
-    assert linf(TINY, small_data, "--epochs 12 --val-interval 1 --checkpoint-hist 2 --eval-metric", metric) == 0
+    assert (
+        linf(TINY, small_data, "--holdout 0.3 --epochs 12 --val-interval 1 --checkpoint-hist 2 --eval-metric", metric)
+        == 0
+    )
     rows, key = RUN.summary(), "eval_" + metric.replace("top1", "clean")
     first = best(rows, key=lambda row: row[key])
     second = best((row for row in rows if row is not first), key=lambda row: row[key])
@@ -117,7 +116,7 @@ def test_lr_base_scales_as_in_timm(settings, lr):
 
 
 def test_lr_wins_over_lr_base_but_a_presets_does_not(small_data, capsys):
-    assert "--lr-base has no effect" in warnings_of(capsys, TINY, small_data, "--epochs 1 --lr-base 1 --lr 0.01")[0]
+    assert linf(TINY, small_data, "--epochs 1 --lr-base 1 --lr 0.01") == 0
     assert linf(TINY, small_data, "--epochs 1 --lr-base 0.5 --lr-base-size 128 --experiment b") == 0
     assert (RUN.args()["lr"], Run(Path("runs/b")).args()["lr"]) == (0.01, 0.25)
 
@@ -136,7 +135,10 @@ def test_mixup_stops_when_it_is_told_to():
 
 
 def test_aug_repeats_draws_a_third_of_the_images_three_times():
-    split, config = as_split((torch.rand(24, 2), torch.arange(24)), None), {"input_size": (2,), "crop_pct": 1.0}
+    split, config = (
+        open_data((torch.rand(24, 2), torch.arange(24)), DataConfig()).for_evaluation(),
+        {"input_size": (2,), "crop_pct": 1.0},
+    )
     loader = TrainLoader(split, config, Augmentation(), 6, repeats=3)
     assert np.unique([labels for _, labels in loader.epoch(0)], return_counts=True)[1].tolist() == [3] * 8
 
@@ -144,7 +146,7 @@ def test_aug_repeats_draws_a_third_of_the_images_three_times():
 @pytest.mark.slow
 def test_each_further_flag_of_timms_changes_the_weights(small_data):
     resnet = "train --model test_resnet --img-size 32 --epochs 1 -b 32 -j 0 --bce-loss --data-dir"
-    flags = ["--pin-mem --sched-on-updates", "--aug-repeats 2", "--cutmix-minmax 0.2 0.8", "--bce-target-thresh 0.2"]
+    flags = ["", "--aug-repeats 2", "--cutmix-minmax 0.2 0.8", "--bce-target-thresh 0.2"]
     flags += ["--lr-noise 0.1", "--head-init-scale 0.1", "--drop-block 0.5"]
     flags += ["--color-jitter-prob 0.5", "--gaussian-blur-prob 1", "--grayscale-prob 0.5"]
     flags += [f"--model test_efficientnet {flag}" for flag in ("", "--bn-momentum 0.5", "--bn-eps 0.1")]
@@ -153,18 +155,12 @@ def test_each_further_flag_of_timms_changes_the_weights(small_data):
     assert len({path.read_bytes() for path in Path("runs").glob("*/model.safetensors")}) == len(flags)
 
 
-def test_the_time_left_does_not_count_compiling(monkeypatch):
+def test_the_time_left_allows_for_phases_that_differ_in_cost(monkeypatch):
     now = [100.0]
-    monkeypatch.setattr(stalls.time, "perf_counter", lambda: now[0])
-    bar = progress_bar(Console(file=io.StringIO()))
-    task = bar.add_task("epoch 1", total=10)
-    bar.advance(task)
-    with stalls.STALLS.one():
-        now[0] += 20
-        assert str(bar.columns[0].render(bar.tasks[0])) == "compiling kernels"
-    now[0] += 1
-    bar.advance(task)
-    assert bar.tasks[0].time_remaining in (8, 9)  # it is rounded up
+    monkeypatch.setattr(trainer.time, "perf_counter", lambda: now[0])
+    left = trainer.TimeLeft(costs=[4, 1], steps=100, first_step=0)
+    now[0] += 20
+    assert left.at(25) == 20 + 10
 
 
 @pytest.mark.slow

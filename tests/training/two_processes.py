@@ -7,20 +7,18 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from helpers import assert_same, linf, scrambled, tiny_resnet, tiny_vit
+from helpers import assert_same, linf, scrambled, stepper_of, tiny_resnet, tiny_vit
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from linf_plugins import CertifiedTask, PyramidTask
-from linf_plugins.data import Shard
-from linf_plugins.training import Settings, assembly, loop
+from linf_plugins.training.trainer import Trainer
 
-CONFIG = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "input_size": (3, 8, 8)}
 RANK = int(os.environ["RANK"])
 
 
-def gradients(model, settings, shard, batches):
-    stepper = assembly.build_stepper(copy.deepcopy(model), settings, CONFIG, torch.device("cpu"), shard)
+def gradients(model, settings, world_size, batches):
+    stepper = stepper_of(copy.deepcopy(model), world_size, **settings)
     for step in range(2):  # DistributedDataParallel rebuilds its buckets after the first
         stepper.backward(batches)
         stepper.update(step)
@@ -66,13 +64,11 @@ def check_gradients():
     cases = [(scrambled(name, in_chans=3, img_size=8), "none") for name in ("linf_dist_tiny", "linf_dist_hybrid_tiny")]
     cases += [(tiny_vit(num_classes=2), adversary) for adversary in ("none", "pyramid", "universal-pyramid")]
     for model, adversary in cases:
-        settings = Settings(adversary=adversary, **common)
-        shared = gradients(model.double(), settings, Shard(RANK, 2), own)
-        assert_same(shared, gradients(model, settings, Shard(), joint), rtol=1e-5, atol=1e-7)
+        settings = dict(adversary=adversary, **common)
+        shared = gradients(model.double(), settings, 2, own)
+        assert_same(shared, gradients(model, settings, 1, joint), rtol=1e-5, atol=1e-7)
 
-    mine = gradients(
-        tiny_resnet().double(), Settings(adversary="pyramid", grad_accum_steps=2, **common), Shard(RANK, 2), own * 2
-    )
+    mine = gradients(tiny_resnet().double(), dict(adversary="pyramid", grad_accum_steps=2, **common), 2, own * 2)
     distributed.all_gather(both := [torch.empty_like(mine) for _ in range(2)], mine)
     assert_same(*both)
     check_own_loops(joint[0], own[0])
@@ -81,14 +77,14 @@ def check_gradients():
 
 def train(*flags):
     """With STOP_AT set, the second process alone is interrupted at that step."""
-    step = loop.Trainer._step
+    step = Trainer._step
 
     def interrupted(trainer, batches, stop):
-        if RANK == 1 and trainer.record.step == int(os.environ.get("STOP_AT", -1)):
+        if RANK == 1 and trainer.progress.step == int(os.environ.get("STOP_AT", -1)):
             stop.set()
         return step(trainer, batches, stop)
 
-    loop.Trainer._step = interrupted
+    Trainer._step = interrupted
     assert linf("train", *map(Path, flags)) == (130 if "STOP_AT" in os.environ else 0)
 
 

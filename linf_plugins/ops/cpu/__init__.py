@@ -61,13 +61,13 @@ def _excess(high: Tensor, low: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     unit = 1 if min(shape) < _THIN else STRIP
     highs, ws = padded(high, unit, LINE), padded(weight, unit, LINE)
     lows = highs if low is high else padded(low, unit, LINE)
-    bests, places = empty(len(highs), len(ws), torch.int32), empty(len(highs), len(ws), torch.int32)
+    bests, argmax = empty(len(highs), len(ws), torch.int32), empty(len(highs), len(ws), torch.int32)
     if unit == 1:
-        infinity.scan(highs, lows, ws, bests, places)
+        infinity.scan(highs, lows, ws, bests, argmax)
     else:
         panels = empty(threads, 2 * ws.shape[1] * STRIP).reshape(threads, 2, -1, STRIP)
-        infinity.search(highs, lows, ws, _extremes(highs, lows), _extremes(ws, ws), len(high), bests, places, panels)
-    return cropped(bests.view("float32"), *shape), cropped(places, *shape)
+        infinity.search(highs, lows, ws, _extremes(highs, lows), _extremes(ws, ws), len(high), bests, argmax, panels)
+    return cropped(bests.view("float32"), *shape), cropped(argmax, *shape)
 
 
 @checked(trials.largest, _case, reference.largest)
@@ -83,13 +83,13 @@ def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Ten
 
 
 @checked(trials.scatter, lambda grad, *_: Case(grad.device, (7, 37, 19)), reference.scatter)
-def scatter(grad: Tensor, places: Tensor, inputs: int, wanted: Wanted) -> Gradients:
+def scatter(grad: Tensor, argmax: Tensor, inputs: int, wanted: Wanted) -> Gradients:
     thread_count()
     grad_x, grad_weight = (
         empty(len(grad) if wanted.x else 0, inputs),
         empty(grad.shape[1] if wanted.weight else 0, inputs),
     )
-    infinity.scatter(padded(grad, 1, 1), padded(places, 1, 1), grad_x, grad_weight)
+    infinity.scatter(padded(grad, 1, 1), padded(argmax, 1, 1), grad_x, grad_weight)
     return torch.from_numpy(grad_x), torch.from_numpy(grad_weight)
 
 
@@ -150,11 +150,11 @@ def bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[Tensor, Tensor
 def _ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
     terms, chunk, threads = len(coefficients), chunk_size(high.shape[1]), thread_count()
     highs, lows, ws = padded(high, ROWS, chunk), padded(low, ROWS, chunk), padded(weight, PANEL, chunk)
-    sums, places = empty(len(highs), len(ws)), empty(len(highs) * terms, len(ws), torch.int32)
+    sums, argmax = empty(len(highs), len(ws)), empty(len(highs) * terms, len(ws), torch.int32)
     panels = empty(threads, ws.shape[1] * PANEL).reshape(threads, -1, PANEL)
-    ranking.rank(highs, lows, ws, chunk, padded(coefficients[None], 1, LINE), sums, places, panels)
-    places = np.ascontiguousarray(places.reshape(len(highs), terms, -1)[: len(high), :, : len(weight)])
-    return cropped(sums, len(high), len(weight)), torch.from_numpy(places)
+    ranking.rank(highs, lows, ws, chunk, padded(coefficients[None], 1, LINE), sums, argmax, panels)
+    argmax = np.ascontiguousarray(argmax.reshape(len(highs), terms, -1)[: len(high), :, : len(weight)])
+    return cropped(sums, len(high), len(weight)), torch.from_numpy(argmax)
 
 
 def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:

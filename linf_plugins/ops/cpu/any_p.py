@@ -1,4 +1,4 @@
-"""Any finite p: each entry is scaled by its largest term, and the `finite` kernels visit the inputs that count."""
+"""Any finite p: each entry is scaled by its largest term, and the kernels visit the inputs that count."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..back_end import Gradients, Route, Saved, Wanted
 from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
-from . import finite
+from . import any_p_kernels
 from .buffers import cropped, empty, padded, thread_count, zeros
 from .power import Power
 from .target import LINE, STRIP, Matrix
@@ -35,7 +35,7 @@ def _in_strips(matrix: Tensor, unit: int = 1) -> Matrix:
     whole, columns = padded(matrix, STRIP, LINE), unit * math.ceil(matrix.shape[1] / unit)
     stack = empty(*whole.shape).reshape(-1, whole.shape[1], STRIP)
     thread_count()
-    finite.to_strips(whole, stack)
+    any_p_kernels.to_strips(whole, stack)
     return torch.from_numpy(stack[:, :columns]).contiguous().flatten(0, 1).numpy()
 
 
@@ -61,7 +61,7 @@ def _least_in_strips(entries: Tensor) -> Tensor:
     return _stacked(_with_whole_strips(entries), 1).amin(1)
 
 
-def _layer(x: Tensor, weight: Tensor, mask: Tensor | None) -> finite.Layer:
+def _layer(x: Tensor, weight: Tensor, mask: Tensor | None) -> any_p_kernels.Layer:
     x, mask = _with_whole_strips(x.detach()), None if mask is None else _with_whole_strips(mask)
     rows = _in_strips(x, LINE) if mask is None else (_in_strips(x * mask, LINE), _in_strips(-mask.float(), LINE))
     highs, lows = _ranges(x, mask)
@@ -79,11 +79,11 @@ def live_share(x: Tensor, weight: Tensor, mask: Tensor | None, p: float, peaks: 
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
     layer = _layer(x, weight, mask)
     peaks = zeros(math.ceil(len(x) / STRIP) * len(weight), STRIP)
-    finite.find_peaks(*layer, peaks, thread_count())
+    any_p_kernels.find_peaks(*layer, peaks, thread_count())
     floors = torch.from_numpy(peaks).amin(1).view(-1, len(weight)).mul_(cutoff(p, x.shape[1])).numpy()
     scales = scale_from(torch.from_numpy(peaks)).numpy()
     sums = zeros(*scales.shape)
-    finite.sum_powers(*layer, floors, scales, _power(p, x.shape[1]), sums, thread_count())
+    any_p_kernels.sum_powers(*layer, floors, scales, _power(p, x.shape[1]), sums, thread_count())
     peak, total = (_from_strips(strips, len(x), len(weight)) for strips in (peaks, sums))
     return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, torch.zeros_like(peak, dtype=torch.int64))
 
@@ -97,6 +97,6 @@ def backward(
     threads = thread_count()
     width = LINE * math.ceil(x.shape[1] / (LINE * threads))
     grad_x, slabs = zeros(layer[2].size, STRIP), zeros(threads * len(weight), width).reshape(threads, -1, width)
-    finite.sum_slopes(*layer, floors, *entries, _power(p, x.shape[1]), grad_x, slabs)
+    any_p_kernels.sum_slopes(*layer, floors, *entries, _power(p, x.shape[1]), grad_x, slabs)
     grad_weight = torch.from_numpy(slabs).transpose(0, 1).flatten(1).numpy()
     return _from_strips(grad_x, *x.shape), cropped(grad_weight, *weight.shape)

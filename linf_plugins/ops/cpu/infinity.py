@@ -66,19 +66,19 @@ def _threshold(values: Matrix, row: int, sign: float, most: int) -> float:
 
 @routine
 def _list_extremes(values: Matrix, row: int, side: int, extremes: Extremes) -> None:
-    places, listed, thresholds = extremes
+    argmax, listed, thresholds = extremes
     sign, count = np.float32(1 - 2 * side), 0
-    threshold = _threshold(values, row, sign, places.shape[1] - 1)
+    threshold = _threshold(values, row, sign, argmax.shape[1] - 1)
     for start in range(0, values.shape[1], 4 * LINE):
         flags = 0
         for i in range(start, min(start + 4 * LINE, values.shape[1]), LINE):
             flags |= lane_flags(load(values, row, i, LINE) * sign > threshold) << (i - start)
         while flags:
             i, count = start + trailing_zeros(flags), count + 1
-            store(places, 2 * row + side, count, i + 1)
+            store(argmax, 2 * row + side, count, i + 1)
             store(listed, 2 * row + side, count, item(values, row, i))
             flags &= flags - 1
-    store(places, 2 * row + side, 0, count)
+    store(argmax, 2 * row + side, 0, count)
     store(thresholds, side, row, threshold)
 
 
@@ -93,18 +93,18 @@ def _sweep(
     extremes: Extremes, row: int, sign: int, lows: Matrix, highs: Matrix, best: Lanes, place: Lanes
 ) -> tuple[Lanes, Lanes]:
     """Set one row's extremes against a packed strip of the other operand. `sign` is 1 for a row of inputs."""
-    places, listed, _ = extremes
-    for n in range(1, item(places, 2 * row, 0) + 1):
-        i = item(places, 2 * row, n)
+    argmax, listed, _ = extremes
+    for n in range(1, item(argmax, 2 * row, 0) + 1):
+        i = item(argmax, 2 * row, n)
         best, place = _keep_better(item(listed, 2 * row, n) - load(lows, i - 1, 0, STRIP), sign * i, best, place)
-    for n in range(1, item(places, 2 * row + 1, 0) + 1):
-        i = item(places, 2 * row + 1, n)
+    for n in range(1, item(argmax, 2 * row + 1, 0) + 1):
+        i = item(argmax, 2 * row + 1, n)
         best, place = _keep_better(load(highs, i - 1, 0, STRIP) - item(listed, 2 * row + 1, n), -sign * i, best, place)
     return best, place
 
 
 @routine
-def _scan(high: Matrix, low: Matrix, weight: Matrix, b: int, o: int, bests: Matrix, places: Matrix) -> None:
+def _scan(high: Matrix, low: Matrix, weight: Matrix, b: int, o: int, bests: Matrix, argmax: Matrix) -> None:
     best, line = splat(0, LINE), splat(0, LINE)
     for i in range(0, weight.shape[1], LINE):
         w = load(weight, o, i, LINE)
@@ -114,13 +114,13 @@ def _scan(high: Matrix, low: Matrix, weight: Matrix, b: int, o: int, bests: Matr
     last = lane_maximum(line & winners)
     i = last + trailing_zeros(lane_flags(winners & (line > last - 1)))
     store(bests, b, o, overall)
-    store(places, b, o, 0 if overall == 0 else i + 1 if item(high, b, i) > item(weight, o, i) else -i - 1)
+    store(argmax, b, o, 0 if overall == 0 else i + 1 if item(high, b, i) > item(weight, o, i) else -i - 1)
 
 
 @routine
 def _sweep_weights(
     of_weight: Extremes, b: int, lows: Matrix, highs: Matrix, outputs: tuple[int, int], block: Matrix,
-    bests: Matrix, places: Matrix,
+    bests: Matrix, argmax: Matrix,
 ) -> None:  # fmt: skip
     for left in range(outputs[0], outputs[1], LINE):
         for n in range(LINE):
@@ -128,26 +128,26 @@ def _sweep_weights(
             store(block, n, 0, best)
             store(block, LINE + n, 0, place)
         copy_transposed(block, 0, LINE, bests, b, left)
-        copy_transposed(block, LINE, LINE, places, b, left)
+        copy_transposed(block, LINE, LINE, argmax, b, left)
 
 
 @routine
 def _sweep_inputs(
     high: Matrix, low: Matrix, weight: Matrix, of_input: Extremes, of_weight: Extremes, o: int, panel: Matrix,
-    rows: tuple[int, int], bests: Matrix, places: Matrix,
+    rows: tuple[int, int], bests: Matrix, argmax: Matrix,
 ) -> None:  # fmt: skip
     for b in range(rows[0], rows[1]):
         for line in range(o, o + STRIP, LINE):
             prefetch(bests, b + _AHEAD, line)
-            prefetch(places, b + _AHEAD, line)
-        best, place = _sweep(of_input, b, 1, panel, panel, load(bests, b, o, STRIP), load(places, b, o, STRIP))
+            prefetch(argmax, b + _AHEAD, line)
+        best, place = _sweep(of_input, b, 1, panel, panel, load(bests, b, o, STRIP), load(argmax, b, o, STRIP))
         store(bests, b, o, best)
-        store(places, b, o, place)
+        store(argmax, b, o, place)
         above = item(of_input[2], 0, b) + load(of_weight[2], 1, o, STRIP)
         below = item(of_input[2], 1, b) + load(of_weight[2], 0, o, STRIP)
         unfinished = lane_flags(as_bits(maximum(above, below)) > best)
         while unfinished:
-            _scan(high, low, weight, b, o + trailing_zeros(unfinished), bests, places)
+            _scan(high, low, weight, b, o + trailing_zeros(unfinished), bests, argmax)
             unfinished &= unfinished - 1
 
 
@@ -161,9 +161,9 @@ def list_extremes(high: Matrix, low: Matrix, extremes: Extremes) -> None:
 @kernel
 def search(
     high: Matrix, low: Matrix, weight: Matrix, of_input: Extremes, of_weight: Extremes, rows: int,
-    bests: Matrix, places: Matrix, panels: Matrix,
+    bests: Matrix, argmax: Matrix, panels: Matrix,
 ) -> None:  # fmt: skip
-    """Fill the first `rows` of `bests`, as bits, and of `places`. Each thread has two panels."""
+    """Fill the first `rows` of `bests`, as bits, and of `argmax`. Each thread has two panels."""
     threads = len(panels)
     for thread in prange(threads):
         block = np.empty((2 * LINE, STRIP), np.int32)
@@ -173,19 +173,19 @@ def search(
             pack(low, b, lows)
             if high.ctypes.data != low.ctypes.data:
                 pack(high, b, highs)
-            _sweep_weights(of_weight, b, lows, highs, outputs, block, bests, places)
+            _sweep_weights(of_weight, b, lows, highs, outputs, block, bests, argmax)
         for o in range(outputs[0], outputs[1], STRIP):
             pack(weight, o, lows)
-            _sweep_inputs(high, low, weight, of_input, of_weight, o, lows, (0, rows), bests, places)
+            _sweep_inputs(high, low, weight, of_input, of_weight, o, lows, (0, rows), bests, argmax)
 
 
 @kernel
-def scan(high: Matrix, low: Matrix, weight: Matrix, bests: Matrix, places: Matrix) -> None:
+def scan(high: Matrix, low: Matrix, weight: Matrix, bests: Matrix, argmax: Matrix) -> None:
     """`search` for operands too thin to repay the lists."""
     for pair in prange(len(high) * len(weight)):
         outer, inner = divmod(np.int64(pair), min(len(high), len(weight)))
         b, o = (outer, inner) if len(high) > len(weight) else (inner, outer)
-        _scan(high, low, weight, b, o, bests, places)
+        _scan(high, low, weight, b, o, bests, argmax)
 
 
 @inline
@@ -195,12 +195,12 @@ def _add_at(matrix: Matrix, row: int, place: int, grad: float) -> None:
 
 
 @kernel
-def scatter(grad: Matrix, places: Matrix, grad_x: Matrix, grad_weight: Matrix) -> None:
+def scatter(grad: Matrix, argmax: Matrix, grad_x: Matrix, grad_weight: Matrix) -> None:
     """Put each entry's gradient at its largest term. A gradient with no rows is left out."""
     for b in prange(len(grad_x)):
         grad_x[b] = 0
         for o in range(grad.shape[1]):
-            _add_at(grad_x, b, item(places, b, o), item(grad, b, o))
+            _add_at(grad_x, b, item(argmax, b, o), item(grad, b, o))
     for strip in prange(-(-len(grad_weight) // LINE)):
         left = int(np.int64(strip)) * LINE
         right = min(left + LINE, len(grad_weight))
@@ -208,6 +208,6 @@ def scatter(grad: Matrix, places: Matrix, grad_x: Matrix, grad_weight: Matrix) -
             grad_weight[o] = 0
         for b in range(len(grad)):
             prefetch(grad, b + _AHEAD, left)
-            prefetch(places, b + _AHEAD, left)
+            prefetch(argmax, b + _AHEAD, left)
             for o in range(left, right):
-                _add_at(grad_weight, o, item(places, b, o), -item(grad, b, o))
+                _add_at(grad_weight, o, item(argmax, b, o), -item(grad, b, o))

@@ -1,43 +1,20 @@
-"""Compiled kernels on disk, in the user's cache folder.
-
-Numba's own cache writes beside the source, watches only a kernel's own file, and raises if it cannot write or read.
-"""
+"""The folder in which Numba keeps compiled kernels."""
 
 import hashlib
 import os
-import pickle
 import sys
-import warnings
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 import numba
-from numba.core import compiler, event, serialize
-from numba.core.caching import NullCache
+from numba.core import event
 
-from ...cache import cache_folder
-from ...files import write_bytes
-from ...stalls import STALLS
-
-_DIGEST_SIZE = hashlib.sha256().digest_size
-
-
-class _WhileCompiling(event.Listener):
-    def on_start(self, _: event.Event) -> None:
-        STALLS.begin()
-
-    def on_end(self, _: event.Event) -> None:
-        STALLS.end()
-
-
-event.register("numba:compiler_lock", _WhileCompiling())
+from ...utils.files import cache_folder
 
 
 def source_key(operators: Path) -> str:
-    """A hash of all that goes into the kernels: every source under `operators`, and the compiler's version."""
+    """A hash of all that goes into the kernels. Numba itself watches only a kernel's own file."""
     digest = hashlib.sha256(f"{sys.version} {numba.__version__} {llvmlite.__version__}".encode())
     for path in sorted([*operators.glob("*.py"), *operators.glob("cpu/*.py")]):
         digest.update(path.read_bytes())
@@ -45,50 +22,29 @@ def source_key(operators: Path) -> str:
 
 
 @cache
-def _folder() -> Path | None:
+def kernel_folder() -> Path | None:
+    """None if it cannot be written. Numba would then write beside the source, or raise."""
     chosen = os.environ.get("NUMBA_CACHE_DIR")
-    root = Path(chosen, "linf_plugins") if chosen else cache_folder("kernels")
-    return root and root / source_key(Path(__file__).parent.parent)
+    folder = (Path(chosen, "linf_plugins") if chosen else cache_folder("kernels")) / source_key(
+        Path(__file__).parents[1]
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
 
 
-class KernelCache(NullCache):
-    """One file for each kernel, signature and processor, so that processes which compile at once cannot mix them up.
+class _Announcement(event.Listener):
+    is_made = False
 
-    A file starts with a hash of the rest: damaged machine code could run, and give wrong numbers.
-    """
+    def on_start(self, compiling: event.Event) -> None:
+        if not self.is_made and compiling.data["dispatcher"].py_func.__module__.startswith(__package__):
+            self.is_made = True
+            print("Compiling kernels for this processor. They are cached, so only a first run waits.", file=sys.stderr)
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def on_end(self, compiling: event.Event) -> None:
+        pass
 
-    def _path(self, signature: Any, codegen: Any) -> Path | None:
-        key = hashlib.sha256(f"{signature} {codegen.magic_tuple()}".encode()).hexdigest()[:16]
-        folder = _folder()
-        return folder and folder / f"{self.name}-{key}"
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        if (loaded := self._load(sig, target_context)) is None:
-            STALLS.announce("Compiling kernels for this processor. They are cached, so only a first run waits.")
-        return loaded
-
-    def _load(self, sig: Any, target_context: Any) -> Any:
-        target_context.refresh()
-        if not (path := self._path(sig, target_context.codegen())):
-            return None
-        try:
-            content = path.read_bytes()
-        except OSError:
-            return None
-        digest, compiled = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
-        if digest != hashlib.sha256(compiled).digest():
-            warnings.warn(f"{path} in the kernel cache is damaged, so that kernel is compiled again", stacklevel=1)
-            return None
-        return compiler.CompileResult._rebuild(target_context, *pickle.loads(compiled))
-
-    def save_overload(self, sig: Any, cres: Any) -> None:
-        path = self._path(sig, cres.codegen)
-        if not path or cres.library.has_dynamic_globals:  # addresses in this process mean nothing in the next
-            return
-        compiled = serialize.dumps(cres._reduce())
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_bytes(path, hashlib.sha256(compiled).digest() + compiled)
+event.register("numba:compile", _Announcement())

@@ -80,7 +80,7 @@ def _chunks_above(peaks: Matrix, chunks: int, floor: Lanes) -> Lanes:
 def _select(
     high: Matrix, low: Matrix, weight: Matrix, b: int, o: int, opened: int, chunk: int, floor: int
 ) -> tuple[Lanes, Lanes]:
-    """The terms above `floor` in the opened chunks, largest first, and their places."""
+    """The terms above `floor` in the opened chunks, largest first, and their argmax."""
     best, place = splat(0.0, LINE), splat(0, LINE)
     while opened:
         start = trailing_zeros(opened) * chunk
@@ -103,9 +103,9 @@ def _select(
 @routine
 def _ranked_panel(
     high: Matrix, low: Matrix, weight: Matrix, rows: tuple[int, int], o: int, panel: Matrix, chunk: int,
-    coefficients: Matrix, sums: Matrix, places: Matrix, peaks: Matrix, found: Matrix,
+    coefficients: Matrix, sums: Matrix, argmax: Matrix, peaks: Matrix, found: Matrix,
 ) -> None:  # fmt: skip
-    chunks, terms = high.shape[1] // chunk, len(places) // len(high)
+    chunks, terms = high.shape[1] // chunk, len(argmax) // len(high)
     for top in range(rows[0], rows[1], ROWS):
         for c in range(chunks):
             store(peaks, c, 0, _chunk_maximum(high, low, top, panel, c * chunk, (c + 1) * chunk))
@@ -120,15 +120,15 @@ def _ranked_panel(
             store(sums, b, output, lane_sum(best * load(coefficients, 0, 0, LINE)))
             store(peaks, 0, 0, place)
             for rank in range(terms):
-                store(places, b * terms + rank, output, item(peaks, 0, rank))
+                store(argmax, b * terms + rank, output, item(peaks, 0, rank))
 
 
 @kernel
 def rank(
-    high: Matrix, low: Matrix, weight: Matrix, chunk: int, coefficients: Matrix, sums: Matrix, places: Matrix,
+    high: Matrix, low: Matrix, weight: Matrix, chunk: int, coefficients: Matrix, sums: Matrix, argmax: Matrix,
     panels: Matrix,
 ) -> None:  # fmt: skip
-    """Fill `sums` and `places`. `coefficients` is one line, padded with zeros. Each thread has a panel."""
+    """Fill `sums` and `argmax`. `coefficients` is one line, padded with zeros. Each thread has a panel."""
     threads = len(panels)
     for thread in prange(threads):
         peaks, found = np.empty((CHUNKS + 1, _TILE), np.int32), np.empty((1, _TILE), np.int64)
@@ -136,5 +136,5 @@ def rank(
         for o in range(left, right, PANEL):
             pack(weight, o, panels[thread])
             _ranked_panel(
-                high, low, weight, (top, bottom), o, panels[thread], chunk, coefficients, sums, places, peaks, found
+                high, low, weight, (top, bottom), o, panels[thread], chunk, coefficients, sums, argmax, peaks, found
             )

@@ -1,4 +1,4 @@
-"""Small whole p: one scale for all entries keeps the powers in range, and the `direct` kernels take them."""
+"""Small whole p: one scale for all entries keeps the powers in range, and the unrolled kernels take them."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..back_end import Gradients, Route, Saved, Wanted
-from . import direct
+from . import small_p_kernels
 from .buffers import cropped, empty, masked_rows, padded, thread_count, zeros
 from .target import LINE, PANEL, ROWS, Matrix
 
@@ -15,7 +15,7 @@ _RANGE = 80
 
 
 def takes(p: float) -> bool:
-    return p.is_integer() and int(p) in direct.EXPONENTS
+    return p.is_integer() and int(p) in small_p_kernels.EXPONENTS
 
 
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved] | None:
@@ -27,12 +27,14 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
     unit = 2.0 ** math.ceil(math.log2(widest) - _RANGE / p)  # a power of two, so that scaling is exact
     ws, threads = padded(weight * (1 / unit), PANEL, LINE), thread_count()
     sums, panels = zeros(len(x) + -len(x) % ROWS, len(ws)), empty(threads, ws.shape[1] * PANEL)
-    direct.sum_powers(masked_rows(x / unit, mask, ROWS, LINE), ws, int(p), sums, panels.reshape(threads, -1, PANEL))
+    small_p_kernels.sum_powers(
+        masked_rows(x / unit, mask, ROWS, LINE), ws, int(p), sums, panels.reshape(threads, -1, PANEL)
+    )
     total = cropped(sums, len(x), len(weight))
     if not total.min() >= 2.0**-_RANGE:
         return None
-    no_places = torch.zeros_like(total, dtype=torch.int64)
-    return _root(total, unit, p), Saved(Route.SHARED_UNIT, torch.full_like(total, unit), total, no_places)
+    no_argmax = torch.zeros_like(total, dtype=torch.int64)
+    return _root(total, unit, p), Saved(Route.SHARED_UNIT, torch.full_like(total, unit), total, no_argmax)
 
 
 def _root(total: Tensor, unit: float, p: float) -> Tensor:
@@ -42,20 +44,20 @@ def _root(total: Tensor, unit: float, p: float) -> Tensor:
 
 def _with_whole_tiles(weight: Tensor) -> Tensor:
     """Extra rows repeat the last. Their gain is 0, but a row of zeros may lie so far away that its power overflows."""
-    missing = -len(weight) % direct.OUTPUTS
+    missing = -len(weight) % small_p_kernels.OUTPUTS
     return torch.cat([weight, weight[-1:].expand(missing, -1)]) if missing else weight
 
 
 def _strips(matrix: Matrix, factor: float) -> Matrix:
     """The strips of columns, one under another. They are scaled in the same pass."""
-    strips = empty(matrix.size // direct.WIDTH, direct.WIDTH)
-    direct.cut_strips(matrix, factor, strips)
+    strips = empty(matrix.size // small_p_kernels.WIDTH, small_p_kernels.WIDTH)
+    small_p_kernels.cut_strips(matrix, factor, strips)
     return strips
 
 
 def _joined(strips: Matrix, rows: int, like: Tensor, factor: float) -> Tensor:
     whole = empty(rows, strips.size // rows)
-    direct.join_strips(strips, factor, whole)
+    small_p_kernels.join_strips(strips, factor, whole)
     return cropped(whole, *like.shape)
 
 
@@ -64,10 +66,10 @@ def backward(
 ) -> Gradients:
     unit, total, threads = float(saved.divisor[0, 0]), saved.total, thread_count()
     size = max(float(grad.abs().max()), 1e-30)
-    gain_t = padded(((grad / size).mul_(total.log().div_(p).exp_()).div_(total)).T, direct.OUTPUTS, 1)
-    rows = masked_rows(x, mask, 1, direct.WIDTH)
+    gain_t = padded(((grad / size).mul_(total.log().div_(p).exp_()).div_(total)).T, small_p_kernels.OUTPUTS, 1)
+    rows = masked_rows(x, mask, 1, small_p_kernels.WIDTH)
     xs = (_strips(rows[0], 1 / unit), _strips(rows[1], 1.0)) if isinstance(rows, tuple) else _strips(rows, 1 / unit)
-    ws = _strips(padded(_with_whole_tiles(weight), 1, direct.WIDTH), 1 / unit)
-    grad_x, grad_weight = zeros(len(ws) // len(gain_t) * len(x), direct.WIDTH), zeros(*ws.shape)
-    direct.sum_slopes(xs, ws, gain_t, int(p), grad_x, grad_weight, threads)
+    ws = _strips(padded(_with_whole_tiles(weight), 1, small_p_kernels.WIDTH), 1 / unit)
+    grad_x, grad_weight = zeros(len(ws) // len(gain_t) * len(x), small_p_kernels.WIDTH), zeros(*ws.shape)
+    small_p_kernels.sum_slopes(xs, ws, gain_t, int(p), grad_x, grad_weight, threads)
     return _joined(grad_x, len(x), x, size), _joined(grad_weight, len(gain_t), weight, -size)

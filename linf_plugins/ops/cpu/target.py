@@ -5,7 +5,7 @@ from typing import Any
 import numba
 from numba.core.codegen import get_host_cpu_features
 
-from .kernel_cache import KernelCache
+from .kernel_cache import kernel_folder
 
 Matrix = Any
 """Annotates a C-contiguous 2-d NumPy array inside a kernel."""
@@ -37,6 +37,10 @@ routine: Any = numba.njit(**_INTERNAL)
 
 def kernel(function: Any) -> Any:
     """A function that Python calls, and whose `prange` loops run on all threads."""
-    dispatcher: Any = numba.njit(nogil=True, parallel=True, error_model="numpy")(function)
-    dispatcher._cache = KernelCache(f"{function.__module__.rpartition('.')[2]}.{function.__name__}-{PANEL}")
-    return dispatcher
+    config: Any = numba.config
+    folder, users_folder = kernel_folder(), config.CACHE_DIR
+    config.CACHE_DIR = str(folder)  # Numba reads it as it decorates
+    try:
+        return numba.njit(nogil=True, parallel=True, error_model="numpy", cache=folder is not None)(function)
+    finally:
+        config.CACHE_DIR = users_folder

@@ -17,7 +17,7 @@ from ..first_use import Trial, checked
 from ..orders import is_unrolled
 from ..reference import product, scatter
 from ..trials import Case
-from . import decay, elementwise, finite, intervals, mending, ranking
+from . import decay, elementwise, finite, intervals, ranking, repair
 from .launching import TILES, forced_tile
 
 __all__ = [
@@ -154,7 +154,7 @@ def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
 
 @checked(trials.smooth_entries, lambda x, weight, mask, *_: _mending_case(x, mask), reference.smooth_entries)
 def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
-    mending.smooth_entries(x, weight, mask, t, lost, distance)
+    repair.smooth_entries(x, weight, mask, t, lost, distance)
 
 
 def _slopes_case(
@@ -163,7 +163,7 @@ def _slopes_case(
     return _mending_case(x, mask)._replace(wanted=Wanted(into[0] is not None, into[1] is not None))
 
 
-_smooth_slopes = checked(trials.smooth_slopes, _slopes_case, reference.smooth_slopes)(mending.smooth_slopes)
+_smooth_slopes = checked(trials.smooth_slopes, _slopes_case, reference.smooth_slopes)(repair.smooth_slopes)
 
 
 def smooth_slopes(

@@ -100,13 +100,13 @@ def _slopes(of_x: bool, unrolled: bool) -> Tuned:
 def forward(
     x: Tensor, weight: Tensor, mask: Tensor | None, p: float, largest: tuple[Tensor, Tensor], unrolled: bool
 ) -> tuple[Tensor, Saved]:
-    """`largest` is the first pass: the ℓ∞ distances and their places."""
-    (peak, places), walk = largest, plan_walk(len(x), *weight.shape)
+    """`largest` is the first pass: the ℓ∞ distances and their argmax."""
+    (peak, argmax), walk = largest, plan_walk(len(x), *weight.shape)
     totals = x.new_empty(walk.parts, walk.rows, walk.columns)
     operands = in_panels(x), in_panels(weight), in_panels(mask)
     _powers(walk, *operands, scale_from(peak), totals, float(p), P=int(p) if unrolled else 0)
     total = sum_parts(totals)
-    return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, places.long())
+    return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, argmax.long())
 
 
 def backward(

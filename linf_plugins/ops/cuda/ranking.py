@@ -1,4 +1,4 @@
-"""The k largest terms of each entry, exactly, and their places. With k = 1 that is the ℓ∞ distance.
+"""The k largest terms of each entry, exactly, and their argmax. With k = 1 that is the ℓ∞ distance.
 
 A term is |x − w|, or over a box max(0, high − w, w − low). Keeping a place beside each maximum would double the work
 for each pair. So a sweep of all pairs records only which k chunks of inputs have the largest maxima, and a second
@@ -94,7 +94,7 @@ def _open_chunk(
     high: tl.tensor, low: tl.tensor, weight: tl.tensor, mask: tl.tensor, row_start: tl.tensor, column_start: tl.tensor,
     chunk: tl.tensor, CHUNK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The sizes and the places of the terms in each entry's chunk, as (entries, CHUNK)."""
+    """The sizes and the argmax of the terms in each entry's chunk, as (entries, CHUNK)."""
     i, exists = chunk[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :], chunk[:, None] >= 0
     w = tl.load(weight + column_start[:, None] + i, exists, 0.0)
     above = tl.load(high + row_start[:, None] + i, exists, 0.0) - w
@@ -106,7 +106,7 @@ def _open_chunk(
 
 
 @triton.jit
-def _take_largest(sizes: tl.tuple, places: tl.tuple) -> tl.tuple:
+def _take_largest(sizes: tl.tuple, argmax: tl.tuple) -> tl.tuple:
     """The largest size in the opened chunks, its place, and the sizes with that one struck out."""
     top = sizes[0]
     for n in tl.static_range(1, len(sizes)):
@@ -114,21 +114,21 @@ def _take_largest(sizes: tl.tuple, places: tl.tuple) -> tl.tuple:
     size = tl.max(top, 1)
     candidates = tl.full(top.shape, _NO_PLACE, tl.int32)
     for n in tl.static_range(len(sizes)):
-        candidates = tl.where(sizes[n] == size[:, None], places[n], candidates)
+        candidates = tl.where(sizes[n] == size[:, None], argmax[n], candidates)
     place = tl.min(candidates, 1)
     remaining: tl.tuple = ()
     for n in tl.static_range(len(sizes)):
-        remaining += (tl.where(places[n] == place[:, None], -1, sizes[n]),)
+        remaining += (tl.where(argmax[n] == place[:, None], -1, sizes[n]),)
     return size, place, remaining
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "runs"])
 def best_terms(
     high: tl.tensor, low: tl.tensor, weight: tl.tensor, mask: tl.tensor, keys: tl.tensor,
-    terms_out: tl.tensor, places_out: tl.tensor, rows: tl.tensor, columns: tl.tensor, runs: tl.tensor,
+    terms_out: tl.tensor, argmax_out: tl.tensor, rows: tl.tensor, columns: tl.tensor, runs: tl.tensor,
     TERMS: tl.constexpr, CHUNK: tl.constexpr, ENTRIES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The TERMS largest terms and their places, as (rows, TERMS, columns), from the chunks that `best_chunks` lists.
+    """The TERMS largest terms and their argmax, as (rows, TERMS, columns), from the chunks that `best_chunks` lists.
 
     Each rank opens one more chunk and takes the largest term that is left. That is at least the new chunk's maximum,
     which no term in a closed chunk exceeds.
@@ -139,25 +139,25 @@ def best_terms(
     inside = column < columns
     row_start, column_start = tl.zeros_like(column) + row * runs * RUN, column * runs * RUN
     sizes: tl.tuple = ()
-    places: tl.tuple = ()
+    argmax: tl.tuple = ()
     for rank in tl.static_range(TERMS):
         chunk = tl.load(keys + (rank * rows.to(tl.int64) + row) * columns + column, inside, -1).to(tl.int32)
-        opened_sizes, opened_places = _open_chunk(high, low, weight, mask, row_start, column_start, chunk, CHUNK)
-        places += (opened_places,)
-        size, place, sizes = _take_largest(sizes + (opened_sizes,), places)  # noqa: RUF005, as Triton cannot unpack
+        opened_sizes, opened_argmax = _open_chunk(high, low, weight, mask, row_start, column_start, chunk, CHUNK)
+        argmax += (opened_argmax,)
+        size, place, sizes = _take_largest(sizes + (opened_sizes,), argmax)  # noqa: RUF005, as Triton cannot unpack
         term, at = size.to(tl.float32, bitcast=True), (row * TERMS + rank) * columns + column
         tl.store(terms_out + at, term, inside)
-        tl.store(places_out + at, tl.where(term > 0, place, 0), inside)
+        tl.store(argmax_out + at, tl.where(term > 0, place, 0), inside)
 
 
 _sweep_for_one = Tuned(best_chunks, ["columns", "groups"])
 _sweep_for_several = Tuned(best_chunks, ["columns", "groups", "TERMS"], SMALL_TILES)
 
 
-def _fill(high: Tensor, low: Tensor | None, weight: Tensor, mask: Tensor | None, terms: Tensor, places: Tensor) -> None:
+def _fill(high: Tensor, low: Tensor | None, weight: Tensor, mask: Tensor | None, terms: Tensor, argmax: Tensor) -> None:
     rows, count, columns = terms.shape
     operands, walk = (high, low, weight, mask), plan_walk(rows, columns, high.shape[1])
-    keys = places.new_empty(walk.parts * count, rows, columns, dtype=torch.int64)
+    keys = argmax.new_empty(walk.parts * count, rows, columns, dtype=torch.int64)
     # Each chunk costs an insertion, and each rank opens a chunk, so several ranks call for shorter chunks.
     sweep, chunk = (_sweep_for_one, 16) if low is None else (_sweep_for_several, 8)
     sweep(walk, *map(in_panels, operands), keys, TERMS=count, CHUNK=chunk)
@@ -171,7 +171,7 @@ def _fill(high: Tensor, low: Tensor | None, weight: Tensor, mask: Tensor | None,
         *map(in_runs, operands),
         keys,
         terms,
-        places,
+        argmax,
         *sizes,
         TERMS=count,
         CHUNK=chunk,
@@ -180,13 +180,13 @@ def _fill(high: Tensor, low: Tensor | None, weight: Tensor, mask: Tensor | None,
 
 
 def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    peaks, places = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight), dtype=torch.int32)
-    _fill(x, None, weight, mask, peaks[:, None], places[:, None])
-    return peaks, places
+    peaks, argmax = x.new_empty(len(x), len(weight)), x.new_empty(len(x), len(weight), dtype=torch.int32)
+    _fill(x, None, weight, mask, peaks[:, None], argmax[:, None])
+    return peaks, argmax
 
 
 def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
     terms = high.new_empty(len(high), len(coefficients), len(weight))
-    places = torch.empty_like(terms, dtype=torch.int32)
-    _fill(high, low, weight, None, terms, places)
-    return terms.mul_(coefficients[:, None]).sum(1), places  # not a matrix product, which TF32 would reach
+    argmax = torch.empty_like(terms, dtype=torch.int32)
+    _fill(high, low, weight, None, terms, argmax)
+    return terms.mul_(coefficients[:, None]).sum(1), argmax  # not a matrix product, which TF32 would reach

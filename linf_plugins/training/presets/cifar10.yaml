@@ -1,5 +1,7 @@
 # Zhang et al., ICML 2021: the plain net on CIFAR-10.
 base: mnist
+dataset: cifar10
+expect: 33.30 certified (arXiv 2110.06850)
 model-kwargs: {depth: 6}
 input-size: [3, 32, 32]
 mean: [0.4914, 0.4822, 0.4465]

@@ -1,5 +1,7 @@
-# Fashion-MNIST at 0.1: one member of linf_ensemble_mini. Give --data-dir, run it with --seed 0 to 3, and join the
+# Fashion-MNIST at 0.1: one member of linf_ensemble_mini. Run it with --seed 0 to 3, and join the
 # four runs with linf ensemble.
+dataset: fashion-mnist
+expect: 77.33 certified (ours)
 model: linf_dist_mini
 model-kwargs: {width: 512, diagonal: -3}
 input-size: [1, 28, 28]

@@ -1,5 +1,6 @@
 # Zhang et al., ICML 2021: the plain net on Fashion-MNIST.
 base: mnist
+dataset: fashion-mnist
 model-kwargs: {depth: 5}
 input-size: [1, 28, 28]
 mean: [0.286]

@@ -1,4 +1,6 @@
-# MNIST at 0.3: the best settings found for two hours on two cores. Give --data-dir.
+# MNIST at 0.3: the best settings found for two hours on two cores.
+dataset: mnist
+expect: 91.62 certified (ours)
 model: linf_dist_mini
 model-kwargs: {diagonal: -10}
 input-size: [1, 28, 28]

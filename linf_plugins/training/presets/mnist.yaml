@@ -1,4 +1,5 @@
 # Zhang et al., ICML 2021: the plain net on MNIST. Their other presets start from this one.
+dataset: mnist
 model: linf_dist_base
 model-kwargs: {depth: 5, diagonal: -10}
 input-size: [1, 28, 28]

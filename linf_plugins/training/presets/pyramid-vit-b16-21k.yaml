@@ -1,6 +1,7 @@
 # Pre-training on ImageNet-21K.
 # The adversary is the paper's. Settings that differ from pyramid-vit-b16 are this project's choice, and were never run to the end.
 base: pyramid-vit-b16
+dataset: imagenet-21k
 epochs: 90
 warmup-fraction: 0.035
 aa: rand-m10-n2-p1

@@ -1,5 +1,7 @@
 # Herrmann et al., CVPR 2022: ViT-B/16 on ImageNet-1K. Never run to the end by this project.
 # The paper's batch is 4096: keep processes × batch-size × grad-accum-steps at that. These numbers suit 8 GPUs.
+dataset: imagenet
+expect: 81.71 clean (Herrmann et al., CVPR 2022)
 model: vit_base_patch16_224
 model-kwargs: {proj_drop_rate: 0.1, pos_drop_rate: 0.1}
 drop-path: 0.1

@@ -1,4 +1,5 @@
 # A ViT small enough for a CPU. As in the paper, the blocks are two patches, one patch and one pixel wide.
+dataset: cifar10
 model: vit_tiny_patch16_224
 model-kwargs: {patch_size: 8, embed_dim: 64, depth: 3, num_heads: 2, mlp_ratio: 2, proj_drop_rate: 0.1, pos_drop_rate: 0.1}
 img-size: 32

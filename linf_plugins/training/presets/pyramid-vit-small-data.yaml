@@ -1,4 +1,6 @@
-# A ViT that overfits 1,000 of CIFAR-10's training images, which is where the pyramid helps. Give --data-dir.
+# A ViT that overfits 1,000 of CIFAR-10's training images, which is where the pyramid helps.
+dataset: cifar10
+expect: 42.91 clean (ours)
 model: vit_tiny_patch16_224
 model-kwargs: {patch_size: 8, embed_dim: 96, depth: 3, num_heads: 3, mlp_ratio: 2}
 img-size: 32
@@ -19,6 +21,7 @@ pyramid-scales: [8, 4, 1]
 pyramid-multipliers: [20, 10, 1]
 # One step as far as the authors' five reach, at a quarter of their strength.
 pyramid-eps: 2.5/255
+pixel-eps: 4/255
 attack-alpha: 2.5/255
 attack-steps: 1
 attack-strength: 0.25

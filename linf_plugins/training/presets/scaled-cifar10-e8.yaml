@@ -1,5 +1,6 @@
 # Zhang et al., ICLR 2022: the scaled loss on CIFAR-10 at 8/255.
 base: cifar10
+expect: 40.06 certified (Zhang et al., ICLR 2022)
 crop-pad: 3
 pad-mode: edge
 loss: scaled

@@ -1,5 +1,6 @@
 # Zhang et al., ICLR 2022: the scaled loss on MNIST at 0.3.
 base: mnist
+expect: 93.20 certified (Zhang et al., ICLR 2022)
 pad-mode: edge
 loss: scaled
 train-eps: 0.45

@@ -1,5 +1,6 @@
 # Zhang et al., NeurIPS 2022: SortNet on CIFAR-10 at 8/255.
 base: scaled-cifar10-e8
+expect: 39.96 certified (SortNet authors' logs, mean of eight)
 model: linf_sortnet_base
 model-kwargs: {depth: 6, diagonal: 0, keep: 0.85}
 ce-start: 0.2

@@ -1,5 +1,6 @@
 # Zhang et al., NeurIPS 2022: SortNet on MNIST at 0.3.
 base: scaled-mnist-e03
+expect: 93.39 certified (SortNet authors' logs)
 model: linf_sortnet_base
 model-kwargs: {depth: 5, diagonal: -10, keep: 0.75}
 ce-start: 0.02

@@ -1,5 +1,7 @@
 # Zhang et al., ICML 2021: the net with an MLP head on Tiny-ImageNet, on 56 × 56 crops.
 base: cifar10-hybrid
+dataset: tiny-imagenet
+expect: 16.31 certified (Zhang et al., ICML 2021)
 input-size: [3, 56, 56]
 crop-pct: 56/64
 crop-pad: 0

@@ -1,0 +1,60 @@
+"""The datasets that timm's `--dataset` names."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from urllib.error import URLError
+
+from timm.data import create_dataset
+from torch.utils.data import IterableDataset
+
+from ...utils.errors import UsageError, refusals_of
+from ..classes import locate_class_map, read_class_map
+from ..config import DataConfig
+from ..split import Split, Splits, role_of
+from .datasets import from_dataset
+
+
+def _open(config: DataConfig, name: str, **stream: Any) -> Split:
+    is_torchvisions = str(config.dataset).lower().startswith("torch/")  # timm gives those no class map
+    class_map = None if is_torchvisions or not config.class_map else locate_class_map(config.class_map, config.data_dir)
+    try:
+        with refusals_of(f"--dataset {config.dataset} cannot be opened", ImportError, KeyError, URLError):
+            items = create_dataset(
+                str(config.dataset),
+                config.data_dir,
+                name,
+                search_split=False,
+                class_map=class_map and read_class_map(class_map),  # type: ignore[arg-type]
+                download=config.dataset_download,
+                input_img_mode=None,  # type: ignore[arg-type]
+                **stream,
+            )
+    except UsageError as error:
+        raise UsageError(str(error).replace("You can use download=True", "Pass --dataset-download")) from error
+    split = Split(items) if isinstance(items, IterableDataset) else from_dataset(items, config)
+    if numbers := getattr(getattr(items, "reader", None), "class_to_idx", None):
+        names = {number: str(name) for name, number in numbers.items()}
+        split = replace(split, names=[names.get(n, f"unused {n}") for n in range(max(names) + 1)])
+    is_test = getattr(items, "train", None) is False  # timm's "validation" of these is their test set
+    role = "test" if is_test else role_of(name)
+    return replace(split, role=role, origin=f"{config.dataset}, {name}", is_mapped=bool(class_map), is_fixed=True)
+
+
+def _held_out(config: DataConfig) -> Split:
+    try:
+        return _open(config, "validation")
+    except UsageError:
+        return _open(config, "test")
+
+
+def read(config: DataConfig, train_split: str | None = None, **stream: Any) -> Splits:
+    if not config.data_dir and str(config.dataset).lower().startswith(("torch/", "wds/")):
+        raise UsageError(f"--dataset {config.dataset} needs a --data-dir to keep its files in")
+
+    def read_any(name: str) -> Split:
+        is_trained_on = stream and name == (train_split or "train")
+        return _open(config, name, **({"is_training": True, **stream} if is_trained_on else {}))
+
+    readers = {"train": partial(read_any, "train"), "val": partial(_held_out, config)}
+    return Splits(str(config.dataset), readers, read_any=read_any)
