@@ -15,7 +15,7 @@ Other submodules are not.
 The examples assume `import timm, torch, linf_plugins`, and all names of its `layers` and `extend`.
 `python docs/make_api.py` makes this page from the docstrings.
 """
-METHODS = {"CertifiedTask": ("create_optimizer", "manage", "finish"), "Drift": ("exact", "rounded")}
+METHODS = {"CertifiedTask": ("create_optimizer", "manage", "finish", "margin_loss"), "Drift": ("exact", "rounded")}
 
 
 def parameters_of(thing: Any) -> list[inspect.Parameter]:

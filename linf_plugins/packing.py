@@ -11,7 +11,7 @@ from .data import SplitConfig, eval_batches, training_splits
 from .evaluation import EvalConfig
 from .evaluation.models import ready_models
 from .layers import Distance
-from .layers.ensemble import members_of
+from .layers.branches import members_of
 from .loading import Model
 from .models import ChainNet
 from .models.pretrained import is_for_the_sample

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import ClassSubset, Ensemble
-from ..layers.ensemble import mean_in_order
+from ..layers.branches import mean_in_order
 from ..models.containers import layers_of
-from .ensemble_rules import copy_of, rounding_of_mean
+from .branch_rules import copy_of, rounding_of_mean
 from .intervals import Interval
 from .propagation import through
 from .rounding import TINY, UNIT, sum_error
@@ -53,7 +53,7 @@ def margin_bounds(layers: Sequence[nn.Module], box: Interval, leader: Tensor) ->
     if type(last) is ClassSubset:  # so that a linear layer before it is folded
         margins = margin_bounds(body, box, last.classes[leader])
         return last(margins)
-    if type(last) is Ensemble and any(map(_ends_linearly, last.members)):
+    if isinstance(last, Ensemble) and any(map(_ends_linearly, last.members)):
         box = through(body, box)
         margins = mean_in_order([margin_bounds(layers_of(member), copy_of(box), leader) for member in last.members])
         error = rounding_of_mean(last, box)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
-from ..layers.ensemble import members_of
+from ..layers.branches import members_of
 from ..models.containers import CONTAINERS, layers_of, modules_run_by
 from ..utils.errors import UsageError
 from .rules import RULES, rules_for

@@ -1,13 +1,15 @@
 """All that is known about each type of layer, in one entry. A type without one has no proof."""
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..layers.branches import members_of
 from ..models.containers import layers_of, methods_of
 from ..utils.errors import UsageError
 from .drift import Drift
@@ -106,6 +108,30 @@ def rules_for(layer: nn.Module) -> Rules:
     else:
         cure = "linf_plugins.extend.register_layer adds one"
     raise UsageError(f"cannot certify a model that contains a {kind.__name__}, which has no sound bound; {cure}")
+
+
+def lacking(rule: str, layers: Sequence[nn.Module]) -> nn.Module | None:
+    """The first layer that has no such rule, also inside a branch."""
+    for layer in layers:
+        if not getattr(rules_for(layer), rule):
+            return layer
+        if (inner := lacking(rule, [part for member in members_of(layer) for part in layers_of(member)])) is not None:
+            return inner
+    return None
+
+
+def lipschitz_constant(layers: Sequence[nn.Module]) -> float:
+    return math.prod(gain(layer) for layer in layers if (gain := rules_for(layer).gain))
+
+
+def training_boxes(layers: Sequence[nn.Module], box: Interval) -> list[Interval]:
+    """The input's box, and then each layer's output's."""
+    boxes = [box]
+    for layer in layers:
+        if not (rule := rules_for(layer).training):
+            raise UsageError(f"a {type(layer).__name__} has no rule for interval bounds in training")
+        boxes.append(rule(layer, boxes[-1]))
+    return boxes
 
 
 def is_reproducible(model: nn.Module) -> bool:

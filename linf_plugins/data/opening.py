@@ -44,7 +44,7 @@ def open_data(data: Any, config: DataConfig, **stream: Any) -> Splits:
 
 
 def _divided(split: Split, share: float) -> tuple[Split, Split]:
-    if len(split) < 3:
+    if len(split) < 3 and not split.streamed:
         raise UsageError(f"{len(split)} image(s) are too few to train on and hold some out")
     order = np.random.default_rng(0).permutation(len(split))  # the same for every seed, so that runs compare
     count = min(max(1, round(share * len(split))), len(split) - 2)

@@ -86,7 +86,10 @@ class Split:
 
     def subset(self, indices: np.ndarray) -> "Split":
         if self.streamed:
-            raise UsageError("a streamed dataset cannot be divided; name a split for evaluation with --val-split")
+            raise UsageError(
+                "a stream cannot be divided; name the held-out images with --val-split, or pass a Dataset, such as "
+                "loader.dataset"
+            )
         return replace(self, chosen=self.positions(indices))
 
     def within(self, domain: Any) -> "Split":

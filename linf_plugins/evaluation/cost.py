@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..certification import certify
 from ..certification.rules import rules_for
 from ..layers.borrowing import frozen
-from ..layers.ensemble import members_of
+from ..layers.branches import members_of
 from ..loading import LoadedModel
 from ..models.containers import layers_of
 

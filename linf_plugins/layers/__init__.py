@@ -1,10 +1,10 @@
 """Layers to build certifiable networks from. `certify` also has rules for some of torch's own."""
 
+from .branches import Concat, Ensemble, Residual
 from .dense import Dense
 from .dense_conv import DenseConv
 from .distance import Distance, DistanceConv, DistanceHead, SortedDistance, SortedDistanceHead
 from .dual_statistics import DualStatistics
-from .ensemble import Ensemble
 from .group_sort import GroupSort, UnitDense
 from .mean_shift import MeanShift, Standardize, recompute_means
 from .pixels import ClassSubset, Normalize, check_pixels
@@ -12,6 +12,7 @@ from .sequential import Sequential
 
 __all__ = [
     "ClassSubset",
+    "Concat",
     "Dense",
     "DenseConv",
     "Distance",
@@ -22,6 +23,7 @@ __all__ = [
     "GroupSort",
     "MeanShift",
     "Normalize",
+    "Residual",
     "Sequential",
     "SortedDistance",
     "SortedDistanceHead",

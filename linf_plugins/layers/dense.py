@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from ..utils.errors import UsageError
 from ..utils.values import number, parsed
 from .sizes import matrix_shape
+from .tracing import leaf, refuse_torchscript
 
 
 class Dense(nn.Module):
@@ -26,6 +27,8 @@ class Dense(nn.Module):
         torch.Size([5, 10])
     """
 
+    __prepare_scriptable__ = refuse_torchscript
+
     def __init__(self, in_features: int, out_features: int, init_std: float = 1.0) -> None:
         super().__init__()
         self.in_features, self.out_features = matrix_shape(in_features, out_features)
@@ -37,6 +40,7 @@ class Dense(nn.Module):
         """The matrix and the bias that the layer applies."""
         return self.weight.to(dtype) * self.in_features**-0.5, self.bias.to(dtype)
 
+    @leaf
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.weight.shape[1]:
             raise UsageError(f"a Dense layer of {self.weight.shape[1]} inputs was given the shape {tuple(x.shape)}")

@@ -12,6 +12,7 @@ from ..utils.values import parsed, whole
 from .dense import Dense
 from .patches import patches_of
 from .sizes import size
+from .tracing import leaf
 
 
 class DenseConv(Dense):
@@ -55,6 +56,7 @@ class DenseConv(Dense):
     def patches(self, x: Tensor) -> Tensor:
         return patches_of(x, self.kernel_size, self.stride, self.padding)
 
+    @leaf
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 4 or x.shape[1] != self.in_channels:
             raise UsageError(f"a DenseConv layer of {self.in_channels} channels was given the shape {tuple(x.shape)}")

@@ -10,6 +10,7 @@ from ..ops import lp_distance, lse_distance, sorted_distance
 from ..utils.values import number, parsed
 from .patches import patches_of
 from .sizes import matrix_shape
+from .tracing import leaf, refuse_torchscript
 
 _SORTED_TERMS = 10
 _ROWS_FOR_EACH_MASK = 32
@@ -40,6 +41,7 @@ class Distance(nn.Module):
     """
 
     relaxable = True
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(self, in_features: int, out_features: int, diagonal: float = -10.0, keep: float = 1.0) -> None:
         super().__init__()
@@ -75,6 +77,7 @@ class Distance(nn.Module):
             return lp_distance(x, self.weight, p, mask=mask)
         return lse_distance(x, self.weight, temperature, mask=mask)
 
+    @leaf
     def forward(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
         return self.distances(x, p, temperature)
 
@@ -120,6 +123,7 @@ class DistanceHead(Distance):
         super().__init__(in_features, out_features, diagonal=0, keep=keep)
         self.bias = nn.Parameter(torch.zeros(self.out_features))
 
+    @leaf
     def forward(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
         """Always ℓp: the layer is tiny, and trains worse under log-sum-exp."""
         return -(self.distances(x, p) + self.bias)
@@ -177,6 +181,7 @@ class DistanceConv(Distance):
     def patches(self, x: Tensor) -> Tensor:
         return patches_of(x, self.kernel_size, self.stride, self.padding)
 
+    @leaf
     def forward(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
         return self.distances(self.patches(x), p, temperature).movedim(-1, 1)
 

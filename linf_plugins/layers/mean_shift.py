@@ -9,6 +9,7 @@ from torch import Tensor, distributed, nn
 
 from ..utils.errors import UsageError
 from ..utils.values import parsed, share
+from .tracing import leaf, refuse_torchscript
 
 _MOST_INPUTS = 8192
 _CHUNK = 256
@@ -41,6 +42,7 @@ class MeanShift(nn.Module):
     """
 
     running_mean: Tensor  # timm's distribute_bn finds buffers by this name
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(self, features: int, momentum: float = 0.1) -> None:
         super().__init__()
@@ -57,6 +59,7 @@ class MeanShift(nn.Module):
             running.lerp_(mean.detach().to(running.dtype), self.momentum)
         return mean.reshape(-1, *[1] * (x.ndim - 2))
 
+    @leaf
     def forward(self, x: Tensor) -> Tensor:
         return x - self._mean(x, self.running_mean)
 
@@ -81,6 +84,7 @@ class Standardize(MeanShift):
         super().__init__(features, momentum)
         self.register_buffer("running_var", torch.ones(features))
 
+    @leaf
     def forward(self, x: Tensor) -> Tensor:
         centred = super().forward(x)
         return centred * (self._mean(centred.square(), self.running_var) + 1e-5).rsqrt()

@@ -6,6 +6,8 @@ from typing import Any
 from timm.models import checkpoint
 from torch import Tensor, nn
 
+from .tracing import exact_if_traced, refuse_torchscript
+
 
 def takes_relaxation(layer: nn.Module) -> bool:
     """Whether `forward` takes `p` and `temperature`. A layer says so with the class attribute `relaxable = True`."""
@@ -51,6 +53,7 @@ class Sequential(nn.Sequential):
     """
 
     relaxable = True
+    __prepare_scriptable__ = refuse_torchscript
 
     def forward(self, input: Tensor, **relaxation: Any) -> Tensor:
-        return run_layers(self, input, relaxation)
+        return run_layers(self, *exact_if_traced(input, relaxation))

@@ -6,13 +6,21 @@ from typing import Any, NamedTuple
 
 from timm.layers import to_2tuple
 from timm.models._features import feature_take_indices
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..layers import Normalize
 from ..layers.sequential import run_layers
 from ..layers.sizes import MAX_DEPTH, check_weights, size
+from ..layers.tracing import exact_if_traced, refuse_torchscript
 from ..utils.errors import UsageError
 from ..utils.values import parsed, whole
+
+
+@fx.wrap
+def _of_shape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if x.shape[1:] != shape:
+        raise UsageError(f"expected a batch of inputs of shape {shape}, but got {tuple(x.shape)}")
+    return x
 
 
 class Stage(NamedTuple):
@@ -48,6 +56,7 @@ class ChainNet(nn.Module):
     head_depth = 1
     """How much of `depth` the head counts for."""
     flattens_images = True
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(
         self,
@@ -74,7 +83,7 @@ class ChainNet(nn.Module):
         stages = list(self.stages(count, width))
         self.num_features = self.head_hidden_size = stages[-1].channels if stages else self.num_pixels
         self.grad_checkpointing = False
-        self.feature_info = [
+        self.feature_info: list[dict[str, Any]] = [
             {"module": f"blocks.{n}", "num_chs": stage.channels, "reduction": stage.reduction}
             for n, stage in enumerate(stages)
         ]
@@ -118,14 +127,8 @@ class ChainNet(nn.Module):
     def new_head(self, classes: int) -> nn.Module:
         raise NotImplementedError
 
-    def feature_layers(self) -> list[nn.Module]:
-        return [self.normalize, self.flatten, *self.blocks]
-
-    def head_layers(self) -> list[nn.Module]:
-        return [self.pre_logits, self.head]
-
     def chain(self) -> list[nn.Module]:
-        return self.feature_layers() + self.head_layers()
+        return [self.normalize, self.flatten, *self.blocks, self.pre_logits, self.head]
 
     def get_classifier(self) -> nn.Module:
         return self.head
@@ -144,9 +147,8 @@ class ChainNet(nn.Module):
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.grad_checkpointing = enable
 
-    def check_shape(self, x: Tensor) -> None:
-        if x.shape[1:] != self.input_shape:
-            raise UsageError(f"expected a batch of inputs of shape {self.input_shape}, but got {tuple(x.shape)}")
+    def check_shape(self, x: Tensor) -> Tensor:
+        return _of_shape(x, self.input_shape)
 
     def forward_intermediates(
         self,
@@ -161,13 +163,12 @@ class ChainNet(nn.Module):
         if output_fmt != "NCHW":
             raise UsageError(f"output_fmt must be NCHW, not {output_fmt}")
         taken, last = feature_take_indices(len(self.blocks), indices)
-        self.check_shape(x)
-        x, outputs = self.flatten(self.normalize(x)), []
+        x, outputs = self.flatten(self.normalize(self.check_shape(x))), []
         for block in self.blocks[: last + 1] if stop_early else self.blocks:
             x = run_layers([block], x, {}, self.grad_checkpointing)
             outputs.append(x if x.ndim == 4 else x[..., None, None])
         maps = [outputs[n] for n in taken]
-        return maps if intermediates_only else (x, maps)
+        return maps if intermediates_only else (x if stop_early else self.pre_logits(x), maps)
 
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
@@ -175,17 +176,17 @@ class ChainNet(nn.Module):
         taken, last = feature_take_indices(len(self.blocks), indices)
         self.blocks = self.blocks[: last + 1]
         if prune_head:
-            self.pre_logits, self.head_hidden_size = nn.Identity(), self.num_features
+            self.pre_logits = nn.Identity()
+            self.num_features = self.head_hidden_size = self.feature_info[last]["num_chs"]
             self.reset_classifier(0)
         return taken
 
     def forward_features(self, x: Tensor, **relaxation: Any) -> Tensor:
-        self.check_shape(x)
-        return run_layers(self.feature_layers(), x, relaxation, self.grad_checkpointing)
+        return run_layers(self.chain()[:-1], self.check_shape(x), relaxation, self.grad_checkpointing)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False, **relaxation: Any) -> Tensor:
-        layers = self.head_layers()
-        return run_layers(layers[:-1] if pre_logits else layers, x, relaxation)
+        return x if pre_logits else run_layers([self.head], x, relaxation)
 
     def forward(self, x: Tensor, **relaxation: Any) -> Tensor:
+        x, relaxation = exact_if_traced(x, relaxation)
         return self.forward_head(self.forward_features(x, **relaxation), **relaxation)

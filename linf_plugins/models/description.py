@@ -14,7 +14,7 @@ from timm.data import resolve_input_data_config
 from torch import nn
 
 from ..layers import Ensemble
-from ..layers.ensemble import shared_label_names
+from ..layers.branches import shared_label_names
 from ..utils.errors import UsageError, refusals_of
 from ..utils.options import Options, check_radius, flag
 from ..utils.values import Several, boolean, listed, number, text, value_range, whole

@@ -11,6 +11,7 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, load_state_
 from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
+from ..layers.tracing import leaf, refuse_torchscript
 from ..utils.errors import UsageError
 
 
@@ -52,14 +53,25 @@ class VQEncoder(nn.Module):
         return (self.latents(x) @ self.vectors().T).argmax(-1)
 
 
+def _frozen(encoder: VQEncoder) -> VQEncoder:
+    """Its weights become buffers, since timm expects a gradient for every parameter."""
+    for layer in encoder.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            delattr(layer, name)
+            layer.register_buffer(name, weight.detach())
+    return encoder
+
+
 class DiscretePatchEmbed(PatchEmbed):
     """`code_dim` of each token's features are a learned embedding of its code, and the rest project its pixels."""
+
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(self, *, embed_dim: int, in_chans: int, codes: int, code_dim: int, **kwargs: Any) -> None:
         if not 0 < code_dim < embed_dim:
             raise UsageError(f"code_dim must be positive and below embed_dim {embed_dim}, but is {code_dim}")
         super().__init__(embed_dim=embed_dim - code_dim, in_chans=in_chans, **kwargs)
-        self.encoder = VQEncoder(in_chans, self.patch_size[0], codes, code_dim).requires_grad_(False)
+        self.encoder = _frozen(VQEncoder(in_chans, self.patch_size[0], codes, code_dim))
         self.embedding = nn.Embedding(codes, code_dim)
         self.has_random_encoder = True
         self.to(self.proj.weight)
@@ -76,6 +88,7 @@ class DiscretePatchEmbed(PatchEmbed):
         self.embedding.weight.copy_(self.encoder.vectors())
         self.has_random_encoder = False
 
+    @leaf
     def forward(self, x: Tensor) -> Tensor:
         if self.has_random_encoder and self.training:
             warnings.warn("the VQ encoder is random; pass vq_encoder=FILE to train a Discrete ViT", stacklevel=1)
@@ -119,6 +132,8 @@ _CONFIG = {
     "mean": (0.5, 0.5, 0.5),
     "std": (0.5, 0.5, 0.5),
     "crop_pct": 0.9,
+    "pool_size": None,
+    "first_conv": "patch_embed.proj",
     "classifier": "head",
 }
 default_cfgs = generate_default_cfgs(

@@ -9,11 +9,23 @@ import torch
 from timm.models import build_model_with_cfg, register_model
 from torch import Tensor
 
+from ..layers.branches import members_of
 from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .containers import register_container
 from .input_statistics import leave_to_data
 from .weight_packing import unpacked
+
+
+def _name_first_and_last_layers(model: Any) -> None:
+    """They depend on the depth, and on an ensemble's members."""
+    nets = {f"members.{n}.": member for n, member in enumerate(members_of(model))} or {"": model}
+    first = {prefix: next(iter(dict(net.named_parameters())), "head.") for prefix, net in nets.items()}
+    layers = {
+        "first_conv": tuple(prefix + name.rpartition(".")[0] for prefix, name in first.items()),
+        "classifier": tuple(f"{prefix}head" for prefix in nets),
+    }
+    model.pretrained_cfg |= {key: names if len(names) > 1 else names[0] for key, names in layers.items()}
 
 
 def build(construct: Callable[..., Any], name: str, pretrained: bool, **kwargs: Any) -> Any:
@@ -26,6 +38,8 @@ def build(construct: Callable[..., Any], name: str, pretrained: bool, **kwargs: 
     if not (pretrained or is_saved):  # timm has given it the config of the packaged weights, which it does not hold
         for key in ("label_names", "notes"):
             model.pretrained_cfg.pop(key, None)
+    if not kwargs.get("features_only"):
+        _name_first_and_last_layers(model)
     return model
 
 
@@ -110,7 +124,8 @@ def default_cfg(input_size: tuple[int, int, int], **entries: Any) -> dict[str, A
         "std": (1.0,) * input_size[0],
         "crop_pct": 1.0,
         "interpolation": "bilinear",
-        "first_conv": None,  # so that weights for other channels are an error, and are not adapted
+        "pool_size": None,
+        "first_conv": "blocks.0.0",
         "classifier": "head",
         **entries,
     }

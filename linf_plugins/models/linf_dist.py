@@ -58,9 +58,10 @@ class HybridNet(DistanceNet):
 
     def __init__(self, *, head_width: int = 512, init_std: float = 0.05, num_classes: int = 10, **kwargs: Any) -> None:
         super().__init__(num_classes=0, **kwargs)
-        self.head_hidden_size = head_width = size("head_width", head_width)
+        head_width = size("head_width", head_width)
         # Large first weights would give intervals that saturate the tanh, and a short run has no time to shrink them.
         self.pre_logits = Sequential(Dense(self.num_features, head_width, init_std), nn.Tanh())
+        self.num_features = self.head_hidden_size = head_width
         self.reset_classifier(num_classes)
 
     def new_head(self, classes: int) -> nn.Module:

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import timm
+import torch
 from timm.models import generate_default_cfgs, register_model
+from torch import Tensor, nn
 
 from ..layers import Ensemble
 from ..utils.errors import UsageError
@@ -13,40 +15,61 @@ from .pretrained import pretrained_cfg
 
 _LOADING = {"pretrained", "checkpoint_path"}
 
+
+def _first_and_last_layers(members: int) -> dict[str, Any]:
+    layers = {"first_conv": "blocks.0.0", "classifier": "head"}
+    return {key: tuple(f"members.{n}.{name}" for n in range(members)) for key, name in layers.items()}
+
+
 default_cfgs = generate_default_cfgs(
     {
-        "linf_ensemble.untrained": default_cfg((1, 28, 28), classifier=None),
-        **pretrained_cfg("linf_ensemble_mini.e01_fmnist", "fashion-mnist", 0.1, classifier=None),
+        "linf_ensemble.untrained": default_cfg((1, 28, 28), **_first_and_last_layers(2)),
+        **pretrained_cfg("linf_ensemble_mini.e01_fmnist", "fashion-mnist", 0.1, **_first_and_last_layers(4)),
     }
 )
 
 
-def _ensemble(members: Sequence[Mapping[str, Any]] = ({"architecture": "linf_dist_tiny"},) * 2, **shared: Any) -> Any:
+class EnsembleNet(Ensemble):
     """A member is its `architecture`, and its arguments for `create_model`. The `shared` ones go to every member."""
-    nets: list[Any] = []
-    for member in members:
-        arguments = {**member, **shared}
-        if not family_named(name := arguments.pop("architecture", "")) or arguments.keys() & _LOADING:
-            raise UsageError(f"a member must be an untrained architecture of a certifiable family, but is {member}")
-        nets.append(timm.create_model(name, **arguments))
-    model: Any = Ensemble(nets)
-    model.normalizes_input = True
-    for name in ("input_shape", "in_chans", "img_size", "num_classes"):
-        setattr(model, name, getattr(nets[0], name))
-    model.num_features = model.num_classes
-    return model
 
+    normalizes_input = True
+    members: Any
 
-def _build(name: str, pretrained: bool, **kwargs: Any) -> Ensemble:
-    return build(_ensemble, name, pretrained, **kwargs)
+    def __init__(self, members: Sequence[Mapping[str, Any]], **shared: Any) -> None:
+        nets: list[Any] = []
+        for member in members:
+            arguments = {**member, **shared}
+            if not family_named(name := arguments.pop("architecture", "")) or arguments.keys() & _LOADING:
+                raise UsageError(f"a member must be an untrained architecture of a certifiable family, but is {member}")
+            nets.append(timm.create_model(name, **arguments))
+        super().__init__(nets)
+        for name in ("input_shape", "in_chans", "img_size", "num_classes", "num_features", "head_hidden_size"):
+            setattr(self, name, getattr(nets[0], name))
+
+    def get_classifier(self) -> nn.Module:
+        return nn.ModuleList(member.get_classifier() for member in self.members)
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        self.num_classes = num_classes
+        for member in self.members:
+            member.reset_classifier(num_classes)
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        """(batch, members, features), for members of one width."""
+        return torch.stack([member.forward_features(x) for member in self.members], 1)
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        return self.combine([member.forward_head(x[:, n], pre_logits) for n, member in enumerate(self.members)])
 
 
 @register_model
-def linf_ensemble(pretrained: bool = False, **kwargs: Any) -> Ensemble:
-    return _build("linf_ensemble", pretrained, **kwargs)
+def linf_ensemble(pretrained: bool = False, **kwargs: Any) -> EnsembleNet:
+    return build(
+        EnsembleNet, "linf_ensemble", pretrained, **{"members": [{"architecture": "linf_dist_tiny"}] * 2, **kwargs}
+    )
 
 
 @register_model
-def linf_ensemble_mini(pretrained: bool = False, **kwargs: Any) -> Ensemble:
+def linf_ensemble_mini(pretrained: bool = False, **kwargs: Any) -> EnsembleNet:
     members = [{"architecture": "linf_dist_mini", "width": 512}] * 4
-    return _build("linf_ensemble_mini", pretrained, **{"members": members, **kwargs})
+    return build(EnsembleNet, "linf_ensemble_mini", pretrained, **{"members": members, **kwargs})

@@ -8,7 +8,7 @@ from ..models.family import family_named
 from ..models.pretrained import CLASS_NAMES, SAMPLE_NAME
 from ..utils.files import read_yaml
 
-_IN_EVERY_FIRST_ARGS = {"adversary", "pixel_eps", "relaxed_fraction", "remode", "scale_lr", "workers"}
+_IN_EVERY_FIRST_ARGS = {"adversary", "pixel_eps", "relaxed_fraction", "remode", "ce_end", "workers"}
 _BEFORE_THEIR_FLAGS = {"head_lr": 1.0, "balance_classes": False}
 """What a run did when there was no such flag."""
 _OBJECTS = {"model": "model", "dataset": "train_data", "val_data_dir": "val_data"}

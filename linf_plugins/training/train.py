@@ -129,7 +129,7 @@ def train(
 def _flags_and_objects(model: Any, train_data: Any, val_data: Any, settings: dict[str, Any]) -> tuple[dict, dict]:
     """Names and paths are flags like any other. Whatever else was given stays an object."""
     if model is not None and (is_factory(model) or not (is_path(model) or isinstance(model, nn.Module))):
-        raise UsageError(f"a model to train is a timm name, a run folder or an nn.Module, not a {model!r:.60}")
+        raise UsageError(f"a model to train is a timm name, a run folder or an nn.Module, not {model!r:.60}")
     given = {"model": model, "train_data": train_data, "val_data": val_data}
     flags = with_data(settings, train_data)
     flags |= {

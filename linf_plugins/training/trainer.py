@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, count, islice
-from statistics import median
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -228,11 +228,11 @@ class Trainer:
         medians = []
         for phase in range(phases):
             times: list[float] = []
-            while len(times) < 2 or sum(times[1:]) < seconds_each:
+            while len(times) < 3 or sum(times[1:]) < seconds_each:
                 self.progress.step, start = int((phase + 0.5) / phases * self.steps), time.perf_counter()
                 self._step(batches, never)
                 times.append(time.perf_counter() - start)
-            medians.append(median(times[1:]))
+            medians.append(median_low(times[1:]))
         return medians
 
     def rehearse(self) -> list[float]:

@@ -222,7 +222,7 @@ def test_a_run_folder_is_a_model_to_start_from(distance_run, small_data):
         (lambda: train(epochs=2.5), "epochs is 2.5"),
         (lambda: train(eps=8), "8/255"),
         (lambda: train(model_kwargs={"act": nn.GELU}), "act must be"),
-        (lambda: train(3), "not a int"),
+        (lambda: train(3), "not 3"),
         (
             lambda: train(OwnNet(), DataLoader(TensorDataset(*TRAIN), collate_fn=default_collate.__call__)),
             r"loader\.dataset",

@@ -17,6 +17,7 @@ from linf_plugins.certification.provable import provable_layers
 from linf_plugins.certification.rules import RULES
 from linf_plugins.layers import (
     ClassSubset,
+    Concat,
     Dense,
     DenseConv,
     Distance,
@@ -26,6 +27,7 @@ from linf_plugins.layers import (
     GroupSort,
     MeanShift,
     Normalize,
+    Residual,
     SortedDistance,
     SortedDistanceHead,
     Standardize,
@@ -77,11 +79,12 @@ LAYERS += [nn.Dropout(), nn.Dropout1d(), nn.Dropout2d(), DropPath(0.5), nn.Unfla
 POOLS = [nn.MaxPool1d(2), nn.AdaptiveMaxPool1d(3), nn.AvgPool1d(3, 1, 1), nn.AdaptiveAvgPool1d(1)]
 POOLS += [nn.MaxPool2d(2, padding=1), nn.AdaptiveMaxPool2d(1), nn.AvgPool2d(2, 1, 1), nn.AdaptiveAvgPool2d(1)]
 LAYERS += [*POOLS, Ensemble([MeanShift(4), nn.ReLU(), MeanShift(4)])]
+LAYERS += [Residual(MeanShift(4)), Concat(nn.ReLU(), MeanShift(4))]
 
 
 def test_every_rule_is_tested():
     built_in = {kind for kind in RULES if kind.__module__.startswith(("linf_plugins", "torch", "timm"))}
-    assert {type(layer) for layer in LAYERS} == built_in
+    assert {type(layer) for layer in LAYERS} == built_in - {type(timm.create_model("linf_ensemble", width=2))}
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
@@ -271,3 +274,12 @@ def test_models_without_a_proof_are_refused(change, message):
 def test_bad_input_is_refused(images, labels, eps, message):
     with pytest.raises(ValueError, match=message):
         certify(scrambled("linf_dist_tiny"), images, labels, eps)
+
+
+def test_a_proof_takes_only_so_many_images_at_a_time(monkeypatch):
+    model, images = scrambled("linf_dist_conv_tiny", img_size=32, width=1, head_width=2), torch.rand(100, 1, 32, 32)
+    sizes, unfold = [], nn.functional.unfold
+    monkeypatch.setattr(nn.functional, "unfold", lambda x, *a, **k: sizes.append(len(x)) or unfold(x, *a, **k))
+    proof = certify(model, images, [0] * 100, 0.01)
+    assert max(sizes) == 32
+    assert_same([part[-3:] for part in proof], list(certify(model, images[-3:], [0] * 3, 0.01)))

@@ -25,7 +25,7 @@ from linf_plugins.utils.files import atomic
 DISTANCE = "--model-kwargs width=64 --epochs 3 -b 16 --crop-pad 1 --weight-decay 0.01"
 VIT = "--preset pyramid-vit-cifar10 --img-size 8 --attack-steps 2 "
 VIT += "--model-kwargs patch_size=4 embed_dim=16 depth=1 --epochs 3 -b 16 -j 0"
-RESNET = "--model test_resnet --img-size 16 --attack-steps 1 --epochs 3 -b 16 -j 0"
+RESNET = "--model test_resnet --img-size 16 --epochs 3 -b 16 -j 0"
 
 
 def weights(name):

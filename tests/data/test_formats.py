@@ -113,8 +113,8 @@ def kaggle(solution):
 
 @pytest.mark.parametrize("solution", [SOLUTION, "\ufeff" + SOLUTION.replace(",", ";").replace("\n", "\r\n") + ";\r\n"])
 def test_imagenets_flat_val_is_labelled_by_kaggles_file(solution):
-    splits = kaggle(solution)
-    for path in ("kaggle", splits, splits / "val"):
+    folder = kaggle(solution)
+    for path in ("kaggle", folder, folder / "val"):
         split = evaluation_split(path)
         assert (tuple(split.names), labels_of(split)) == (IDS, [0, 1, 2, 0, 1, 2])
     assert len(splits("kaggle")[1]) == 6

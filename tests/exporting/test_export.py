@@ -93,3 +93,24 @@ def test_what_cannot_be_exported_is_named(vit_run, distance_run, capsys, monkeyp
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "pip install onnx" in error_of(capsys, "export", distance_run, "--onnx net.onnx")
     assert not Path("net.onnx").exists()
+
+
+@pytest.mark.slow
+def test_nan_in_an_input_gives_nan_as_in_torch():
+    model, images = small("linf_dist_tiny"), torch.rand(3, 1, 5, 4)
+    images[1, 0, 2, 2] = torch.nan
+    linf_plugins.export(model, "net.onnx")
+    assert_same(run_onnx("net.onnx", images), model(images), rtol=0, atol=0, equal_nan=True)
+    assert model(images)[1].isnan().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(2, ceil_mode=True), nn.MaxPool2d(2, padding=1, ceil_mode=True)])
+def test_a_file_is_written_only_if_the_runtime_gives_the_models_logits(pool):
+    images = torch.rand(3, 1, 5, 5)
+    net = Sequential(pool, nn.Flatten(), DistanceHead(pool(images)[0].numel(), 3))
+    try:
+        assert linf_plugins.export(net, "net.onnx", input_size=(1, 5, 5))["bit_exact"]
+        assert_same(run_onnx("net.onnx", images), net(images))
+    except linf_plugins.UsageError as error:
+        assert "no file was written" in str(error) and not Path("net.onnx").exists()

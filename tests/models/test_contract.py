@@ -6,7 +6,7 @@ import torch
 from helpers import CERTIFIABLE, CONNECTED, assert_same, scrambled, tiny_vit
 from safetensors.torch import save_file
 from timm.data import resolve_input_data_config
-from timm.models import save_for_hf
+from timm.models import create_feature_extractor, get_graph_node_names, save_for_hf
 from timm.optim import create_optimizer_v2
 
 import linf_plugins
@@ -39,6 +39,71 @@ def test_features_head_and_classifier(name):
     model.reset_classifier(0)
     assert_same(model(IMAGES), pre_logits)
     assert scrambled(name, num_classes=0)(IMAGES).shape == pre_logits.shape
+
+
+SMALL_VIT = {"img_size": 32, "embed_dim": 24, "depth": 1, "num_heads": 2, "code_dim": 8, "codes": 4}
+OURS = [name for name in timm.list_models() if timm.model_entrypoint(name).__module__.startswith("linf_plugins")]
+every_name = pytest.mark.parametrize("name", OURS)
+
+
+def small(name, **kwargs):
+    """A model in evaluation mode, and a batch for it."""
+    sizes = SMALL_VIT if "vit" in name else {"width": 4, "img_size": 4}
+    model = timm.create_model(name, **sizes | kwargs).eval()
+    return model, torch.rand(2, *resolve_input_data_config(model)["input_size"])
+
+
+@every_name
+def test_the_config_and_the_sizes_agree_with_the_model(name):
+    model, images = small(name)
+    for config in (model.pretrained_cfg, timm.get_pretrained_cfg(name).to_dict()):
+        first, last = (
+            [names] if isinstance(names, str) else names for names in (config["first_conv"], config["classifier"])
+        )
+        weights = [key.removesuffix(".weight") for key in model.state_dict() if key.endswith(".weight")]
+        assert (first[0], last[-1]) == (weights[0], weights[-1]) and {*first, *last} <= set(weights)
+        assert config["pool_size"] is None  # the features are no map
+    features = model.forward_features(images)
+    assert_same(model.forward_head(features), model(images))
+    assert features.shape[-1] == model.num_features == small(name, num_classes=0)[0](images).shape[1]
+    model.reset_classifier(0)
+    assert_same(model(images), model.forward_head(features, pre_logits=True))
+    assert model(images).shape == (2, model.head_hidden_size)
+
+
+def test_a_net_of_one_layer_names_it_as_its_first():
+    assert timm.create_model("linf_dist_tiny", depth=1).pretrained_cfg["first_conv"] == "head"
+
+
+@every_name
+@pytest.mark.filterwarnings("ignore:the VQ encoder")
+def test_fx_traces_it_forward_and_backward(name):
+    model, images = small(name)
+    last = [nodes[-1] for nodes in get_graph_node_names(model)]
+    extractor, traced = create_feature_extractor(model, {last[1]: "logits"}), torch.fx.symbolic_trace(model)
+    assert_same([extractor(images)["logits"], traced(images)], [model(images)] * 2)
+    gradients = []
+    for net in (model, traced):
+        torch.manual_seed(0)
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        gradients.append(torch.autograd.grad(net.train()(images).square().sum(), weights))
+    assert_same(*gradients)
+
+
+def test_a_feature_extractor_reaches_inner_layers_and_a_trace_takes_no_relaxation():
+    model = scrambled("linf_dist_tiny")
+    features = create_feature_extractor(model, ["blocks.0", "blocks.1.0"])(IMAGES)
+    assert_same(features["blocks.0"], model.forward_intermediates(IMAGES)[1][0].flatten(1))
+    assert_same(features["blocks.1.0"], model.blocks[1][0](features["blocks.0"]))
+    with pytest.raises(linf_plugins.UsageError, match="takes no p"):
+        torch.fx.symbolic_trace(model)(IMAGES, p=8)
+
+
+@pytest.mark.parametrize("name", [*CERTIFIABLE, "linf_ensemble", "discrete_vit_tiny_patch16_224"])
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_refused(name):
+    with pytest.raises(linf_plugins.UsageError, match="TorchScript.*torch.export"):
+        torch.jit.script(small(name)[0])
 
 
 def test_the_papers_convolutional_net():
@@ -141,9 +206,10 @@ def test_discrete_vit_keeps_its_encoder_frozen_and_saves_it(tmp_path):
     assert_same(model.patch_embed(images)[..., 16:], encoder.vectors()[encoder(images)].flatten(1, 2))
     model(images).sum().backward()
     assert model.patch_embed.embedding.weight.grad.any()
-    assert all(p.grad is None for p in model.patch_embed.encoder.parameters())
+    assert all(p.grad is not None for p in model.parameters()) and not list(model.patch_embed.encoder.parameters())
     save_for_hf(model, tmp_path / "saved", safe_serialization=True)
     file.unlink()
     assert_same(timm.create_model(f"local-dir:{tmp_path}/saved", pretrained=True).eval()(images), model(images))
-    with pytest.warns(UserWarning, match="random VQ encoder"):
-        timm.create_model("discrete_vit_tiny_patch16_224", **shape)
+    untrained = timm.create_model("discrete_vit_tiny_patch16_224", **shape)
+    with pytest.raises(linf_plugins.UsageError, match="vq_encoder"):
+        linf_plugins.train(untrained, (torch.rand(8, *images.shape[1:]), torch.arange(8) % 2))

@@ -84,7 +84,7 @@ def test_pgd_takes_its_steps_and_restarts():
         lambda _, inputs: starts.append(inputs[0].clone()) if inputs[0].requires_grad else None
     )
     linf_plugins.evaluate(net, (images, net(images).argmax(1)), eps=1e-5, attacks="pgd", pgd_steps=3, pgd_restarts=2)
-    assert len(starts) == 6 and not torch.equal(starts[0], starts[3])
+    assert len(starts) == 20 + 6 and not torch.equal(starts[-6], starts[-3])  # the first 20 test the gradients
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")

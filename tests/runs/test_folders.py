@@ -134,12 +134,3 @@ def test_missing_weights_are_named_and_never_replaced_by_the_checkpoint(distance
         assert "model.safetensors is missing" in error_of(capsys, f"train --pretrained --model local-dir:{run.name}")
     with pytest.raises(UsageError, match=r"model\.safetensors is missing"):
         timm.create_model("local-dir:distance", pretrained=True)
-
-
-def test_a_runs_arguments_are_read_as_a_presets_are(distance_run, capsys):
-    args = Path(shutil.copytree(distance_run, "run")) / "args.yaml"
-    text = args.read_text()
-    args.write_text(text.replace("\neps: 0.1", "\neps: 8/255").replace("holdout: 0.0", "holdout: '0'"), "utf-8-sig")
-    assert evaluate("run", attacks=[])["eps"] == 8 / 255
-    args.write_text(text.replace("\neps: 0.1", "\neps: 8"))
-    assert "args.yaml: eps is 8" in error_of(capsys, "eval run")

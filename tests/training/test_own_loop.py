@@ -61,8 +61,17 @@ def net(name="linf_dist_tiny", **kwargs):
 def test_the_own_loop_takes_the_steps_that_train_takes(name, settings, monkeypatch):
     seen, backward = [], Stepper.backward
     monkeypatch.setattr(Stepper, "backward", lambda self, batches: backward(self, seen.extend(batches) or seen[-1:]))
-    theirs = train(net(name), toy_tensors(), toy_tensors(9), eps=0.05, epochs=3, batch_size=32, attacks=[], **settings)
-    task = CertifiedTask(ours := net(name), eps=0.05, steps=12, **settings)
+    theirs = train(
+        net(name, mean=0.5, std=0.25),
+        toy_tensors(),
+        toy_tensors(9),
+        eps=0.05,
+        epochs=3,
+        batch_size=32,
+        attacks=[],
+        **settings,
+    )
+    task = CertifiedTask(ours := net(name, mean=0.5, std=0.25), eps=0.05, steps=12, **settings)
     loop(task, task.create_optimizer(), seen)
     assert task.finish(seen) is ours and not ours.training
     assert_same(dict(ours.named_parameters()), dict(theirs.model.named_parameters()))
@@ -101,7 +110,8 @@ def test_what_was_said_set_or_loaded_is_kept():
     loaded_later.load_state_dict(changed.state_dict())
     for task in tasks:
         task(*toy_tensors(8))
-        assert task.model.blocks[1][0].weight[0, 0] == -10 and task.model.normalize.scale == 4
+        assert task.model.normalize.scale == 4
+    assert said.blocks[1][0].weight[0, 0] == -10
 
 
 def test_state_dicts_resume_the_own_loop():

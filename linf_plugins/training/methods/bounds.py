@@ -1,6 +1,5 @@
 """Differentiable lower bounds on margins, for training. They ignore rounding; proofs use `certification` instead."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,39 +7,23 @@ from torch import Tensor, nn
 
 from ...certification import Interval
 from ...certification.margins import folded_margins
-from ...certification.rules import rules_for
+from ...certification.rules import lacking, rules_for, training_boxes
 from ...utils.errors import UsageError
 
 
 def first_interval_layer(layers: Sequence[nn.Module]) -> int:
     """Where a box takes over from the Lipschitz bound. It never does if every layer is Lipschitz."""
-    rules = [rules_for(layer) for layer in layers]
-    if all(rule.gain for rule in rules):
+    if (not_lipschitz := lacking("gain", layers)) is None:
         return len(layers)
-    if all(rule.training for rule in rules):
+    if lacking("training", layers) is None:
         return 0
-    first = next(n for n, rule in enumerate(rules) if not rule.gain)
-    for layer, rule in zip(layers[first:], rules[first:], strict=True):
-        if not rule.training:
-            raise UsageError(
-                f"cannot train for certificates: from its first {type(layers[first]).__name__} on, the model is not "
-                f"Lipschitz and needs interval bounds, but a {type(layer).__name__} has no rule for them in training"
-            )
+    first = next(n for n, layer in enumerate(layers) if lacking("gain", [layer]) is not None)
+    if (unbounded := lacking("training", layers[first:])) is not None:
+        raise UsageError(
+            f"cannot train for certificates: from its first {type(not_lipschitz).__name__} on, the model is not "
+            f"Lipschitz and needs interval bounds, but a {type(unbounded).__name__} has no rule for them in training"
+        )
     return first
-
-
-def lipschitz_constant(layers: Sequence[nn.Module]) -> float:
-    return math.prod(gain(layer) for layer in layers if (gain := rules_for(layer).gain))
-
-
-def _boxes(layers: Sequence[nn.Module], box: Interval) -> list[Interval]:
-    """The input's box, and then each layer's output's."""
-    boxes = [box]
-    for layer in layers:
-        if not (rule := rules_for(layer).training):
-            raise UsageError(f"a {type(layer).__name__} has no rule for interval bounds in training")
-        boxes.append(rule(layer, boxes[-1]))
-    return boxes
 
 
 def _crown(layers: Sequence[nn.Module], inputs: Sequence[Interval], slopes: Tensor, offset: Tensor) -> Tensor:
@@ -71,9 +54,9 @@ def least_margins(
     """By interval bound propagation, mixed with CROWN-IBP's tighter bound if that is given a share."""
     *body, last = layers
     if not (affine := rules_for(last).affine):
-        lower, upper = _boxes(layers, box)[-1]
+        lower, upper = training_boxes(layers, box)[-1]
         return (lower.gather(1, target[:, None]) - upper).scatter(1, target[:, None], 0.0)
-    boxes = _boxes(body, box)
+    boxes = training_boxes(body, box)
     lower, upper = boxes[-1]
     weight, bias = affine(last, lower.dtype)
     least = folded_margins(weight, bias, (upper + lower) / 2, (upper - lower) / 2, target)

@@ -13,6 +13,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ...certification.rules import lipschitz_constant
 from ...layers import Distance, Ensemble, MeanShift, recompute_means
 from ...layers.domain import UNIT_RANGE, Domain
 from ...layers.logits import class_indices, without_unit_column
@@ -28,7 +29,6 @@ from ...utils.values import number, parsed, value_range, whole
 from ..optimizers import OptimizerConfig, create_optimizer, learning_rate, with_scaled_rate
 from ..schedules import Tightening, learning_rates, warm_up
 from . import losses
-from .bounds import lipschitz_constant
 from .certified_config import CertifiedConfig
 from .defaults import defaults_for, tuned
 from .margin_module import LogitsAndBounds
@@ -98,7 +98,7 @@ class CertifiedTask(Task):
         network = model.module if isinstance(model, DistributedDataParallel) else model
         if without_wrappers(network) is not network:
             raise UsageError("give CertifiedTask the model itself, and then call task.compile()")
-        if type(bare_model(network)) is Ensemble:
+        if isinstance(bare_model(network), Ensemble):
             raise UsageError("cannot train an ensemble for certificates; train its members apart, and then join them")
         ends = parsed("domain", domain, value_range)
         super().__init__(LogitsAndBounds(network.train(), ends))

@@ -47,7 +47,7 @@ def is_meant_to_be_proved(model: str | nn.Module) -> bool:
 
 
 def _nearest_family(model: nn.Module) -> Family | None:
-    if type(bare_model(model)) is Ensemble or not is_certifiable(model):
+    if isinstance(bare_model(model), Ensemble) or not is_certifiable(model):
         return None
     layers = layers_of(model)
     is_lipschitz = first_interval_layer(layers) == len(layers)

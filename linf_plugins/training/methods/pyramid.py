@@ -133,11 +133,16 @@ class PyramidTask(Task):
         if not torch.is_grad_enabled():  # validation
             return {"loss": self.criterion(self.logits(input), _for_criterion(target)), **self.take_report()}
         self._check_range(input)
+        self._size_blocks(input)
         self.after_backward(0.0)  # that of the call before
         self.before_step(self.calls / self.total_steps)
         self.calls += 1
         clean, adversarial = self.losses(input, target, one_backward=True)
         return {"loss": clean + adversarial, **self.take_report()}
+
+    def _size_blocks(self, images: Tensor) -> None:
+        if self.blocks_follow_images:
+            self.full_pyramid.scales = self.pyramid.scales = list(scales_for(min(images.shape[2:])))
 
     def _check_range(self, images: Tensor) -> None:
         """On an accelerator only once, since reading the range waits for it."""
@@ -154,8 +159,7 @@ class PyramidTask(Task):
     def losses(self, images: Tensor, target: Tensor, one_backward: bool = False) -> Iterator[Tensor]:
         """With `one_backward`, the caller adds the losses up before it backpropagates."""
         target, labels = _for_criterion(target), without_unit_column(target)
-        if self.blocks_follow_images:
-            self.full_pyramid.scales = self.pyramid.scales = list(scales_for(min(images.shape[2:])))
+        self._size_blocks(images)
         aim = self._aim(images, labels)
         masks = MatchedRandomness(images.device)
 

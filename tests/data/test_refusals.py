@@ -1,0 +1,101 @@
+"""Data is read rightly or refused, and never guessed at."""
+
+import io
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, evaluation_split, splits, toy_images, write_folders
+from PIL import Image
+
+import linf_plugins
+from linf_plugins import UsageError
+from linf_plugins.data import eval_batches
+
+GREY = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear"}
+PIXELS, LABELS = toy_images(12)
+
+
+def images_of(split, config=GREY):
+    return next(eval_batches(split, config, 100))[0]
+
+
+def test_a_class_folder_with_no_readable_image_is_refused():
+    (write_folders(Path("data")) / "dog").mkdir()
+    Path("data/dog/notes.txt").write_text("none yet")
+    with pytest.raises(UsageError, match="data/dog holds no image"):
+        evaluation_split("data")
+
+
+@pytest.mark.parametrize("suffix", [".pbm", ".pnm", ".jp2", ".mpo", ""])
+def test_pillow_says_which_files_are_images(suffix):
+    file = write_folders(Path("data")) / f"ant/more{suffix}"
+    Image.fromarray(PIXELS[0]).save(file, format=None if suffix else "PNG")
+    assert len(images_of(evaluation_split("data"))) == 13
+
+
+def test_a_jpeg_with_damaged_exif_is_read_as_it_is_stored():
+    (exif := Image.Exif())[0x0112] = 3
+    Image.fromarray(PIXELS[0]).save(buffer := io.BytesIO(), "JPEG", exif=exif)
+    damaged = buffer.getvalue().replace(b"Exif\0\0MM\0*", b"Exif\0\0XX\0*")
+    (write_folders(Path("data"), count=3) / "ant/0.png").write_bytes(damaged)
+    assert damaged != buffer.getvalue()
+    assert_same(images_of(evaluation_split("data"))[0, 0], torch.tensor(np.array(Image.open(buffer))) / 255)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_twelve_bits_lose_no_precision_and_are_refused_until_white_is_named(suffix):
+    values = PIXELS.astype(np.uint16) * 16 + np.arange(8, dtype=np.uint16)
+    for n, (pixels, label) in enumerate(zip(values, LABELS, strict=True)):
+        Path("data", str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"data/{label}/{n}.{suffix}")
+    with pytest.raises(UsageError, match="--pixel-max"):
+        splits("data")
+    assert_same(images_of(evaluation_split("data", pixel_max=4095))[:, 0], torch.tensor(values.astype("f")) / 4095)
+    with pytest.raises(UsageError, match="--pixel-max is 1023"):
+        images_of(evaluation_split("data", pixel_max=1023))
+    small = {"model_kwargs": {"width": 64}, "epochs": 40, "workers": 0, "attacks": []}
+    run = linf_plugins.train(None, "data", pixel_max=4095, **small)
+    assert linf_plugins.evaluate(run.folder, Path("data").rename("moved"), attacks=[], workers=0)["clean"] > 60
+
+
+def test_sixteen_bit_colour_loses_no_precision():
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    values = np.random.default_rng(0).integers(65536, size=(8, 8, 3)).astype(">u2")
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in values))
+    header = chunk(b"IHDR", struct.pack(">2I5B", 8, 8, 16, 2, 0, 0, 0))
+    Path("data/a").mkdir(parents=True)
+    Path("data/a/0.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+    image = images_of(evaluation_split("data"), GREY | {"input_size": (3, 8, 8)})[0]
+    assert_same(image.movedim(0, 2), torch.tensor(values.astype("f")) / 65535)
+
+
+@pytest.mark.parametrize(
+    ("shape", "read_as"),
+    [
+        ((6, 6, 4), (4, 6, 6)),
+        ((4, 6, 6), (4, 6, 6)),
+        ((5, 7, 3), (3, 5, 7)),
+        ((28, 28, 28), None),
+        ((3, 3, 3), None),
+        ((4, 5, 6), None),
+    ],
+)
+def test_an_arrays_channels_are_found_or_it_is_refused(shape, read_as):
+    np.savez("data.npz", x=np.zeros((4, *shape), np.uint8), y=[0, 1, 0, 1])
+    if read_as:
+        assert evaluation_split("data.npz").shape == read_as
+    else:
+        with pytest.raises(UsageError, match="volumes.*--channels"):
+            evaluation_split("data.npz")
+        assert evaluation_split("data.npz", channels="last").shape == (shape[2], *shape[:2])
+
+
+def test_one_huge_label_is_named_before_a_head_is_built():
+    with pytest.raises(UsageError, match="the label 999,999"):
+        linf_plugins.train(None, (torch.rand(40, 4), [0, 1] * 19 + [999_999] * 2))

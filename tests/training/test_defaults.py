@@ -1,0 +1,142 @@
+"""Training under its defaults gives a working net, or says why it cannot."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from helpers import assert_same, error_of, linf, tiny_vit, toy_tensors, write_folders
+from sklearn.datasets import load_wine
+from torch import nn
+
+from linf_plugins import CertifiedTask, PyramidTask, UsageError, certify, evaluate, train
+from linf_plugins.layers import Distance, DistanceHead, MeanShift, Sequential, SortedDistance, recompute_means
+from linf_plugins.runs import Run
+
+TRAIN, TEST = toy_tensors(), toy_tensors(45, seed=1)
+SMALL = {"model_kwargs": {"width": 64}, "attacks": []}
+
+
+@pytest.mark.parametrize("held_out", ["test", "val"])
+def test_only_validation_images_choose_an_epoch(held_out, capsys):
+    write_folders(Path("data/train"), count=48), write_folders(Path("data", held_out), seed=1)
+    run = Run(train(None, "data", epochs=8, val_interval=1, workers=0, eps=0.01, **SMALL).folder)
+    first_best = max(run.summary(), key=lambda row: row["eval_certified"])["epoch"]
+    assert first_best < 8 and torch.load(run.best_path)["epoch"] == (8 if held_out == "test" else first_best)
+    if held_out == "test":
+        assert "--holdout" in error_of(capsys, "train --data-dir data --checkpoint-hist 2")
+
+
+def test_a_moving_average_ends_beside_the_plain_run():
+    plain, averaged = (train(None, TRAIN, TEST, eps=0.1, model_ema=ema, **SMALL).results for ema in (False, True))
+    assert averaged["certified"] >= plain["certified"] - 3 > 80
+
+
+@pytest.mark.slow
+def test_a_moving_average_ends_within_a_point_of_the_main_job():
+    plain, averaged = (train(model_ema=ema, attacks=[]).results for ema in (False, True))
+    assert abs(averaged["certified"] - plain["certified"]) < 1 and abs(averaged["clean"] - plain["clean"]) < 1
+
+
+def test_few_rows_in_different_units_train_and_the_radius_stays_in_those_units():
+    rows, labels = load_wine(return_X_y=True)
+    run = train(None, (rows[::2], labels[::2]), (rows[1::2], labels[1::2]), eps=0.05, domain=None)
+    assert run.results["clean"] >= 90 and run.results["certified"] > 50
+    rows = torch.tensor(rows, dtype=torch.float32)
+    proof = certify(run.model, rows, labels, 0.05, domain=None)
+    for _ in range(20):
+        corner = rows + proof.radius[:, None] * torch.randn_like(rows).sign()
+        assert torch.equal(run.model(corner).argmax(1), proof.prediction)
+    assert run.model.normalize.scale[0] > 100 * run.model.normalize.scale[-1]  # alcohol, and proline
+
+
+@pytest.mark.parametrize("model", [lambda: tiny_vit(depth=1), lambda: "linf_dist_tiny"], ids=["timm", "certified"])
+def test_the_default_length_and_batch_make_enough_updates(model, monkeypatch):
+    monkeypatch.setattr("linf_plugins.training.dry_run._SECONDS_OF_STEPS", 0)
+    settings = train(model(), toy_tensors(64), TEST, dry_run=True, workers=0)["settings"]
+    assert settings["epochs"] * (64 // settings["batch_size"]) >= 300
+
+
+def test_the_default_loss_learns_a_rare_class(capsys):
+    labels = (torch.arange(2000) % 20 == 0).long()
+    rows = (0.4 + 0.1 * torch.randn(2000, 4) + 0.12 * labels[:, None]).clamp(0, 1)
+    rare = [
+        train(None, (rows, labels), (rows, labels), eps=0.01, **SMALL, **flags).results["per_class"]["1"]["clean"]
+        for flags in ({}, {"balance_classes": False})
+    ]
+    assert rare[0] > 60 and rare[0] > rare[1] + 20
+
+
+def test_balanced_accuracy_stands_beside_that_of_uneven_classes(distance_run, capsys):
+    data = write_folders(Path("data"), "012", count=30)
+    for file in list(data.glob("1/*"))[1:]:
+        file.unlink()
+    assert linf("eval", distance_run, "--attacks none -j 0 --data-dir", data) == 0
+    assert "balanced" in capsys.readouterr().out
+
+
+def test_a_rate_for_sgd_needs_its_optimiser_named():
+    with pytest.raises(UsageError, match="--opt sgd"):
+        train(tiny_vit(), TRAIN, lr=0.4)
+
+
+def test_the_means_are_the_same_at_any_batch_size():
+    nets = [timm.create_model("linf_dist_tiny", img_size=8, width=16)]
+    nets.append(copy.deepcopy(nets[0]))
+    for net, size in zip(nets, (1, 128), strict=True):
+        recompute_means(net, TRAIN[0].split(size))
+    assert_same(nets[0].state_dict(), nets[1].state_dict())
+    assert nets[0].forward_features(TRAIN[0]).mean(0).abs().max() < 1e-4
+
+
+def test_a_layer_with_no_rule_is_named():
+    net = Sequential(nn.Flatten(), Distance(64, 8), nn.GELU(), DistanceHead(8, 3))
+    with pytest.raises(UsageError, match="GELU"):
+        train(net, TRAIN)
+    with pytest.raises(UsageError, match="Conv2d"):
+        train(tiny_vit(), TRAIN, method="certified")
+    assert not Path("runs").exists()
+
+
+def test_the_pyramid_has_one_default_whose_blocks_follow_the_image():
+    vit, seen = tiny_vit(img_size=32, patch_size=16, depth=1, num_classes=2), []
+    data = torch.rand(8, 3, 32, 32), torch.arange(8) % 2
+    settings = train(vit, data, data, adversary="pyramid", epochs=1, workers=0).results["settings"]
+    task = PyramidTask(vit, mean=[0.5] * 3, std=[0.5] * 3, steps=1, multipliers=(1, 1e-9, 1e-9))
+    vit.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    task(torch.zeros(2, 3, 32, 32), data[1][:2])
+    added = (seen[-1] / 2).round(decimals=7)
+    assert settings["pyramid_scales"] == [16, 8, 1] and settings["attack_alpha"] == pytest.approx(
+        float(added.max()), rel=1e-3
+    )
+    assert_same(added, added[..., ::16, ::16].repeat_interleave(16, -1).repeat_interleave(16, -2))
+    assert len(added.unique()) > 1
+
+
+def test_a_subclass_of_distance_honours_keep():
+    class Own(Distance):
+        pass
+
+    own, sortnets, rows = Own(6, 3, keep=0.5).eval(), SortedDistance(6, 3, keep=0.5).eval(), torch.rand(4, 6)
+    sortnets.load_state_dict(own.state_dict())
+    assert_same(own(rows), sortnets(rows))
+    assert (own(rows) < (rows[:, None] - own.weight).abs().amax(-1)).all()
+
+
+def test_one_method_gives_a_loss_of_ones_own():
+    class SquaredHinge(CertifiedTask):
+        def margin_loss(self, margins, least_margins, target):
+            return least_margins.amin(1).square()
+
+    net = Sequential(nn.Flatten(), Distance(64, 64, -3), MeanShift(64), DistanceHead(64, 3))
+    task = SquaredHinge(net, 0.1, 40, train_eps=0.15)
+    result = task(*TRAIN)
+    margins = result["output"].gather(1, TRAIN[1][:, None]) - result["output"].scatter(1, TRAIN[1][:, None], -1e9)
+    assert result["loss"].item() == pytest.approx((0.3 - margins.amin(1)).relu().square().mean().item())
+    optimizer = task.create_optimizer()
+    for _ in range(40):
+        optimizer.zero_grad()
+        task(*TRAIN)["loss"].backward()
+        optimizer.step()
+    assert evaluate(task.finish([TRAIN]), TEST, eps=0.03, attacks=[])["certified"] > 80
