@@ -88,12 +88,9 @@ def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int
     unbroken = torch.arange(len(images), device=images.device)
     for step in range(steps + 1):
         loss = lost_margin(model(current.requires_grad_(step < steps)), labels[unbroken])
-        is_better = loss.detach() > best_loss[unbroken]
-        best[unbroken[is_better]], best_loss[unbroken[is_better]] = (
-            current.detach()[is_better],
-            loss.detach()[is_better],
-        )
-        goes_on = loss.detach() <= 0
+        is_better, goes_on = loss.detach() > best_loss[unbroken], loss.detach() <= 0
+        best[unbroken[is_better]] = current.detach()[is_better]
+        best_loss[unbroken[is_better]] = loss.detach()[is_better]
         if step == steps or not goes_on.any():
             break
         moved = current.detach() + size * torch.autograd.grad(loss.sum(), current)[0].nan_to_num().sign()
@@ -104,9 +101,10 @@ def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int
 
 @torch.no_grad()
 def _square(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """As AutoAttack runs it: 5,000 queries, and no gradient."""
-    attack = SquareAttack(model, eps=eps, seed=int(torch.randint(2**31, ())), resc_schedule=False, device=images.device)
-    return attack.perturb(images.contiguous(), labels)
+    """5,000 queries, and no gradient. The library never changes an image's last row or column, so it gets spare ones."""
+    seed, padded = int(torch.randint(2**31, ())), nn.functional.pad(images, (0, 1, 0, 1)).contiguous()
+    attack = SquareAttack(lambda x: model(x[..., :-1, :-1].contiguous()), eps=eps, seed=seed, resc_schedule=False)
+    return attack.perturb(padded, labels)[..., :-1, :-1]
 
 
 def _relaxed(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
