@@ -132,6 +132,8 @@ def _merge(layers: list[_Layer], relaxation: str | None = None) -> Values:
             values["model_kwargs"] = {**(merged.get("model_kwargs") or {}), **values["model_kwargs"]}
         if "lr" in values:  # it wins over an lr_base beside it or beneath it
             values["lr_base"] = None
+        if "train_eps_factor" in values:
+            merged.pop("train_eps", None)
         if values.keys() & {"method", "adversary"}:
             merged |= {"method": None, "adversary": "none"}
         if values.get("data_dir") and merged.get("dataset") in DATASETS:  # the folder may hold any data

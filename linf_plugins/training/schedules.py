@@ -9,6 +9,7 @@ from timm.scheduler import create_scheduler_v2
 from torch.optim import Optimizer
 
 from ..ops import fast_order
+from ..utils.errors import UsageError
 from .optimizers import OptimizerConfig
 
 
@@ -59,6 +60,8 @@ def learning_rates(
     warmup = round(
         config.warmup_fraction * steps if config.warmup_epochs is None else config.warmup_epochs * steps_per_epoch
     )
+    if config.sched == "rsqrt" and not warmup:
+        raise UsageError("--sched rsqrt takes its time scale from the warm-up; give --warmup-epochs")
     decay = config.decay_epochs or (0.2 if config.sched in ("wsd", "rsqrt") else 90)
     scheduler, _ = create_scheduler_v2(
         optimizer,

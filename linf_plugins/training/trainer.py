@@ -109,6 +109,7 @@ class Trainer:
         self.steps = self.steps_per_epoch * config.total_epochs
         self.stepper = preparation.build_stepper(settings, loaded, self.steps, shard.world_size)
         preparation.check_typed_have_a_use(settings, loaded, self.stepper.task.settled)
+        self.stepper.task.check_loop(settings.typed, config.batch_size * shard.world_size)
         self.settings, self.config = settings.changed(**self.stepper.task.settled), config
         self.labels = ClassificationConfig.picked_from(settings.of_method)
         self.mixup = self.labels.create_mixup(loaded.num_classes, config.batch_size)

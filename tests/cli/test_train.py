@@ -150,7 +150,7 @@ def test_a_runs_arguments_repeat_it(distance_run):
 
 
 def test_a_non_finite_loss_stops_with_a_message(small_data, capsys):
-    assert linf("train --experiment run --opt sgd --lr 1e38", DISTANCE, "--data-dir", small_data) == 1
+    assert linf("train --experiment run --lr 1e38", DISTANCE, "--data-dir", small_data) == 1
     assert "try a lower --lr" in capsys.readouterr().err and not Run(Path("runs/run")).finished
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from helpers import assert_same, error_of, linf, tiny_vit, toy_tensors, write_folders
+from helpers import assert_same, error_of, linf, settings_of, tiny_vit, toy_tensors, write_folders
 from sklearn.datasets import load_wine
 from torch import nn
 
@@ -140,3 +140,23 @@ def test_one_method_gives_a_loss_of_ones_own():
         task(*TRAIN)["loss"].backward()
         optimizer.step()
     assert evaluate(task.finish([TRAIN]), TEST, eps=0.03, attacks=[])["certified"] > 80
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--opt sgd",
+        "--opt lars",
+        "--batch-size 1",
+        "--layer-decay 0.5",
+        "--gp avg",
+        "--sched rsqrt",
+        "--train-eps-factor 2 --train-eps 0.1",
+    ],
+)
+def test_an_option_under_which_a_certified_net_cannot_learn_is_refused(flags, small_data, capsys):
+    assert flags.split()[0] in error_of(capsys, "train --model-kwargs width=8", flags, "--data-dir", small_data)
+
+
+def test_a_typed_factor_wins_over_a_presets_radius_of_training():
+    assert [settings_of("mnist-long", **flags).train_eps for flags in ({}, {"train_eps_factor": 2})] == [0.45, None]

@@ -27,7 +27,7 @@ def gradients(model, settings, world_size, batches):
 
 def after_an_own_loop(task, batch):
     if isinstance(task, CertifiedTask):
-        optimizer = task.create_optimizer(opt="sgd", lr=0.01)
+        optimizer = task.manage(torch.optim.SGD(task.parameters(), 0.01))
     else:
         optimizer = torch.optim.SGD(task.parameters(), 0.01)
     for _ in range(3):

@@ -1,8 +1,9 @@
 """Certified training: a loss on margins, under a relaxation that tightens until the network is exact."""
 
 import math
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from types import MethodType
 from typing import Any
@@ -24,7 +25,7 @@ from ...models.input_statistics import fit_normalization, weight_sample
 from ...models.normalized import bare_model, without_wrappers
 from ...ops import denormals_flushed, lp_decay_direction
 from ...utils.errors import UsageError
-from ...utils.options import check_radius, parse_settings
+from ...utils.options import check_radius, parse_settings, spelled
 from ...utils.values import number, parsed, value_range, whole
 from ..optimizers import OptimizerConfig, create_optimizer, learning_rate, with_scaled_rate
 from ..schedules import Tightening, learning_rates, warm_up
@@ -37,6 +38,8 @@ from .task import Task
 
 _OF_EPOCHS = ("warmup_epochs", "decay_epochs", "decay_milestones")
 _OF_THE_LOOP = ("clip_grad", "clip_mode", "layer_decay", "model_ema", "model_ema_decay", "model_ema_warmup")
+_EVEN_STEPS = re.compile("adam|lamb|lion|rmsprop|adafactor|muon", re.IGNORECASE)
+"""Optimisers that move each weight by about the learning rate, however small its gradient."""
 
 
 @torch.no_grad()
@@ -270,6 +273,19 @@ class CertifiedTask(Task):
     def _distance_layers(self) -> list[Distance]:
         return [layer for layer in self.model.modules() if isinstance(layer, Distance)]
 
+    def check_loop(self, settings: Mapping[str, Any], joint_batch: int | None = None) -> None:
+        if self._distance_layers() and not _EVEN_STEPS.search(opt := settings.get("opt", "adamw")):
+            raise UsageError(
+                f"distance weights have tiny gradients, and do not learn under --opt {opt}; "
+                "take one of Adam's kin, lamb, lion, rmsprop, adafactor or muon"
+            )
+        if joint_batch == 1 and any(isinstance(layer, MeanShift) for layer in self.model.modules()):
+            raise UsageError("the mean shift leaves nothing of a batch of one; give a --batch-size of 2 or more")
+        if unused := [name for name in ("layer_decay", "gp") if settings.get(name)]:
+            raise UsageError(f"the certified method takes no {spelled(unused[0])}")
+        if settings.get("train_eps") is not None and "train_eps_factor" in settings:
+            raise UsageError("--train-eps and --train-eps-factor each set the radius of training; give one")
+
     def parameter_groups(self, weight_decay: float) -> list[dict[str, Any]]:
         distances = {id(layer.weight) for layer in self._distance_layers()}  # ℓ2 decay harms them
         exempt = {name for name, parameter in self.model.named_parameters() if id(parameter) in distances}
@@ -325,6 +341,7 @@ class CertifiedTask(Task):
         given = parse_settings(OptimizerConfig.flags(), settings, "create_optimizer")
         if unusable := [name for name in given if name in _OF_EPOCHS + _OF_THE_LOOP]:
             raise UsageError(f"create_optimizer takes no {unusable[0]}: epochs, clipping and averaging are the loop's")
+        self.check_loop(given)
         chosen = self._optimizer_config({"weight_decay": self.weight_decay, **given})
         self.weight_decay = chosen.weight_decay
         optimizer = create_optimizer(self.parameter_groups(chosen.weight_decay), chosen, fused=True)

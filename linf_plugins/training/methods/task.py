@@ -1,6 +1,6 @@
 """What a loop asks of a training method. This base class is ordinary classification."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -83,6 +83,9 @@ class Task(ClassificationTask):
     def forward(self, input: Tensor, target: Tensor) -> dict[str, Tensor]:
         loss = torch.stack(list(self.losses(input, target))).sum()
         return {"loss": loss, **self.take_report()}
+
+    def check_loop(self, settings: Mapping[str, Any], joint_batch: int | None = None) -> None:
+        """Refuse those of the user's settings of the loop under which this method cannot learn."""
 
     def parameter_groups(self, weight_decay: float) -> nn.Module | list[dict[str, Any]]:
         """Parameter groups, or a model for timm to group."""
