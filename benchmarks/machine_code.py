@@ -29,7 +29,7 @@ _BATCH, _WIDTH = 512, 5120
 _INSTRUCTIONS, _LOADS = "instructions a pair", "loads a pair"
 _INFINITY = "∞, with the place"
 _PASSES = "sum of powers", "inputs' gradient", "weights' gradient"
-_ORDERS = 8, 961
+_ORDERS = 8, 897
 """The first p of the papers' schedule, and of all that `fast_order` gives, the one with the most products."""
 _GPUS = {"sm_80": ("A100", 9.7e12), "sm_90": ("H100", 3e13)}
 """Float32 thread instructions a second."""
@@ -56,7 +56,7 @@ def power_passes(p: float, masked: bool) -> Operations:
     return {f"{order}, {name}{suffix}": work for name, work in zip(_PASSES, works, strict=True)}
 
 
-def _pair_operations(quick: bool) -> Operations:
+def pair_operations(quick: bool) -> Operations:
     x, weight = _matrix(), _matrix(_WIDTH)
     operations: Operations = {_INFINITY: partial(ranking.largest, x, weight, None)}
     if quick:
@@ -69,7 +69,7 @@ def _pair_operations(quick: bool) -> Operations:
     return operations
 
 
-def _other_operations() -> Operations:
+def other_operations() -> Operations:
     x, weight, flags = _matrix(), _matrix(_WIDTH), _matrix(dtype=torch.bool)
 
     def around_products() -> None:
@@ -116,9 +116,9 @@ def inspect_kernels(capability: int, quick: bool = False) -> list[Row]:
         capability: What to compile for: 80 for an A100, 90 for an H100.
         quick: Whether to take only ∞ and p = 8.
     """
-    rows = [inspect_operation(name, work, capability) for name, work in _pair_operations(quick).items()]
+    rows = [inspect_operation(name, work, capability) for name, work in pair_operations(quick).items()]
     if not quick:
-        rows += [inspect_operation(name, work, capability, False) for name, work in _other_operations().items()]
+        rows += [inspect_operation(name, work, capability, False) for name, work in other_operations().items()]
     return rows
 
 

@@ -36,7 +36,7 @@ class Work(NamedTuple):
 class _AbsentDevice:
     """As much of a driver as Triton needs for compiling."""
 
-    def __init__(self, capability: int) -> None:
+    def __init__(self, capability: int | str) -> None:
         self.capability = capability
 
     def get_current_device(self) -> str:
@@ -46,10 +46,11 @@ class _AbsentDevice:
         return None
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self.capability, 32)
+        is_amds = isinstance(self.capability, str)  # such as gfx942
+        return GPUTarget("hip", self.capability, 64) if is_amds else GPUTarget("cuda", self.capability, 32)
 
 
-def compile_launches(work: Callable[[], Any], capability: int) -> list[Launch]:
+def compile_launches(work: Callable[[], Any], capability: int | str) -> list[Launch]:
     """Call `work`, whose tensors may be on the meta device. Each kernel that it launches is compiled, and not run."""
     launches, run = [], triton.JITFunction.run
 

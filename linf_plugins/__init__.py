@@ -3,9 +3,12 @@
 Importing the package registers its models and its attacks. It compiles nothing.
 """
 
+from .utils import threads  # noqa: F401, as it must come before torch
+
+# isort: split
 from . import extend, layers
 from .attacks import PyramidAttack, RelaxedPGD
-from .bench import benchmark
+from .bench import benchmark, check
 from .certification import Proof, certified_radius, certify
 from .cli import main, parse_flags
 from .data.load_dataset import load_dataset
@@ -39,6 +42,7 @@ __all__ = [
     "benchmark",
     "certified_radius",
     "certify",
+    "check",
     "compare",
     "ensemble",
     "evaluate",

@@ -1,5 +1,6 @@
 """Speed and memory, beside the peers and as ratios."""
 
 from .benchmark import benchmark
+from .check import check
 
-__all__ = ["benchmark"]
+__all__ = ["benchmark", "check"]

@@ -95,6 +95,15 @@ def _compare_with_float64(device: torch.device) -> None:
         raise FloatingPointError(f"the ℓ∞ kernels are not bit-exact on {device}")
 
 
+def in_dense_layers(device: torch.device) -> dict[str, float]:
+    """A step of one layer, of 512 × 1024 × 1024, under each relaxation."""
+    orders = [fast_order(p, device) for p in (math.inf, 8, 1000)]
+    layers: dict[str, Layer] = {f"p = {p:g}".replace("inf", "∞"): partial(lp_distance, p=p) for p in orders}
+    layers |= {"log-sum-exp": partial(lse_distance, temperature=_TEMPERATURE), "dense": torch.nn.functional.linear}
+    seconds = median_seconds({name: _work(layer, 512, 1024, device, True) for name, layer in layers.items()}, device, 3)
+    return {name: each / seconds["dense"] for name, each in seconds.items() if name != "dense"}
+
+
 def time_kernels(device: torch.device, batch: int, width: int, rounds: int) -> list[Row]:
     orders = [fast_order(p, device) for p in (math.inf, *_ORDERS)]
     cases = [("forward, p = ∞", math.inf, False)]

@@ -1,5 +1,6 @@
 """Proofs of robustness for a batch of inputs."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..layers.borrowing import has_float64
 from ..layers.domain import UNIT_RANGE, Domain
 from ..layers.logits import class_indices
 from ..utils.errors import UsageError
@@ -115,10 +117,27 @@ def certify(model: nn.Module, images: Tensor, labels: Any, eps: Any, domain: Any
         >>> bool((proof.radius[proof.certified] >= 0.1).all())
         True
     """
+    if not has_float64(images.device):
+        proof = certify(_on_the_cpu(model), images.cpu(), class_indices(labels, len(images)).cpu(), eps, domain)
+        prediction, certified, radius = (part.to(images.device) for part in proof)
+        agrees = _agrees(model, images, prediction)
+        return Proof(prediction, certified & agrees, radius * agrees)
     labels, size = class_indices(labels, len(images)), _chunk_size(model, images)
     chunks = zip(images.split(size), labels.split(size), strict=True)
     proofs = [_certify_chunk(model, *chunk, eps, domain) for chunk in chunks]
     return Proof(*map(torch.cat, zip(*proofs, strict=True)))
+
+
+def _on_the_cpu(model: nn.Module) -> nn.Module:
+    """Bounds need float64. They hold on any device that rounds as IEEE 754 says, wherever they were worked out."""
+    provable_layers(model)
+    return copy.deepcopy(model).cpu()
+
+
+def _agrees(model: nn.Module, images: Tensor, prediction: Tensor) -> Tensor:
+    """Whether the device itself predicts what the CPU has proved."""
+    chunks = images.split(_chunk_size(model, images))
+    return torch.cat([model(chunk.to(torch.float32, copy=True)).argmax(1) for chunk in chunks]) == prediction
 
 
 def _chunk_size(model: nn.Module, inputs: Tensor) -> int:
@@ -168,6 +187,8 @@ def certified_radius(model: nn.Module, images: Tensor, tolerance: float = 1e-4, 
     """
     if not 0 < tolerance < 1:
         raise UsageError(f"tolerance must lie between 0 and 1, but is {tolerance}")
+    if not has_float64(images.device):
+        return certified_radius(_on_the_cpu(model), images.cpu(), tolerance, domain).to(images.device)
     chunks = images.split(_chunk_size(model, images))
     return torch.cat([_bisected(_Prediction.of(model, chunk, domain), tolerance) for chunk in chunks])
 

@@ -13,7 +13,7 @@ import torch
 from ..evaluation import BrokenCertificate
 from ..utils.errors import UsageError
 from ..version import __version__
-from . import bench, compare, ensemble, eval, export, import_, plot, presets, train
+from . import bench, check, compare, ensemble, eval, export, import_, plot, presets, train
 from .flags import Parser, with_radii_joined
 
 __all__ = ["main", "parse_flags"]
@@ -30,7 +30,7 @@ def _parser() -> Parser:
     parser = Parser(prog="linf", description="Certified ℓ∞-dist nets and pyramid adversarial training.")
     parser.add_argument("--version", action="version", version=f"linf-plugins {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, eval, compare, plot, presets, ensemble, import_, export, bench):
+    for command in (train, eval, compare, plot, presets, ensemble, import_, export, check, bench):
         name = command.__name__.rpartition(".")[2].removesuffix("_")
         summary = str(command.__doc__).splitlines()[0]
         subparser = commands.add_parser(

@@ -1,12 +1,12 @@
 """The settings that say where data is, and how to read it."""
 
-import os
 from dataclasses import dataclass
 
 from ..utils.options import Options, flag
+from ..utils.threads import usable_cores
 from ..utils.values import boolean, number, one_of, share, text, whole
 
-_DEFAULT_WORKERS = min(4, (os.cpu_count() or 1) // 2)
+_DEFAULT_WORKERS = min(4, usable_cores() // 2)
 
 
 @dataclass(frozen=True)

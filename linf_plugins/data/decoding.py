@@ -79,7 +79,8 @@ class Prepare:
 
 def as_floats(inputs: Tensor) -> Tensor:
     floats = inputs.to(torch.float32, memory_format=torch.contiguous_format)
-    return floats.div_(255) if inputs.dtype == torch.uint8 else floats
+    # By a plain number, CUDA multiplies by the reciprocal instead, and some pixels come out a last bit off.
+    return floats.div_(floats.new_full((), 255)) if inputs.dtype == torch.uint8 else floats
 
 
 def joined(parts: list[Tensor]) -> Tensor:

@@ -101,7 +101,7 @@ def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int
 
 @torch.no_grad()
 def _square(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """5,000 queries, and no gradient. The library never changes an image's last row or column, so it gets spare ones."""
+    """5,000 queries, and no gradient. The library never changes the last row or column, so it gets spare ones."""
     seed, padded = int(torch.randint(2**31, ())), nn.functional.pad(images, (0, 1, 0, 1)).contiguous()
     attack = SquareAttack(lambda x: model(x[..., :-1, :-1].contiguous()), eps=eps, seed=seed, resc_schedule=False)
     return attack.perturb(padded, labels)[..., :-1, :-1]

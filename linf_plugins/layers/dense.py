@@ -1,11 +1,14 @@
 """A linear layer whose rounding error is known."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..utils.errors import UsageError
 from ..utils.values import number, parsed
+from .borrowing import has_float64
 from .sizes import matrix_shape
 from .tracing import leaf, refuse_torchscript
 
@@ -46,6 +49,8 @@ class Dense(nn.Module):
             raise UsageError(f"a Dense layer of {self.weight.shape[1]} inputs was given the shape {tuple(x.shape)}")
         if self.training:
             return F.linear(x, *self.affine(x.dtype))
+        if not (x.is_cpu or x.is_cuda or has_float64(x.device)):
+            return F.linear(x.cpu().double(), *copy.deepcopy(self).cpu().affine(torch.float64)).to(x.dtype).to(x.device)
         return F.linear(x.double(), *self.affine(torch.float64)).to(x.dtype)
 
     def extra_repr(self) -> str:

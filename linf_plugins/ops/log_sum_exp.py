@@ -3,8 +3,8 @@
     y = log Σ (e^(t(x − w)) + e^(−t(x − w))) / t = log([e^(tx), e^(−tx)] · [e^(−tw), e^(tw)]ᵀ) / t
 
 Each row's factors are shifted to use both ends of float32's exponent. A sum too small to trust is lost:
-its entry is computed from the differences instead, forward and backward. Only on a CPU does the host
-look whether any entry is lost. Elsewhere it would have to wait for the answer, so the back end is always called.
+its entry is computed from the differences instead, forward and backward. The host looks whether any entry is
+lost, unless the back end is Triton's, which finds them on the device and so spares the host a wait.
 """
 
 import math
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..utils.errors import UsageError
-from .back_end import Wanted
+from .back_end import BackEnd, Wanted
 from .operands import as_mask, as_results, as_rows, back_end_for, blank_gradients, entries, only_wanted, shaped
 from .reference import CEILING, FLOOR
 
@@ -28,6 +28,10 @@ def _is_fast_at_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _finds_lost_entries(back_end: BackEnd) -> bool:
+    return getattr(back_end, "FINDS_LOST_ENTRIES", False)
 
 
 def _least_sum(inputs: int) -> float:
@@ -52,7 +56,7 @@ def _forward(
     if mask is not None:  # each masked input adds e^0 twice
         sums += (2 * (~mask).sum(1) * row_shifts.neg().exp())[:, None] * column_shifts.neg().exp()
     distance = sums.log().add_(row_shifts[:, None]).add_(column_shifts).div_(t)
-    if sums.numel() and (x.device.type != "cpu" or not sums.min() >= _least_sum(x.shape[1])):
+    if sums.numel() and (_finds_lost_entries(back_end) or not sums.min() >= _least_sum(x.shape[1])):
         lost = ~(sums >= _least_sum(x.shape[1]))
         back_end.smooth_entries(x, weight, mask, t, lost, distance)
         sums.masked_fill_(lost, math.inf)  # takes them out of backward's products
@@ -88,7 +92,7 @@ def _backward(
     shares = (grad / scale).div_(sums).to(of_x.dtype)
     grad_x = back_end.contract(of_x, back_end.product(shares, of_weight), scale) if for_x else None
     grad_weight = back_end.contract(of_weight, back_end.product(shares.T, of_x), -scale) if for_weight else None
-    if x.device.type != "cpu" or sums.max() == math.inf:
+    if _finds_lost_entries(back_end) or sums.max() == math.inf:
         back_end.smooth_slopes(grad, x, weight, mask, float(temperature), sums.isinf(), (grad_x, grad_weight))
     return as_results((grad_x, grad_weight), wanted, x, x.shape[1])
 

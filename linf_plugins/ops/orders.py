@@ -10,12 +10,14 @@ import torch
 
 _DIGITS = 4
 """With four binary digits, neighbouring orders above 8 are never further apart than 8 and 9 are."""
+_COARSE_FROM = 65
+"""From here on p matters little, and a digit less halves the kernels to compile."""
 _MOST_UNROLLED = 1025
 """Above this, squaring takes longer than a logarithm and an exponential do."""
 
 
 def _with_few_digits(p: float) -> int:
-    spacing = 2 ** max(0, int(p - 1).bit_length() - _DIGITS)
+    spacing = 2 ** max(0, int(p - 1).bit_length() - _DIGITS + (p > _COARSE_FROM))
     return 1 + spacing * round((p - 1) / spacing)
 
 
@@ -32,8 +34,8 @@ def fast_order(p: float, device: torch.device | str) -> float:
         device: Where the distances are computed.
 
     Returns:
-        The nearest whole number. On a CUDA device, from 17 to 1025, the nearest of 17, 19, … 33, 37, … 961, 1025,
-        which is at most 6% away.
+        The nearest whole number. On a CUDA device, from 17 to 1025, the nearest of 17, 19, … 33, 37, … 65, 81, … 1025,
+        which is at most 12% away.
 
     Example:
         >>> fast_order(99.7, "cpu"), fast_order(99.7, "cuda")

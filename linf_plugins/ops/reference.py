@@ -9,16 +9,19 @@ from torch import Tensor
 
 from .back_end import Gradients, Route, Saved, Wanted
 
-_BLOCK = 1 << 21
-"""Differences held at once, unless a single row is longer."""
 CEILING, FLOOR = 36.0, -87.0
 """Logarithms. Products of two factors under the ceiling can be summed in float32; factors under the floor become 0."""
 
 
+def _block(x: Tensor) -> int:
+    """Differences held at once, unless a row is longer. A CPU wants its cache, and an accelerator few launches."""
+    return 1 << 21 if x.is_cpu else 1 << 26
+
+
 def _blocks(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice]]:
     inputs = x.shape[1]
-    outputs = max(1, min(len(weight), _BLOCK // inputs))
-    rows = max(1, _BLOCK // (outputs * inputs))
+    outputs = max(1, min(len(weight), _block(x) // inputs))
+    rows = max(1, _block(x) // (outputs * inputs))
     for b in range(0, len(x), rows):
         for o in range(0, len(weight), outputs):
             yield slice(b, b + rows), slice(o, o + outputs)
@@ -115,9 +118,13 @@ def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> t
 
 def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """[e^(tx − s), e^(−tx − s)], and each row's s, which puts its largest factor at e^CEILING."""
-    peak = x.abs().amax(1, keepdim=True)
-    exponent = (torch.cat([x, -x] if t > 0 else [-x, x], 1) - peak) * abs(t) + CEILING
-    return exponent.exp().masked_fill_(exponent < FLOOR, 0).to(dtype), abs(t) * peak[:, 0] - CEILING
+    peak, exponent = x.abs().amax(1, keepdim=True), x.new_empty(len(x), 2 * x.shape[1])
+    rising, falling = exponent.chunk(2, 1)[:: 1 if t > 0 else -1]
+    torch.sub(x, peak, out=rising)
+    torch.sub(-peak, x, out=falling)
+    # Just under the floor, the exponential is still no denormal, which would be slow.
+    factors = exponent.mul_(abs(t)).add_(CEILING).clamp_min_(FLOOR - 0.1).exp_()
+    return torch.threshold_(factors, math.exp(FLOOR), 0).to(dtype), abs(t) * peak[:, 0] - CEILING
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -128,16 +135,11 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     left, right = (factors.to(scale.dtype) * products).chunk(2, 1)
-    return (left - right) * scale
-
-
-def can_list(lost: Tensor) -> bool:
-    """Away from a CPU the host would wait for the list, so all entries are computed, and the lost ones are kept."""
-    return lost.device.type == "cpu"
+    return (left - right).mul_(scale)
 
 
 def _listed(x: Tensor, weight: Tensor, mask: Tensor | None, lost: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    for part in lost.nonzero().split(max(1, _BLOCK // x.shape[1])):
+    for part in lost.nonzero().split(max(1, _block(x) // x.shape[1])):
         b, o = part.unbind(1)
         yield b, o, x[b] - weight[o] if mask is None else (x[b] - weight[o]).where(mask[b], 0)
 
@@ -152,26 +154,17 @@ def _smooth_slope(difference: Tensor, t: float) -> Tensor:
 
 
 def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
-    if can_list(lost):
-        for rows, outputs, difference in _listed(x, weight, mask, lost):
-            distance[rows, outputs] = _smooth_maximum(difference, t)
-        return
-    for b, o, difference in _differences(x, weight, mask):
-        distance[b, o] = _smooth_maximum(difference, t).where(lost[b, o], distance[b, o])
+    for rows, outputs, difference in _listed(x, weight, mask, lost):
+        distance[rows, outputs] = _smooth_maximum(difference, t)
 
 
 def smooth_slopes(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
 ) -> None:
-    if can_list(lost):
-        grad_x, grad_weight = into
-        for rows, outputs, difference in _listed(x, weight, mask, lost):
-            slopes = grad[rows, outputs, None] * _smooth_slope(difference, t)
-            if grad_x is not None:
-                grad_x.index_add_(0, rows, slopes)
-            if grad_weight is not None:
-                grad_weight.index_add_(0, outputs, slopes, alpha=-1)
-        return
-    for b, o, difference in _differences(x, weight, mask):
-        slopes = grad[b, o, None] * _smooth_slope(difference, t)
-        _add_slopes(slopes.where(lost[b, o, None], 0), b, o, into)
+    grad_x, grad_weight = into
+    for rows, outputs, difference in _listed(x, weight, mask, lost):
+        slopes = grad[rows, outputs, None] * _smooth_slope(difference, t)
+        if grad_x is not None:
+            grad_x.index_add_(0, rows, slopes)
+        if grad_weight is not None:
+            grad_weight.index_add_(0, outputs, slopes, alpha=-1)

@@ -1,6 +1,7 @@
 """Run by test_simulated.py, in a process of its own."""
 
 import copy
+import re
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,15 @@ from helpers import CERTIFIABLE, assert_same, linf, scrambled, tiny_vit, toy_ten
 from safetensors.torch import load_file
 
 import linf_plugins
+from linf_plugins.data.decoding import as_floats
+from linf_plugins.ops import reference
 from linf_plugins.runs import Run
 from linf_plugins.training.stepper import Stepper
 from linf_plugins.training.trainer import Trainer
 
 simulator.install()
 
+OF_LOST_ENTRIES = re.compile(r"at (log_sum_exp|reference)\.py")
 COMMON = "--device sim -j 0 -b 32 --epochs 2 --val-interval 9"
 
 
@@ -55,7 +59,9 @@ def test_every_method_trains_and_waits_once_in_a_step(flags, small_data, monkeyp
 
     monkeypatch.setattr(Trainer, "_step", counted)
     assert linf("train --experiment run", COMMON, flags, "--data-dir", small_data) == 0
-    assert max(waits[1:], key=len) == waits[-1] and len(waits[-1]) == 1  # the first step also sets things up
+    # The first step also sets things up. Without Triton, log-sum-exp looks for its lost entries on the host.
+    others = [[wait for wait in step if "lse" not in flags or not OF_LOST_ENTRIES.search(wait)] for step in waits[1:]]
+    assert {len(step) for step in others} == {1}
     assert linf("eval runs/run --attacks none --device cpu --json cpu.json") == 0
     on_cpu, on_device = linf_plugins.runs.read_json(Path("cpu.json")), Run(Path("runs/run")).results()
     assert (on_cpu["clean"], on_cpu.get("certified")) == (on_device["clean"], on_device.get("certified"))
@@ -117,7 +123,7 @@ def test_class_folders_rows_and_a_module_that_goes_back_to_its_device():
 def test_the_own_loops_never_wait_after_their_first_step():
     images, labels = (part.to("sim") for part in toy_tensors(16))
     net = timm.create_model("linf_dist_tiny", img_size=8, width=64, num_classes=3).to("sim")
-    certified = linf_plugins.CertifiedTask(net, 0.1, steps=3, relaxation="lse")
+    certified = linf_plugins.CertifiedTask(net, 0.1, steps=3, relaxation="lp")
     pyramid = linf_plugins.PyramidTask(tiny_vit(in_chans=1, drop_rate=0.1).to("sim"), mean=[0.5], std=[0.5], steps=2)
     for task, optimizer in (
         (certified, certified.create_optimizer()),
@@ -129,3 +135,19 @@ def test_the_own_loops_never_wait_after_their_first_step():
             optimizer.step()
             assert not (step and simulator.waits)
     assert not certified.finish([toy_tensors(16)]).training
+
+
+def test_pixels_are_the_cpus_bit_for_bit():
+    pixels = torch.arange(256, dtype=torch.uint8)
+    assert_same(as_floats(pixels.to("sim")).cpu(), pixels / 255)
+    assert not torch.equal((pixels.float().to("sim") / 255).cpu(), pixels / 255)
+
+
+def test_log_sum_exp_repairs_only_its_lost_entries_and_the_exact_pass_takes_few_blocks(monkeypatch):
+    x, weight, sizes, smooth = torch.randn(6, 8), torch.randn(5, 8), [], reference._smooth_maximum
+    x[0, 0] = weight[0, 0] = 50
+    monkeypatch.setattr(reference, "_smooth_maximum", lambda d, t: sizes.append(len(d)) or smooth(d, t))
+    result = linf_plugins.lse_distance(x.to("sim"), weight.to("sim"), 4)
+    assert sizes == [1]
+    assert_same(result.cpu(), smooth(x[:, None] - weight, 4), rtol=1e-4, atol=1e-4)
+    assert len(list(reference._blocks(*(torch.empty(rows, 5120, device="meta") for rows in (512, 5120))))) == 256

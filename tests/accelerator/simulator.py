@@ -1,9 +1,11 @@
 """An accelerator named "sim", which computes on the CPU but is as strict as a GPU.
 
 It raises on mixed devices, has a random generator of its own, and notes each time that the host would wait for it.
+Like CUDA, it divides by a number by multiplying with the reciprocal.
 It cannot run Triton, autocast, Inductor or NCCL. Installing it cannot be undone, so it needs a process of its own.
 """
 
+import os
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +23,9 @@ READ_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonz
 SIZED_BY_VALUES = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_dim, aten.bincount}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
+IS_APPLES = bool(os.environ.get("SIMULATE_APPLE"))
+"""If so, it has no float64."""
+
 waits = []
 """Why the host waited, and the line of the package that made it."""
 
@@ -35,6 +40,8 @@ class OnDevice(torch.Tensor):
 
     @staticmethod
     def __new__(cls, values):
+        if IS_APPLES and values.dtype == torch.float64:
+            raise TypeError("Cannot convert a tensor to float64, as the device does not support it")
         self = torch.Tensor._make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device="sim:0"
         )
@@ -129,6 +136,8 @@ def run(op, args, kwargs):
     held_args, held_kwargs = tree_map(lambda t: t.held if isinstance(t, OnDevice) else t, (args, kwargs))
     if "device" in kwargs:
         held_kwargs["device"] = torch.device("cpu")
+    if op in (aten.div.Tensor, aten.div_.Tensor) and not isinstance(args[1], OnDevice) and args[0].is_floating_point():
+        op, held_args = aten.mul_.Tensor if op is aten.div_.Tensor else aten.mul.Tensor, (held_args[0], 1 / args[1])
     if torch.Tag.nondeterministic_seeded in op.tags:
         with own_generator():
             result = op(*held_args, **held_kwargs)

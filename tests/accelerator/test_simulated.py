@@ -10,16 +10,21 @@ from linf_plugins.training.distributed import fast_arithmetic
 
 
 @pytest.mark.slow
-def test_everything_runs_on_a_simulated_accelerator(pytestconfig):
+@pytest.mark.parametrize("without_float64", ["", "1"], ids=["NVIDIA's", "Apple's"])
+def test_everything_runs_on_a_simulated_accelerator(without_float64, pytestconfig, monkeypatch):
+    monkeypatch.setenv("SIMULATE_APPLE", without_float64)
     checks = Path(__file__).with_name("on_the_simulator.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", checks]
+    command += ["-k", "proofs or pixels or folders or relaxation or hybrid"] if without_float64 else []
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_tf32_and_benchmark_mode_end_with_the_training():
+def test_tf32_and_benchmark_mode_end_with_the_training(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")  # the older switches then raise
+
     def switches():
-        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.benchmark
+        return torch.backends.cuda.matmul.fp32_precision == "tf32", torch.backends.cudnn.benchmark
 
     with pytest.raises(UsageError), fast_arithmetic(True):
         assert switches() == (True, True)

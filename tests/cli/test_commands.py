@@ -1,9 +1,11 @@
 import csv
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import error_of, linf, write_folders
 
+from linf_plugins.bench.check import CHECKS
 from linf_plugins.runs import Run, read_json
 
 
@@ -87,3 +89,22 @@ def test_bench_measures_every_part():
     assert [len(results[part]["rows"]) for part in ("kernels", "steps", "pyramid", "proofs")] == [6, 4, 4, 6]
     assert [row["exact, ms"] > 0 and row["dense, ms"] > 0 for row in results["presets"]["rows"]] == [True] * 4
     assert all(row["× faster than cdist"] > 0 for row in results["kernels"]["rows"][:4])
+
+
+@pytest.mark.slow
+def test_check_passes_here():
+    assert linf("check --json check.json") == 0
+    results = read_json(Path("check.json"))
+    assert [outcome["passed"] for outcome in results["checks"].values()] == [True] * 5 and results["versions"]["torch"]
+    assert not Path("runs").exists()
+
+
+def test_a_failed_check_sets_the_status_and_names_no_folder(monkeypatch, capsys):
+    def broken(device):
+        raise OSError(f"cannot open {Path.cwd()}/my name/kernel.so or C:\\Users\\my name\\kernel.dll")
+
+    with mock.patch.dict(CHECKS, {"kernels": broken, "proofs": lambda device: "sound"}, clear=True):
+        assert linf("check --json check.json") == 1
+    kernels, proofs = read_json(Path("check.json"))["checks"].values()
+    assert kernels["detail"] == "OSError: cannot open …/kernel.so or …/kernel.dll" and proofs["passed"]
+    assert "FAILED" in capsys.readouterr().out

@@ -47,7 +47,7 @@ def test_without_triton_the_reference_runs_with_one_warning(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_kernels_on_a_gpu():
-    bench.check_kernels(torch.device("cuda"))
+    bench.kernels.check_kernels(torch.device("cuda"))
 
 
 def test_the_benchmarks_check_catches_a_wrong_kernel(monkeypatch):
@@ -55,7 +55,7 @@ def test_the_benchmarks_check_catches_a_wrong_kernel(monkeypatch):
 
     monkeypatch.setattr(cpu.any_p, "cutoff", lambda p, inputs: 0.9)
     with pytest.raises(FloatingPointError, match="is off by"):
-        bench.check_kernels(torch.device("cpu"))
+        bench.kernels.check_kernels(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("kernel", ["ranked", "masked_rows"])
@@ -70,9 +70,9 @@ def test_the_benchmarks_check_covers_sortnet_and_masks(kernel, monkeypatch):
     }
     monkeypatch.setattr(cpu, kernel, wrong[kernel])
     with pytest.raises(FloatingPointError, match="SortNet|masked"):
-        bench.check_kernels(torch.device("cpu"))
+        bench.kernels.check_kernels(torch.device("cpu"))
 
 
 @pytest.mark.slow
 def test_the_benchmarks_check_passes_right_kernels():
-    bench.check_kernels(torch.device("cpu"))
+    bench.kernels.check_kernels(torch.device("cpu"))

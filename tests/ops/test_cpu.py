@@ -1,6 +1,7 @@
 """What only the CPU back end has to get right."""
 
 import math
+import os
 import subprocess
 import sys
 from functools import partial
@@ -84,3 +85,14 @@ linf_plugins.lp_distance(torch.ones(1, 2), torch.ones(1, 2))
 assert torch.get_num_threads() == 1
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_two_threads_may_run_kernels_under_numbas_workqueue():
+    program = """if True:
+        import torch, linf_plugins
+        from concurrent.futures import ThreadPoolExecutor
+        x = torch.rand(256, 256)
+        right = linf_plugins.lp_distance(x, x)
+        assert all(ThreadPoolExecutor(2).map(lambda _: linf_plugins.lp_distance(x, x).equal(right), range(400)))"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"NUMBA_THREADING_LAYER": "workqueue"}, check=True)

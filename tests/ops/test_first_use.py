@@ -44,7 +44,7 @@ def numba_kernels():
         (module, name)
         for module in modules
         for name, value in vars(module).items()
-        if isinstance(value, numba.core.dispatcher.Dispatcher) and value.targetoptions.get("parallel")
+        if isinstance(getattr(value, "__wrapped__", None), numba.core.dispatcher.Dispatcher)
     ]
 
 
@@ -162,7 +162,7 @@ def test_the_benchmarks_check_raises_for_a_kernel_that_has_fallen_back(monkeypat
     with pytest.warns(UserWarning, match="no compiler"):
         assert_right("infinity")
     with pytest.raises(FloatingPointError, match="cpu.largest.*no compiler"):
-        bench.check_kernels(torch.device("cpu"))
+        bench.kernels.check_kernels(torch.device("cpu"))
 
 
 def on_operands(change):

@@ -1,7 +1,10 @@
 """The GPU kernels, compiled with no GPU."""
 
 import math
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -55,7 +58,7 @@ def test_estimates_by_hand():
 
 @pytest.mark.slow
 def test_sm_90_keeps_within_its_limits():
-    limits = {"∞": 4, "bounds": 7, "SortNet": 30, "p = 8": 8, "p = 961": 18, "any other p": 18}
+    limits = {"∞": 4, "bounds": 7, "SortNet": 30, "p = 8": 8, "p = 897": 18, "any other p": 18}
     rows = machine_code.inspect_kernels(90)
     assert not any(row["spilled bytes"] for row in rows)
     counted = [row for row in rows if row["instructions a pair"] is not None]
@@ -70,6 +73,26 @@ def test_sm_80_compiles_without_spills():
     rows = machine_code.inspect_kernels(80, quick=True)
     assert [row["spilled bytes"] for row in rows] == [0] * 4
     assert [row["GPU"] for row in machine_code.estimate_steps(rows)] == ["A100"] * 2
+
+
+FOR_AMD = """
+import torch
+torch.version.hip = "6.4"
+import machine_code
+for work in (machine_code.pair_operations(quick=False) | machine_code.other_operations()).values():
+    for tile in range(len(machine_code.TILES)):
+        with machine_code.forced_tile(tile):
+            for launch in machine_code.compile_launches(work, "gfx942"):
+                assert launch.compiled.asm["hsaco"]
+                print(launch.compiled.name)
+"""
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_amd():
+    done = subprocess.run([sys.executable, "-c", FOR_AMD], cwd=Path(machine_code.__file__).parent, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert len(set(done.stdout.split())) == 10
 
 
 def exact_kernels(x, weight):
@@ -115,11 +138,13 @@ def test_the_autotuner_times_once_for_all_batches_and_keeps_its_choices_on_disk(
 
     def step(batch):
         x, weight = meta((batch, 4096), (4096, 4096))
-        distance, saved = cuda.forward(x, weight, None, 8.0)
-        cuda.backward(distance, x, weight, None, 8.0, saved, Wanted(x=True, weight=True))
+        distance, saved = cuda.forward(x, weight, None, 8.5)
+        cuda.backward(distance, x, weight, None, 8.5, saved, Wanted(x=True, weight=True))
 
-    tuned = [cuda.ranking._sweep_for_one, cuda.finite._powers, *(cuda.finite._slopes(x, True) for x in (True, False))]
+    tuned = [cuda.ranking._sweep_for_one, cuda.finite._powers, *(cuda.finite._slopes(x, False) for x in (True, False))]
     with first_use.no_fallback():
+        compile_launches(partial(step, 1), 90)
+        assert not timer.called  # so small a batch stands for no other
         for batch in (512, 100, 17):
             compile_launches(partial(step, batch), 90)
         assert timer.call_count == len(tuned) * len(cuda.launching.TILES)

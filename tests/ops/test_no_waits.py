@@ -45,7 +45,7 @@ class RealBodies(TorchDispatchMode):
 def each_back_end(request, monkeypatch):
     """Of the Triton back end, all runs but the kernels themselves, and the checks and tuning of a first use."""
     if request.param == "reference":
-        yield
+        yield request.param
         return
     triton = pytest.importorskip("triton")
     from linf_plugins.ops import cuda
@@ -58,10 +58,11 @@ def each_back_end(request, monkeypatch):
     assert launches.called
 
 
-@pytest.mark.usefixtures("each_back_end")
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
-def test_both_passes_read_no_value(name, masked):
+def test_both_passes_read_no_value(name, masked, each_back_end):
+    if each_back_end == "reference" and "temperature" in getattr(LAYERS[name], "keywords", {}):
+        pytest.skip("the reference lists its lost entries, which makes the host wait")
     x, weight = (torch.empty(rows, 9, device="meta", requires_grad=True) for rows in (5, 7))
     with RealBodies() as mode:
         LAYERS[name](x, weight, mask=x > 0 if masked else None).sum().backward()

@@ -33,8 +33,10 @@ def test_a_cpu_takes_every_whole_order():
 def test_a_gpu_takes_near_orders_that_have_kernels_of_their_own():
     wanted = [2 * 500 ** (n / 5000) for n in range(5001)]
     orders = [fast_order(p, torch.device("cuda", 1)) for p in wanted]
-    assert all(map(is_unrolled, orders)) and orders == sorted(orders) and len(set(orders)) == 64
-    assert all(abs(order - p) <= max(0.5, 0.06 * p) for order, p in zip(orders, wanted, strict=True))
-    assert all(high / low <= 9 / 8 for low, high in itertools.pairwise(orders) if low >= 8)
+    assert all(map(is_unrolled, orders)) and orders == sorted(orders) and len(set(orders)) == 48
+    assert all(
+        abs(order - p) <= max(0.5, (0.06 if p <= 65 else 0.12) * p) for order, p in zip(orders, wanted, strict=True)
+    )
+    assert all(high / low <= 9 / 8 for low, high in itertools.pairwise(orders) if 8 <= low < 65)
     assert [fast_order(p, "cuda") for p in (1, 5000.2, math.inf)] == [1, 5000, math.inf]
     assert not any(map(is_unrolled, (1, 8.5, 38, 2049)))

@@ -34,9 +34,8 @@ def test_masked_differences_count_as_zero(t, inputs):
 
 @pytest.mark.parametrize("t", [0.5, 45, 2000])
 @pytest.mark.parametrize("masked", [False, True])
-def test_the_reference_mends_lost_entries_without_listing_them(t, masked, monkeypatch):
-    monkeypatch.setattr(reference, "can_list", lambda lost: False)
-    monkeypatch.setattr(reference, "_BLOCK", 200)
+def test_the_reference_repairs_lost_entries_in_blocks(t, masked, monkeypatch):
+    monkeypatch.setattr(reference, "_block", lambda x: 200)
     x, weight = torch.randn(21, 9).double(), torch.randn(35, 9).double()
     mask = torch.rand(x.shape) < 0.6 if masked else None
     oracles.assert_matches(

@@ -1,5 +1,7 @@
 """Tile sizes for this processor, and the ways a kernel is compiled."""
 
+import threading
+from functools import wraps
 from typing import Any
 
 import numba
@@ -33,6 +35,8 @@ _INTERNAL: dict[str, Any] = {
 INLINE: Any = {"forceinline": True, **_INTERNAL}
 inline: Any = numba.njit(**INLINE)
 routine: Any = numba.njit(**_INTERNAL)
+_TURN = threading.RLock()
+"""Numba's `workqueue`, its only threading layer on macOS, aborts the process if two threads are in kernels at once."""
 
 
 def kernel(function: Any) -> Any:
@@ -41,6 +45,13 @@ def kernel(function: Any) -> Any:
     folder, users_folder = kernel_folder(), config.CACHE_DIR
     config.CACHE_DIR = str(folder)  # Numba reads it as it decorates
     try:
-        return numba.njit(nogil=True, parallel=True, error_model="numpy", cache=folder is not None)(function)
+        compiled = numba.njit(nogil=True, parallel=True, error_model="numpy", cache=folder is not None)(function)
     finally:
         config.CACHE_DIR = users_folder
+
+    @wraps(compiled, updated=())
+    def in_turn(*args: Any) -> Any:
+        with _TURN:
+            return compiled(*args)
+
+    return in_turn

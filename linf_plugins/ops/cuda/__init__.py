@@ -35,6 +35,7 @@ __all__ = [
     "smooth_slopes",
 ]
 
+FINDS_LOST_ENTRIES = True
 _WORTH_UNROLLING = 1 << 28
 """Pairs. Each unrolled p takes seconds to compile, which a smaller layer would never win back."""
 _ANY_P = 38.5
@@ -65,7 +66,7 @@ def _factor_case(like: Tensor, inputs: int, dtype: torch.dtype) -> Case:
     return Case(like.device, (11, 0, width), dtype=dtype)
 
 
-def _mending_case(x: Tensor, mask: Tensor | None) -> Case:
+def _repair_case(x: Tensor, mask: Tensor | None) -> Case:
     return Case(x.device, (4, 7, 1031), masked=mask is not None)
 
 
@@ -152,7 +153,7 @@ def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     return elementwise.contract(factors, products, scale)
 
 
-@checked(trials.smooth_entries, lambda x, weight, mask, *_: _mending_case(x, mask), reference.smooth_entries)
+@checked(trials.smooth_entries, lambda x, weight, mask, *_: _repair_case(x, mask), reference.smooth_entries)
 def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
     repair.smooth_entries(x, weight, mask, t, lost, distance)
 
@@ -160,7 +161,7 @@ def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, los
 def _slopes_case(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, into: Gradients
 ) -> Case:
-    return _mending_case(x, mask)._replace(wanted=Wanted(into[0] is not None, into[1] is not None))
+    return _repair_case(x, mask)._replace(wanted=Wanted(into[0] is not None, into[1] is not None))
 
 
 _smooth_slopes = checked(trials.smooth_slopes, _slopes_case, reference.smooth_slopes)(repair.smooth_slopes)

@@ -87,13 +87,13 @@ def sum_slopes(
     store_tile(grads, tl.program_id(1), total, r, c, rows, columns)
 
 
-_powers = Tuned(sum_powers, ["columns", "groups", "P"])
+_powers = Tuned(sum_powers, ["columns", "groups"])
 
 
 @cache
 def _slopes(of_x: bool, unrolled: bool) -> Tuned:
     """The batch is the rows of x's gradient, and the depth of the weight's."""
-    key = ["columns", "groups", "P"] if of_x else ["rows", "columns", "P"]
+    key = ["columns", "groups"] if of_x else ["rows", "columns"]
     return Tuned(sum_slopes, key, TILES if unrolled else MEDIUM_TILES)
 
 

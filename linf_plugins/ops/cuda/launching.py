@@ -28,6 +28,8 @@ class Tile(NamedTuple):
 
     def config(self) -> triton.Config:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "THREADS": self.threads}
+        if torch.version.hip:  # a wave has 64 threads, and only NVIDIA's assembler takes a number of registers
+            return triton.Config(sizes, num_warps=self.threads // 64)
         return triton.Config(sizes, num_warps=self.threads // 32, maxnreg=_REGISTERS)
 
 
@@ -89,7 +91,8 @@ class Tuned:
     """A pair kernel, with its tile chosen by timing. Triton keeps the choices on disk, beside the compiled kernels.
 
     `key` names the arguments that a choice depends on. The batch must not be among them: attacks change it at every
-    call, and each change would be timed again.
+    call, and each change would be timed again. So work that is too small to stand for the rest is never timed. Nor
+    are the kernels for one p, of which there are many to compile: they take the first tile.
     """
 
     def __init__(self, kernel: Any, key: list[str], tiles: tuple[Tile, Tile] = TILES) -> None:
@@ -101,6 +104,8 @@ class Tuned:
             return triton.cdiv(walk.rows, meta["ROWS"]) * triton.cdiv(walk.columns, meta["COLUMNS"]), walk.parts
 
         index = _forced_tile.get()
+        if kwargs.get("P") or (index is None and min(walk.rows, walk.columns, walk.groups * GROUP) < PANEL):
+            index = 0
         if index is None:
             launch(self.tuner, grid, *args, **walk._asdict(), **kwargs)
         else:

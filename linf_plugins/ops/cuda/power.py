@@ -1,18 +1,19 @@
 """Powers of values that lie in [−1, 1]."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
 TINY = tl.constexpr(2.0**-126)
 """The least normal float32."""
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_IS_NVIDIA = tl.constexpr(not (triton.knobs.runtime.interpret or torch.version.hip))
 
 
 @triton.jit
 def _log2(value: tl.tensor) -> tl.tensor:
-    """The hardware's logarithm is one instruction, within 2^−22 near 1. Triton's interpreter has only the exact one."""
-    return tl.log2(value) if _INTERPRETED else libdevice.fast_log2f(value)
+    """NVIDIA's fast logarithm is one instruction, within 2^−22 near 1. AMD and Triton's interpreter lack that call."""
+    return libdevice.fast_log2f(value) if _IS_NVIDIA else tl.log2(value)
 
 
 @triton.jit

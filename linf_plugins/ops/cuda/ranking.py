@@ -162,7 +162,7 @@ def _fill(high: Tensor, low: Tensor | None, weight: Tensor, mask: Tensor | None,
     sweep, chunk = (_sweep_for_one, 16) if low is None else (_sweep_for_several, 8)
     sweep(walk, *map(in_panels, operands), keys, TERMS=count, CHUNK=chunk)
     if walk.parts > 1:
-        keys = keys.topk(count, dim=0).values.contiguous()
+        keys = keys.amax(0, keepdim=True) if count == 1 else keys.topk(count, dim=0).values.contiguous()
     entries, sizes = _OPENED_TERMS // chunk, (rows, columns, triton.cdiv(high.shape[1], packing.RUN))
     grid = (rows * triton.cdiv(columns, entries),)
     launch(
