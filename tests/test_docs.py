@@ -18,7 +18,7 @@ from helpers import assert_same, settings_of, toy_tensors, words
 
 import linf_plugins
 from linf_plugins.cli import main
-from linf_plugins.data.readers import downloads
+from linf_plugins.data.readers import SAMPLE, downloads
 from linf_plugins.evaluation import ATTACKS
 from linf_plugins.packing import needed_weights
 from linf_plugins.runs import read_json
@@ -36,9 +36,9 @@ def blocks(page):
 
 
 @pytest.fixture
-def small_downloads(small_data, monkeypatch):
-    """A preset's dataset is some toy images."""
-    monkeypatch.setattr(downloads, "locate", lambda name, data_dir: Path(data_dir or small_data))
+def small_downloads(monkeypatch):
+    """A preset's dataset is the packaged sample."""
+    monkeypatch.setattr(downloads, "locate", lambda name, data_dir: Path(data_dir or SAMPLE))
 
 
 @pytest.mark.parametrize(

@@ -81,3 +81,21 @@ def test_the_pyramid_figure_shows_both_predictions(vit_run):
             f"{'✓' if guess == label else '✗'} class {guess}" for guess, label in zip(guesses, labels, strict=True)
         ]
         assert [axes.get_xlabel().partition(",")[0] for axes in rows[:, column]] == expected
+
+
+def test_the_attacks_curve_never_passes_below_the_certified_one(distance_run):
+    certified, attacked, _ = linf_plugins.plot("radius", distance_run).axes[0].lines
+    (radii, lower), (attacked_at, upper) = map(np.array, certified.get_data()), map(np.array, attacked.get_data())
+    assert attacked.get_drawstyle() == "steps-post" and upper[-1] < upper[0] == lower[0]
+    assert (upper[np.searchsorted(attacked_at, radii, "right") - 1] >= lower - 1e-4).all()
+
+
+def test_the_examples_show_each_prediction_and_radius(distance_run):
+    top, bottom = np.reshape(linf_plugins.plot("examples", distance_run, eps=0.15).axes, (2, -1))
+    model = sample(distance_run).model
+    for before, after in zip(top, bottom, strict=True):
+        image, twin = (torch.tensor(axes.images[0].get_array().data[None, None, ..., 0]) for axes in (before, after))
+        radius = float(linf_plugins.certified_radius(model, image))
+        assert before.get_xlabel().endswith(f"class {int(model(image).argmax())}\nradius {radius:.3f}")
+        assert after.get_xlabel().endswith(f"class {int(model(twin).argmax())}") and (twin - image).abs().max() < 0.1501
+    assert {axes.get_xlabel()[0] for axes in bottom} == {"✓", "✗"}

@@ -16,7 +16,7 @@ from ...loading import LoadedModel
 from ...utils.errors import UsageError
 from .canvas import Sample, finish_plot, grid, literal
 
-_ATTACKED_RADII = 6
+_ATTACKED_RADII = 12
 History = list[dict[str, float]]
 
 
@@ -57,7 +57,9 @@ def radius_curves(samples: Sequence[Sample], marked: Sequence[float]) -> Figure:
     attacked_at = sorted({*torch.linspace(0, reach, _ATTACKED_RADII + 1).tolist(), *marked})
     for n, (sample, own, radius) in enumerate(zip(samples, batches, radii, strict=True)):
         if sample.judge(reach).attacks:
-            axes.plot(attacked_at, _under_attack(sample, own, radius, attacked_at), ".--", color=f"C{n}", linewidth=1)
+            # Steps, since a straight line between two radii could pass below the truth.
+            survivors = _under_attack(sample, own, radius, attacked_at)
+            axes.step(attacked_at, survivors, ".--", where="post", color=f"C{n}", linewidth=1)
     has_attacks = len(axes.lines) > len(samples)
     for eps in marked:
         axes.axvline(eps, color="grey", linestyle=":")
