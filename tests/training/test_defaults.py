@@ -160,3 +160,8 @@ def test_an_option_under_which_a_certified_net_cannot_learn_is_refused(flags, sm
 
 def test_a_typed_factor_wins_over_a_presets_radius_of_training():
     assert [settings_of("mnist-long", **flags).train_eps for flags in ({}, {"train_eps_factor": 2})] == [0.45, None]
+
+
+def test_an_empty_radius_is_refused_and_not_taken_for_0(small_data, capsys):
+    Path("own.yaml").write_text("eps:\nepochs: 1")
+    assert "give --eps" in error_of(capsys, "train --config own.yaml --data-dir", small_data)

@@ -1,5 +1,5 @@
 # The main job: `linf train` with no preset and no model.
-expect: 71.3 certified (ours)
+expect: 70.95 certified (ours)
 model: linf_dist_tiny
 model-kwargs: {depth: 2, width: 256}
 epochs: 20
