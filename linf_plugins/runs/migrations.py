@@ -9,8 +9,8 @@ from ..models.pretrained import CLASS_NAMES, SAMPLE_NAME
 from ..utils.files import read_yaml
 
 _IN_EVERY_FIRST_ARGS = {"adversary", "pixel_eps", "relaxed_fraction", "remode", "ce_end", "workers"}
-_BEFORE_THEIR_FLAGS = {"head_lr": 1.0, "balance_classes": False}
-"""What a run did when there was no such flag."""
+_AS_VERSION_1_RAN = {"head_lr": 1.0, "balance_classes": False}
+"""For keys that its `args.yaml` may lack."""
 _OBJECTS = {"model": "model", "dataset": "train_data", "val_data_dir": "val_data"}
 
 
@@ -18,9 +18,7 @@ def migrated_args(args: dict[str, Any]) -> dict[str, Any]:
     """An `args.yaml`. Any other file of settings comes back as it is."""
     if "format_version" in args or not args.keys() >= _IN_EVERY_FIRST_ARGS:
         return args
-    args = _BEFORE_THEIR_FLAGS | {
-        key: value for key, value in args.items() if key not in ("pin_mem", "sched_on_updates")
-    }
+    args = _AS_VERSION_1_RAN | {key: value for key, value in args.items() if key not in ("pin_mem", "sched_on_updates")}
     in_python = [key for key in _OBJECTS if str(args.get(key)).startswith("<")]  # such as <TensorDataset>
     args |= dict.fromkeys(in_python)
     if args["holdout"]:  # it won over these
