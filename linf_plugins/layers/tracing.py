@@ -25,7 +25,7 @@ def leaf(forward: Forward) -> Forward:
 
 
 @fx.wrap
-def _refusing_relaxation(x: Tensor, relaxation: dict[str, Any]) -> Tensor:
+def _refusing_relaxation(x: Tensor, relaxation: Any) -> Tensor:
     if relaxation:
         raise UsageError(f"a traced network is the exact one, and takes no {next(iter(relaxation))}")
     return x

@@ -26,7 +26,7 @@ def _figures(models: Sequence[tuple[LoadedModel, Evaluator | None]], radii: Sequ
 
     samples, drawn = [figures.Sample.of(evaluator, loaded) for loaded, evaluator in models if evaluator], {}
     if provable := [sample for sample in samples if not sample.loaded.why_no_proof]:
-        drawn["Accuracy against radius"] = figures.radius_curves(provable, radii)
+        drawn["Accuracy against radius"] = figures.radius_curves(provable, radii, attacked_radii=3)
     if trained := [loaded for loaded, _ in models if loaded.history]:
         drawn["Training"] = figures.training_curves(trained)
     if ordinary := [sample for sample in samples if sample.has_images and sample.loaded.why_no_proof]:

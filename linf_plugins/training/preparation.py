@@ -176,7 +176,8 @@ def prepare(
         settings = settings.with_defaults(domain=start.domain, **({} if start.eps is None else {"eps": start.eps}))
     settings = _with_peak_rate(settings, loaded, shard.world_size)
     config = settings.config
-    if config.method == "certified" and config.eps is None and not (settings.of_method["train_eps"] or resumed_from):
+    has_radius = config.eps is not None or settings.of_method.get("train_eps") or resumed_from
+    if config.method == "certified" and is_certifiable(loaded.network) and not has_radius:
         raise UsageError("certified training needs a radius, and eps is empty; give --eps, such as 0.1 or 8/255")
 
     train, held_out = (split.within(config.domain) for split in _as_the_weights_have_them([train, held_out], loaded))

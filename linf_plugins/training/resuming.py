@@ -65,7 +65,7 @@ def _agrees(name: str, value: Any, kept: Any) -> bool:
 def resumed_settings(run: Run, preset: Any, flags: dict[str, Any], objects: dict[str, Any]) -> Settings:
     """Those that the run started with. A flag or a preset that contradicts them is refused."""
     record = run.record()
-    for name in set(record.in_python) - objects.keys():
+    for name in sorted(set(record.in_python) - objects.keys()):
         if name == "model" or not run.finished:
             raise UsageError(
                 f"the run was given its {name} in Python; pass it again, to linf_plugins.train(resume=...)"

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,10 @@ def test_everything_runs_on_a_simulated_accelerator(without_float64, pytestconfi
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_tf32_and_benchmark_mode_end_with_the_training(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")  # the older switches then raise
+def test_tf32_and_benchmark_mode_end_with_the_training(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "ieee"  # reading the older switches may then raise
 
     def switches():
         return torch.backends.cuda.matmul.fp32_precision == "tf32", torch.backends.cudnn.benchmark

@@ -16,7 +16,6 @@ from ...loading import LoadedModel
 from ...utils.errors import UsageError
 from .canvas import Sample, finish_plot, grid, literal
 
-_ATTACKED_RADII = 12
 History = list[dict[str, float]]
 
 
@@ -43,7 +42,7 @@ def _under_attack(sample: Sample, batches: list[Batch], proved: Tensor, radii: S
     return accuracies
 
 
-def radius_curves(samples: Sequence[Sample], marked: Sequence[float]) -> Figure:
+def radius_curves(samples: Sequence[Sample], marked: Sequence[float], attacked_radii: int = 12) -> Figure:
     """The true robust accuracy lies between each model's two curves. Each radius in `marked` gets a line."""
     figure, ((axes,),) = grid(1, 1, 6.4, 3.8)
     batches = [list(sample.batches()) for sample in samples]
@@ -54,7 +53,7 @@ def radius_curves(samples: Sequence[Sample], marked: Sequence[float]) -> Figure:
     across = torch.linspace(0, reach, 400)
     for radius in radii:
         axes.plot(across, 100 * (1 - torch.searchsorted(radius.sort().values, across) / len(radius)))
-    attacked_at = sorted({*torch.linspace(0, reach, _ATTACKED_RADII + 1).tolist(), *marked})
+    attacked_at = sorted({*torch.linspace(0, reach, attacked_radii + 1).tolist(), *marked})
     for n, (sample, own, radius) in enumerate(zip(samples, batches, radii, strict=True)):
         if sample.judge(reach).attacks:
             # Steps, since a straight line between two radii could pass below the truth.

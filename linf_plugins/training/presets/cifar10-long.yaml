@@ -22,3 +22,4 @@ lr: 0.03
 lr-hold: 0.4
 opt-betas: [0.8, 0.95]
 weight-decay: 0.03
+lp: {p-start: 4, p-end: 150}

@@ -24,3 +24,5 @@ lr: 0.03
 lr-hold: 0.5
 opt-betas: [0.7, 0.93]
 weight-decay: 0.02
+# Tuned at a width of 256, for up to 65 epochs.
+lse: {p-start: 2, p-end: 100, exact-fraction: 0.15, batch-size: 512, lr: 0.08, weight-decay: 0.015}

@@ -25,3 +25,14 @@ lr: 0.04
 lr-hold: 0.4
 opt-betas: [0.8, 0.95]
 weight-decay: 0.01
+# Tuned at a width of 256, for up to 55 epochs.
+lse:
+  model-kwargs: {diagonal: 4}
+  fading-gain: 2
+  temperature-start: 2
+  temperature-end: 12
+  p-start: 2
+  p-end: 300
+  lr: 0.08
+  weight-decay: 0.015
+  opt-eps: 1e-18
