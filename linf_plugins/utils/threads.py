@@ -4,7 +4,7 @@ import os
 
 # By default GNU's idle threads spin for milliseconds, against other processes and our own data workers.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def usable_cores() -> int:

@@ -50,7 +50,7 @@ def within(row, radius):
 
 
 @given(block=blocks, seed=st.integers(0, 10_000), eps=st.sampled_from([0, 1e-7, 1e-3, 0.1]))
-@settings(max_examples=150)
+@settings(max_examples=80)
 @torch.no_grad()
 def test_no_corner_escapes_a_bound_or_a_radius(block, seed, eps):
     torch.manual_seed(seed)

@@ -22,7 +22,7 @@ from linf_plugins.runs import Run
 from linf_plugins.training.stepper import Stepper
 from linf_plugins.utils.files import atomic
 
-DISTANCE = "--model-kwargs width=64 --epochs 3 -b 16 --crop-pad 1 --weight-decay 0.01"
+DISTANCE = "--model-kwargs width=64 --epochs 3 -b 16 --crop-pad 1 --weight-decay 0.01 --attacks none"
 VIT = "--preset pyramid-vit-cifar10 --img-size 8 --attack-steps 2 "
 VIT += "--model-kwargs patch_size=4 embed_dim=16 depth=1 --epochs 3 -b 16 -j 0"
 RESNET = "--model test_resnet --img-size 16 --epochs 3 -b 16 -j 0"
@@ -55,19 +55,19 @@ def test_the_main_job():
         pytest.param("--relaxation lse --torchcompile aot_eager", marks=pytest.mark.slow),
         "--relaxation none",
         "--model linf_dist_hybrid_tiny --amp --amp-dtype bfloat16",
-        "--model linf_sortnet_tiny --relaxation lse",
+        pytest.param("--model linf_sortnet_tiny --relaxation lse", marks=pytest.mark.slow),
         "--model linf_sortnet_hybrid_tiny",
         "--model linf_dist_conv_tiny --model-kwargs width=4 head_width=32",
         "--model relu_mlp_tiny",
         "--model relu_mlp_tiny --loss crown-ibp",
-        "--model relu_conv_tiny --loss crown-ibp",
+        pytest.param("--model relu_conv_tiny --loss crown-ibp", marks=pytest.mark.slow),
         "--model groupsort_mlp_tiny",
     ],
 )
 def test_every_method_learns_to_certify(small_data, flags):
     assert (
         linf(
-            "train --experiment run --model-kwargs width=64 --eps 0.03 --epochs 12 -b 16",
+            "train --experiment run --model-kwargs width=64 --eps 0.03 --epochs 12 -b 16 --attacks pgd",
             flags,
             "--data-dir",
             small_data,

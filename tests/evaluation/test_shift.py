@@ -43,6 +43,7 @@ def test_a_subset_of_imagenet_masks_the_logits_only_when_asked(capsys):
     assert capsys.readouterr().out.count("Only the logits of the data's 3 classes count") == 1
 
 
+@pytest.mark.slow
 def test_imagenet_r_is_known_by_its_classes_and_says_that_it_masks():
     indices = pkgutil.get_data("timm.data", "_info/imagenet_r_indices.txt").split()
     names = [ImageNetInfo().label_names()[int(n)] for n in indices]
