@@ -108,6 +108,7 @@ def relu_net():
     ("net", "options"),
     [(lipschitz_net, {"relaxation": "lp"}), (lipschitz_net, {"relaxation": "lse"}), (relu_net, {"loss": "crown-ibp"})],
 )
+@pytest.mark.slow
 def test_it_trains_and_no_attack_breaks_a_certificate(net, options):
     test = toy_tensors(45, seed=1)
     run = linf_plugins.train(net(), toy_tensors(), test, eps=0.02, epochs=12, batch_size=16, attacks=[], **options)

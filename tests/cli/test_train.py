@@ -52,18 +52,19 @@ def test_the_main_job():
         "--loss hinge --hinge-mix 0.75 --weight-decay 0.005",
         "--loss cross-entropy --opt lamb --sched wsd --warmup-epochs 1 --lr 0.1",
         "--relaxation lse",
-        pytest.param("--relaxation lse --torchcompile aot_eager", marks=pytest.mark.slow),
+        "--relaxation lse --torchcompile aot_eager",
         "--relaxation none",
         "--model linf_dist_hybrid_tiny --amp --amp-dtype bfloat16",
-        pytest.param("--model linf_sortnet_tiny --relaxation lse", marks=pytest.mark.slow),
+        "--model linf_sortnet_tiny --relaxation lse",
         "--model linf_sortnet_hybrid_tiny",
         "--model linf_dist_conv_tiny --model-kwargs width=4 head_width=32",
         "--model relu_mlp_tiny",
         "--model relu_mlp_tiny --loss crown-ibp",
-        pytest.param("--model relu_conv_tiny --loss crown-ibp", marks=pytest.mark.slow),
+        "--model relu_conv_tiny --loss crown-ibp",
         "--model groupsort_mlp_tiny",
     ],
 )
+@pytest.mark.slow
 def test_every_method_learns_to_certify(small_data, flags):
     assert (
         linf(

@@ -59,6 +59,7 @@ def test_the_fashion_weights_certify(name, least):
     assert certify(model, images, labels, 0.1).certified.float().mean() >= least
 
 
+@pytest.mark.slow
 def test_the_packaged_ensemble_brings_its_radius_and_meets_the_sample():
     results = evaluate("linf_ensemble_mini", attacks=["pgd", "relaxed"], audit=True, limit=20)
     assert results["eps"] == 0.1 and results["certified"] >= 60
@@ -89,6 +90,7 @@ def test_the_mnist_weights_never_meet_the_fashion_sample_unasked():
         evaluate("linf_dist_mini.e03_mnist")
 
 
+@pytest.mark.slow
 def test_the_cifar_weights_bring_their_radius_and_certify_a_drawn_scene():
     plane = Image.new("RGB", (32, 32), (150, 190, 240))
     ImageDraw.Draw(plane).line([(3, 17), (28, 15), (16, 16), (11, 21)], fill=(60, 60, 70), width=3)

@@ -38,6 +38,7 @@ def test_a_finished_run_opens_and_scores_the_same(run):
 
 
 @each_run
+@pytest.mark.slow
 def test_an_unfinished_run_resumes_to_where_the_finished_one_ended(run):
     copy = Path(shutil.copytree(f"{run}-unfinished", "copy"))
     assert linf("train --resume", copy) == 0

@@ -28,6 +28,7 @@ def test_only_validation_images_choose_an_epoch(held_out, capsys):
         assert "--holdout" in error_of(capsys, "train --data-dir data --checkpoint-hist 2")
 
 
+@pytest.mark.slow
 def test_a_moving_average_ends_beside_the_plain_run():
     plain, averaged = (train(None, TRAIN, TEST, eps=0.1, model_ema=ema, **SMALL).results for ema in (False, True))
     assert averaged["certified"] >= plain["certified"] - 3 > 80
