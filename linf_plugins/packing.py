@@ -11,7 +11,7 @@ from .data import SplitConfig, eval_batches, training_splits
 from .evaluation import EvalConfig
 from .evaluation.models import ready_models
 from .layers import Distance
-from .layers.branches import members_of
+from .layers.branches import nets_by_prefix
 from .loading import Model
 from .models import ChainNet
 from .models.pretrained import is_for_the_sample
@@ -82,7 +82,7 @@ def pack_weights(model: Model, file: str | os.PathLike, data_dir: Any = None, no
         torch.manual_seed(0)
         size = parsed("noise", (description.eps or 0.1) if noise is None else noise, number())
         noisy = (images + size * torch.randn_like(images).sign()).clamp(*description.domain or (-torch.inf, torch.inf))
-        nets = {f"members.{n}.": member for n, member in enumerate(members_of(loaded.network))} or {"": loaded.network}
+        nets = nets_by_prefix(loaded.network)
         both = torch.cat([images, noisy])
         stored = {prefix + key: value for prefix, net in nets.items() for key, value in _packed(net, both).items()}
     write_bytes(path, safetensors.torch.save(stored))

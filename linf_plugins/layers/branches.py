@@ -109,3 +109,8 @@ class Ensemble(Branches):
 def members_of(layer: nn.Module) -> list[nn.Module]:
     """None, for a layer without branches."""
     return list(layer.members) if isinstance(layer, Branches) else []
+
+
+def nets_by_prefix(model: nn.Module) -> dict[str, nn.Module]:
+    """An ensemble's members, or else the model itself, under the prefix that their weights' names have."""
+    return {f"members.{n}.": member for n, member in enumerate(members_of(model))} or {"": model}

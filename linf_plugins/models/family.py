@@ -9,7 +9,7 @@ import torch
 from timm.models import build_model_with_cfg, register_model
 from torch import Tensor
 
-from ..layers.branches import members_of
+from ..layers.branches import nets_by_prefix
 from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .containers import register_container
@@ -19,7 +19,7 @@ from .weight_packing import unpacked
 
 def _name_first_and_last_layers(model: Any) -> None:
     """They depend on the depth, and on an ensemble's members."""
-    nets = {f"members.{n}.": member for n, member in enumerate(members_of(model))} or {"": model}
+    nets = nets_by_prefix(model)
     first = {prefix: next(iter(dict(net.named_parameters())), "head.") for prefix, net in nets.items()}
     layers = {
         "first_conv": tuple(prefix + name.rpartition(".")[0] for prefix, name in first.items()),

@@ -38,14 +38,13 @@ def _by_class(results: Results) -> dict[str, Any]:
     """The table by class, and the confusion matrix with a row for each true class."""
     confusion = results["confusion"]
     names = list(dict.fromkeys([*confusion, *(name for row in confusion.values() for name in row)]))
-    matrix = {label: [row.get(name, 0) for name in names] for label, row in confusion.items()}
-    fits = len(names) <= _MOST_CLASSES_IN_A_MATRIX
+    shown = confusion if len(names) <= _MOST_CLASSES_IN_A_MATRIX else {}
     return {
         "model": results["model"],
         "eps": results["eps"],
         "rows": results.rows_by_class(),
         "names": names,
-        "matrix": matrix if fits else {},
+        "matrix": {label: [row.get(name, 0) for name in names] for label, row in shown.items()},
     }
 
 
