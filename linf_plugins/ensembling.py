@@ -1,21 +1,23 @@
 """`ensemble`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .evaluation import EvalConfig
-from .evaluation.models import ready_models
+from .evaluation.models import ready_models, training_inputs
+from .layers import DistanceHead
 from .loading import LoadedModel, Model
 from .models.creation import create_model
 from .models.description import describe, shared_description
 from .models.family import family_of
 from .runs.saved_model import timm_config, write_model
 from .utils.errors import UsageError, refusals_of
+from .utils.values import boolean, parsed
 
 
 def _recipe(loaded: LoadedModel) -> dict[str, Any]:
@@ -37,12 +39,31 @@ def _copy(loaded: LoadedModel, member: nn.Module) -> None:
         raise UsageError(refusal)
 
 
-def ensemble(models: Sequence[Model], output: str | os.PathLike | None = None) -> nn.Module:
-    """Join trained networks into one model whose logits are their mean, as `linf ensemble` does.
+@torch.no_grad()
+def _level(members: Sequence[Any], batches: Iterable[Tensor]) -> None:
+    """Shift each member's logits, all by one amount, to a mean of 0. That changes none of its own predictions.
+
+    No loss sees that level, so it differs from run to run, and the median would always be the same member's.
+    """
+    totals, count = torch.zeros(len(members), dtype=torch.float64), 0
+    for batch in batches:
+        totals += torch.stack([member(batch).double().mean(1).sum() for member in members])
+        count += len(batch)
+    for member, total in zip(members, totals, strict=True):
+        member.head.bias += total / count  # a logit is −(distance + bias)
+
+
+def ensemble(
+    models: Sequence[Model], output: str | os.PathLike | None = None, *, median: bool = False, data: Any = None
+) -> nn.Module:
+    """Join trained networks into one model whose logits are their mean or median, as `linf ensemble` does.
 
     Args:
         models: Run folders, timm names or timm models, of certifiable families, for the same inputs and classes.
         output: A new folder to save it in, for `evaluate` and for `timm.create_model("local-dir:...")`.
+        median: Take each class's median, which certifies more. It needs three plain ℓ∞-dist nets or more.
+        data: For the median, training data in any form that `train` takes, on which the members' logits are brought
+            to one level. By default the first run's own.
 
     Returns:
         A `linf_ensemble` on the CPU, in evaluation mode, with its own copy of the weights.
@@ -54,6 +75,10 @@ def ensemble(models: Sequence[Model], output: str | os.PathLike | None = None) -
     """
     if not isinstance(models, list | tuple) or len(models) < 2:
         raise UsageError("an ensemble needs a list of two models or more")
+    if (median := parsed("median", median, boolean)) and len(models) < 3:
+        raise UsageError("a median needs three models or more; that of two is their mean")
+    if data is not None and not median:
+        raise UsageError("only a median needs data; give --median, or leave the data out")
     folder = Path(output).expanduser() if output else None
     if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists, and would be overwritten")
@@ -62,11 +87,16 @@ def ensemble(models: Sequence[Model], output: str | os.PathLike | None = None) -
         description = shared_description([loaded.network for loaded in members])
         if len(classes := sorted({loaded.num_classes for loaded in members})) > 1:
             raise UsageError(f"an ensemble's members have different numbers of classes: {classes[0]} and {classes[1]}")
+        for loaded in members:
+            if median and not isinstance(loaded.network.head, DistanceHead):
+                raise UsageError(f"a median is for nets that end in a distance layer, and {loaded.name} does not")
         channels, *sides = description.input_size or ()
         shape = {"in_chans": channels, "img_size": sides} if sides else {}
-        model = create_model("linf_ensemble", members=recipes, num_classes=classes[0], **shape).eval()
+        model = create_model("linf_ensemble", members=recipes, median=median, num_classes=classes[0], **shape).eval()
         for loaded, member in zip(members, model.members, strict=True):
             _copy(loaded, member)
+        if median:
+            _level(model.members, training_inputs(members[0], data))
     describe(model, description)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)

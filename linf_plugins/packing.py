@@ -7,14 +7,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .data import SplitConfig, eval_batches, training_splits
 from .evaluation import EvalConfig
-from .evaluation.models import ready_models
+from .evaluation.models import ready_models, training_inputs
 from .layers import Distance
 from .layers.branches import nets_by_prefix
 from .loading import Model
 from .models import ChainNet
-from .models.pretrained import is_for_the_sample
 from .models.weight_packing import packed
 from .ops import lp_distance
 from .runs import check_outputs, output_file
@@ -71,14 +69,8 @@ def pack_weights(model: Model, file: str | os.PathLike, data_dir: Any = None, no
     path = parsed("file", file, output_file)
     with ready_models([model], None, EvalConfig(device="cpu")) as (loaded,), torch.no_grad(), torch.random.fork_rng([]):
         description, own = loaded.description, loaded.run.args() if loaded.run else {}
-        config = SplitConfig.picked_from(
-            {"data_dir": data_dir, "pixel_max": description.pixel_max} if data_dir else own
-        )
-        if not (config.data_dir or config.dataset or is_for_the_sample(description)):
-            raise UsageError(f"give --data-dir, with the data that {loaded.name} was trained on")
-        check_outputs([path], [*loaded.files, config.data_dir])
-        batches = eval_batches(training_splits(config)[0], description.data_config, _BATCH, workers=config.workers)
-        images = torch.cat([batch for batch, _ in batches])
+        check_outputs([path], [*loaded.files, data_dir, own.get("data_dir")])
+        images = torch.cat(list(training_inputs(loaded, data_dir)))
         torch.manual_seed(0)
         size = parsed("noise", (description.eps or 0.1) if noise is None else noise, number())
         noisy = (images + size * torch.randn_like(images).sign()).clamp(*description.domain or (-torch.inf, torch.inf))

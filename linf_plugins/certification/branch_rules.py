@@ -82,8 +82,8 @@ def _drift_of_mean(layer: Branches, drift: Drift) -> Drift:
     return moved.exact(mean_in_order([member.value for member in members]))
 
 
-def _drift_of_concat(layer: Concat, drift: Drift) -> Drift:
-    """Each value is one member's, unrounded."""
+def _drift_of_selection(layer: Branches, drift: Drift) -> Drift:
+    """Each value is one member's, unrounded. A median, too, moves no further than the member that moves most."""
     members = [_member_drift(member, drift) for member in layer.members]
     moved = drift._replace(
         slope=max(member.slope for member in members),
@@ -93,6 +93,13 @@ def _drift_of_concat(layer: Concat, drift: Drift) -> Drift:
     return moved.exact(layer.combine([member.value for member in members]))
 
 
+def _drift_of_ensemble(layer: Ensemble, drift: Drift) -> Drift:
+    if not layer.median:
+        return _drift_of_mean(layer, drift)
+    moved = _drift_of_selection(layer, drift)
+    return moved.rounded(moved.value, times=2)  # of an even count, the middle two are added and halved
+
+
 _register = partial(
     register_layer,
     interval=_interval,
@@ -100,6 +107,7 @@ _register = partial(
     plain=lambda layer: PlainBranches(map(plain_copy, layer.members), layer.combine),
     reproducible=lambda layer: all(map(is_reproducible, layer.members)),
 )
-for kind in (Ensemble, EnsembleNet, Residual):
-    _register(kind, drift=_drift_of_mean, gain=partial(_gain, fmean))
-_register(Concat, drift=_drift_of_concat, gain=partial(_gain, max))
+for kind in (Ensemble, EnsembleNet):
+    _register(kind, drift=_drift_of_ensemble, gain=lambda layer: _gain(max if layer.median else fmean, layer))
+_register(Residual, drift=_drift_of_mean, gain=partial(_gain, fmean))
+_register(Concat, drift=_drift_of_selection, gain=partial(_gain, max))

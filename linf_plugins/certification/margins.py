@@ -53,7 +53,7 @@ def margin_bounds(layers: Sequence[nn.Module], box: Interval, leader: Tensor) ->
     if type(last) is ClassSubset:  # so that a linear layer before it is folded
         margins = margin_bounds(body, box, last.classes[leader])
         return last(margins)
-    if isinstance(last, Ensemble) and any(map(_ends_linearly, last.members)):
+    if isinstance(last, Ensemble) and not last.median and any(map(_ends_linearly, last.members)):
         box = through(body, box)
         margins = mean_in_order([margin_bounds(layers_of(member), copy_of(box), leader) for member in last.members])
         error = rounding_of_mean(last, box)

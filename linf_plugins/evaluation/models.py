@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ..data import SplitConfig, eval_batches, training_splits
 from ..layers.borrowing import choose_device, device_of, evaluating, on_device
 from ..loading import LoadedModel, Model, ModelConfig, is_factory, load_model, saved_path
 from ..models.description import is_from_timm
+from ..models.pretrained import is_for_the_sample
 from ..utils.errors import UsageError
 from ..utils.values import listed
 from .config import EvalConfig
@@ -82,3 +84,14 @@ def ready_models(models: Sequence[Model], checkpoint: Any, config: EvalConfig) -
 
 def _radius(loaded: LoadedModel, config: EvalConfig) -> float | None:
     return loaded.description.eps if config.eps is None else None
+
+
+def training_inputs(loaded: LoadedModel, data: Any) -> Iterator[Tensor]:
+    """Batches of what the model was trained on: `data`, or else a run's own data, or the packaged sample."""
+    description = loaded.description
+    own = loaded.run.args() if loaded.run and data is None else {"pixel_max": description.pixel_max}
+    config = SplitConfig.picked_from(own)
+    if data is None and not (config.data_dir or config.dataset or is_for_the_sample(description)):
+        raise UsageError(f"give --data-dir, with the data that {loaded.name} was trained on")
+    split = training_splits(config, data)[0]
+    return (inputs for inputs, _ in eval_batches(split, description.data_config, 1000, workers=config.workers))

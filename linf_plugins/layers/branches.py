@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..utils.errors import UsageError
-from ..utils.values import simplified
+from ..utils.values import boolean, parsed, simplified
 from .sequential import run_layers
 from .tracing import exact_if_traced, refuse_torchscript
 
@@ -15,6 +15,21 @@ from .tracing import exact_if_traced, refuse_torchscript
 def mean_in_order(values: Sequence[Tensor]) -> Tensor:
     """Sums from the left, and one product. Each step is monotone after rounding, and the same on every back end."""
     return sum(values[1:], values[0]) * (1 / len(values))
+
+
+def median_of(values: Sequence[Tensor]) -> Tensor:
+    """For an even count, the mean of the middle two. Minima and maxima pass NaN on, where `sort` would hide it."""
+    ordered = list(values)
+    for end in range(len(ordered) - 1, 0, -1):
+        for n in range(end):
+            ordered[n], ordered[n + 1] = ordered[n].minimum(ordered[n + 1]), ordered[n].maximum(ordered[n + 1])
+    middle = len(ordered) // 2
+    return ordered[middle] if len(ordered) % 2 else mean_in_order(ordered[middle - 1 : middle + 1])
+
+
+def _check_shapes(layer: nn.Module, outputs: Sequence[Tensor]) -> None:
+    if not isinstance(outputs[0], fx.Proxy) and len(shapes := {tuple(each.shape) for each in outputs}) > 1:
+        raise UsageError(f"the branches of {type(layer).__name__} must agree in shape, but give {sorted(shapes)}")
 
 
 def shared_label_names(members: Iterable[nn.Module]) -> list[str] | None:
@@ -41,8 +56,7 @@ class Branches(nn.Module):
 
     def combine(self, outputs: Sequence[Tensor]) -> Tensor:
         """It never decreases where an output grows, so it combines the ends of intervals too."""
-        if not isinstance(outputs[0], fx.Proxy) and len(shapes := {tuple(each.shape) for each in outputs}) > 1:
-            raise UsageError(f"the branches of {type(self).__name__} must agree in shape, but give {sorted(shapes)}")
+        _check_shapes(self, outputs)
         return mean_in_order(outputs)
 
     def forward(self, x: Tensor, **relaxation: Any) -> Tensor:
@@ -88,12 +102,14 @@ class Concat(Branches):
 
 
 class Ensemble(Branches):
-    """The mean of its members' logits. It can be proved if they can, and is 1-Lipschitz if they are.
+    """The mean or the median of its members' logits. It can be proved if they can, and is 1-Lipschitz if they are.
 
     Train the members apart. `linf_plugins.ensemble` makes one that can be saved.
 
     Args:
         members: Networks that take the same inputs, and have the same classes.
+        median: Take each class's median, in which a majority outvotes the rest. The members' logits must lie at one
+            level, as `linf_plugins.ensemble` leaves them.
 
     Example:
         >>> both = Ensemble([DistanceHead(4, 3), DistanceHead(4, 3)]).eval()
@@ -101,9 +117,17 @@ class Ensemble(Branches):
         torch.Size([2])
     """
 
-    def __init__(self, members: Iterable[nn.Module]) -> None:
+    def __init__(self, members: Iterable[nn.Module], median: bool = False) -> None:
         super().__init__(members)
         shared_label_names(self.members)
+        self.median = parsed("median", median, boolean)
+
+    def combine(self, outputs: Sequence[Tensor]) -> Tensor:
+        _check_shapes(self, outputs)
+        return median_of(outputs) if self.median else mean_in_order(outputs)
+
+    def extra_repr(self) -> str:
+        return "median=True" if self.median else ""
 
 
 def members_of(layer: nn.Module) -> list[nn.Module]:

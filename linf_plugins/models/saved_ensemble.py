@@ -35,14 +35,14 @@ class EnsembleNet(Ensemble):
     normalizes_input = True
     members: Any
 
-    def __init__(self, members: Sequence[Mapping[str, Any]], **shared: Any) -> None:
+    def __init__(self, members: Sequence[Mapping[str, Any]], median: bool = False, **shared: Any) -> None:
         nets: list[Any] = []
         for member in members:
             arguments = {**member, **shared}
             if not family_named(name := arguments.pop("architecture", "")) or arguments.keys() & _LOADING:
                 raise UsageError(f"a member must be an untrained architecture of a certifiable family, but is {member}")
             nets.append(timm.create_model(name, **arguments))
-        super().__init__(nets)
+        super().__init__(nets, median)
         for name in ("input_shape", "in_chans", "img_size", "num_classes", "num_features", "head_hidden_size"):
             setattr(self, name, getattr(nets[0], name))
 

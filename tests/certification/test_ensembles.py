@@ -1,3 +1,4 @@
+import copy
 import itertools
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import linf_plugins
 from linf_plugins import UsageError, certified_radius, certify
 from linf_plugins.certification import Interval, is_certifiable, propagate
 from linf_plugins.certification.margins import margin_bounds
-from linf_plugins.layers import DistanceHead, Ensemble, MeanShift, Sequential
+from linf_plugins.layers import DistanceHead, Ensemble, MeanShift, Normalize, Sequential
 
 CORNERS = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=4))).reshape(16, 1, 2, 2)
 
@@ -25,12 +26,13 @@ def within(image, radius):
 
 @given(
     seed=st.integers(0, 10_000),
-    names=st.lists(st.sampled_from(CERTIFIABLE), min_size=1, max_size=3),
+    names=st.lists(st.sampled_from(CERTIFIABLE), min_size=1, max_size=4),
     eps=st.sampled_from([0, 1e-7, 1e-3, 0.1]),
+    median=st.booleans(),
 )
-def test_nothing_reachable_escapes_a_bound_or_a_radius(seed, names, eps):
+def test_nothing_reachable_escapes_a_bound_or_a_radius(seed, names, eps, median):
     torch.manual_seed(seed)
-    model = Ensemble(scrambled(name, std=0.2 * n) for n, name in enumerate(names, 1)).eval()
+    model = Ensemble([scrambled(name, std=0.2 * n) for n, name in enumerate(names, 1)], median).eval()
     image = torch.rand(1, 1, 2, 2)
     box, logits, leader = Interval.around(image, eps), model(within(image, eps)), model(image).argmax(1)
     lower, upper = propagate(model, box)
@@ -106,9 +108,68 @@ def test_an_altered_member_is_not_saved_as_if_it_were_not():
         linf_plugins.ensemble(nets)
 
 
+@pytest.mark.parametrize("count", range(1, 8))
+def test_the_median_is_each_classs_and_keeps_nan(count):
+    heads, rows = [DistanceHead(4, 3) for _ in range(count)], torch.rand(30, 4)
+    model = Ensemble(heads, median=True)
+    torch.testing.assert_close(model(rows), torch.stack([head(rows) for head in heads]).quantile(0.5, 0))
+    heads[-1].bias.detach().fill_(torch.nan)
+    assert model(rows).isnan().all()
+
+
+@torch.no_grad()
+def test_a_median_moves_as_fast_as_its_steepest_member():
+    """The flat members lie far above and far below, so the steep one decides, and the class changes at 0.5."""
+    head, above, below = DistanceHead(1, 2), MeanShift(2), MeanShift(2)
+    head.weight.copy_(torch.tensor([[10.0], [0.0]]))
+    above.running_mean.fill_(-100)
+    below.running_mean.fill_(100)
+    members = [Sequential(Normalize(0, 0.1, 1, True), head), Sequential(head, above), Sequential(head, below)]
+    rows = torch.linspace(0, 0.4, 9)[:, None]
+    radius = certify(Ensemble(members, median=True).eval(), rows, [1] * 9, 0).radius
+    assert (radius < 0.5 - rows[:, 0]).all() and (radius > 0.499 - rows[:, 0]).all()
+
+
+def test_a_majority_outvotes_a_member_whatever_their_levels():
+    good, bad, images = scrambled("linf_dist_tiny"), scrambled("linf_dist_tiny"), torch.rand(40, 1, 2, 2)
+    shifted = copy.deepcopy(good)
+    with torch.no_grad():
+        shifted.head.bias += 50
+        bad.head.bias += 25  # between the two, where it would always be the median
+    before, labels = shifted.head.bias.clone(), good(images).argmax(1)
+    assert not torch.equal(bad(images).argmax(1), labels)
+    linf_plugins.ensemble([good, bad, shifted], "three", median=True, data=(images, labels))
+    model = timm.create_model("local-dir:three", pretrained=True).eval()
+    assert_same(certified_radius(model, images, 1e-5), certified_radius(good, images, 1e-5), rtol=0, atol=1e-4)
+    assert torch.equal(model(images).argmax(1), labels) and torch.equal(shifted.head.bias, before)
+
+
+def test_the_command_levels_a_median_on_the_runs_own_data(distance_run, small_data):
+    assert linf("ensemble", *[distance_run] * 3, "--median --output three") == 0
+    alone, three = linf_plugins.compare([distance_run, "three"], small_data, attacks=["pgd", "relaxed"], audit=True)
+    assert three["certified"] == alone["certified"] > 0
+
+
+@pytest.mark.parametrize(
+    ("names", "settings", "cause"),
+    [
+        (["linf_dist_tiny"] * 2, {"median": True}, "three models or more"),
+        (["linf_dist_tiny"] * 3, {"median": True}, "give --data-dir"),
+        (["linf_dist_tiny"] * 3, {"data": "folder"}, "only a median needs data"),
+        (["linf_dist_tiny"] * 2 + ["linf_dist_hybrid_tiny"], {"median": True}, "end in a distance layer"),
+    ],
+)
+def test_a_median_that_cannot_be_made_is_refused(names, settings, cause):
+    with pytest.raises(UsageError, match=cause):
+        linf_plugins.ensemble([scrambled(name) for name in names], "new", **settings)
+    assert not Path("new").exists()
+
+
 @pytest.mark.slow
-def test_it_is_exported_bit_for_bit():
-    model, images = linf_plugins.ensemble([scrambled("linf_dist_tiny") for _ in range(3)]), torch.rand(50, 1, 2, 2)
+@pytest.mark.parametrize("median", [False, True])
+def test_it_is_exported_bit_for_bit(median):
+    nets, images = [scrambled("linf_dist_tiny") for _ in range(4)], torch.rand(50, 1, 2, 2)
+    model = linf_plugins.ensemble(nets, median=median, data=(images, torch.arange(50) % 3) if median else None)
     assert linf_plugins.export(model, "net.onnx")["bit_exact"]
     (logits,) = onnxruntime.InferenceSession("net.onnx").run(None, {"images": images.numpy()})
     assert_same(torch.from_numpy(logits), model(images))

@@ -79,6 +79,7 @@ LAYERS += [nn.Dropout(), nn.Dropout1d(), nn.Dropout2d(), DropPath(0.5), nn.Unfla
 POOLS = [nn.MaxPool1d(2), nn.AdaptiveMaxPool1d(3), nn.AvgPool1d(3, 1, 1), nn.AdaptiveAvgPool1d(1)]
 POOLS += [nn.MaxPool2d(2, padding=1), nn.AdaptiveMaxPool2d(1), nn.AvgPool2d(2, 1, 1), nn.AdaptiveAvgPool2d(1)]
 LAYERS += [*POOLS, Ensemble([MeanShift(4), nn.ReLU(), MeanShift(4)])]
+LAYERS += [Ensemble([MeanShift(4), nn.ReLU(), MeanShift(4), nn.Tanh()], median=True)]
 LAYERS += [Residual(MeanShift(4)), Concat(nn.ReLU(), MeanShift(4))]
 
 
