@@ -4,29 +4,30 @@ Importing the package registers its models and its attacks. It compiles nothing.
 """
 
 from .utils import threads  # noqa: F401, as it must come before torch
+from .utils.collector import collector_paused
 
-# isort: split
-from . import extend, layers
-from .attacks import PyramidAttack, RelaxedPGD
-from .bench import benchmark, check
-from .certification import Proof, certified_radius, certify
-from .cli import main, parse_flags
-from .data.load_dataset import load_dataset
-from .ensembling import ensemble
-from .evaluation import BrokenCertificate, evaluate
-from .exporting import export, to_plain_torch
-from .models import VQEncoder, with_normalization
-from .ops import linf_distance_bounds, lp_distance, lse_distance
-from .packing import pack_weights
-from .report import compare, plot
-from .training.importing import import_checkpoint
-from .training.methods.certified import CertifiedTask
-from .training.methods.pyramid import PyramidTask
-from .training.presets import presets
-from .training.results import TrainedRun
-from .training.train import train
-from .utils.errors import UsageError
-from .version import __version__
+with collector_paused():
+    from . import extend, layers
+    from .attacks import PyramidAttack, RelaxedPGD
+    from .bench import benchmark, check
+    from .certification import Proof, certified_radius, certify
+    from .cli import main, parse_flags
+    from .data.load_dataset import load_dataset
+    from .ensembling import ensemble
+    from .evaluation import BrokenCertificate, evaluate
+    from .exporting import export, to_plain_torch
+    from .models import VQEncoder, with_normalization
+    from .ops import linf_distance_bounds, lp_distance, lse_distance
+    from .packing import pack_weights
+    from .report import compare, plot
+    from .training.importing import import_checkpoint
+    from .training.methods.certified import CertifiedTask
+    from .training.methods.pyramid import PyramidTask
+    from .training.presets import presets
+    from .training.results import TrainedRun
+    from .training.train import train
+    from .utils.errors import UsageError
+    from .version import __version__
 
 __all__ = [
     "BrokenCertificate",

@@ -26,7 +26,7 @@ def _broadcast(x: Tensor, weight: Tensor, p: float) -> Tensor:
     return peak * (size / peak[..., None]).pow(p).sum(-1).pow(1 / p)
 
 
-def _work(layer: Layer, batch: int, width: int, device: torch.device, backward: bool) -> Work:
+def layer_step(layer: Layer, batch: int, width: int, device: torch.device, backward: bool) -> Work:
     generator = torch.Generator().manual_seed(0)
     weight, x, grad = (torch.randn(rows, width, generator=generator).to(device) for rows in (width, batch, batch))
     if not backward:
@@ -50,7 +50,7 @@ def check_kernels(device: torch.device) -> None:
 def _try_unrolled_kernels(device: torch.device) -> None:
     """Only a large layer takes them, and its first use starts their checks."""
     for p in _ORDERS:
-        _work(partial(lp_distance, p=fast_order(p, device)), 512, 1024, device, backward=True)()
+        layer_step(partial(lp_distance, p=fast_order(p, device)), 512, 1024, device, backward=True)()
 
 
 def _compare_with_float64(device: torch.device) -> None:
@@ -100,7 +100,9 @@ def in_dense_layers(device: torch.device) -> dict[str, float]:
     orders = [fast_order(p, device) for p in (math.inf, 8, 1000)]
     layers: dict[str, Layer] = {f"p = {p:g}".replace("inf", "∞"): partial(lp_distance, p=p) for p in orders}
     layers |= {"log-sum-exp": partial(lse_distance, temperature=_TEMPERATURE), "dense": torch.nn.functional.linear}
-    seconds = median_seconds({name: _work(layer, 512, 1024, device, True) for name, layer in layers.items()}, device, 3)
+    seconds = median_seconds(
+        {name: layer_step(layer, 512, 1024, device, True) for name, layer in layers.items()}, device, 3
+    )
     return {name: each / seconds["dense"] for name, each in seconds.items() if name != "dense"}
 
 
@@ -112,7 +114,7 @@ def time_kernels(device: torch.device, batch: int, width: int, rounds: int) -> l
     rows: list[Row] = []
     for name, p, backward in cases:
         layer = partial(lse_distance, temperature=_TEMPERATURE) if math.isnan(p) else partial(lp_distance, p=p)
-        work = partial(_work, width=width, device=device, backward=backward)
+        work = partial(layer_step, width=width, device=device, backward=backward)
         works = {"ours": work(layer, batch), "dense": work(torch.nn.functional.linear, batch)}
         sample = min(batch, max(8, _CDIST_PAIRS[device.type][p < math.inf] // width**2))
         if p == math.inf or p < 100:  # cdist overflows from there on
@@ -125,7 +127,7 @@ def time_kernels(device: torch.device, batch: int, width: int, rounds: int) -> l
             f"× faster than {peer}": seconds[peer] * batch / sample / seconds["ours"] if peer in seconds else None
             for peer in ("cdist", "compiled")
         }
-        added, _ = peak_bytes(partial(work, layer, batch), partial(_work, layer, 32, 32, device, backward), device)
+        added, _ = peak_bytes(partial(work, layer, batch), partial(layer_step, layer, 32, 32, device, backward), device)
         rows.append(
             {
                 "case": name,

@@ -1,6 +1,7 @@
 """The `linf` command: flags in, tables out."""
 
 import argparse
+import gc
 import io
 import shlex
 import sys
@@ -73,6 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         >>> linf_plugins.main(["train", "--epochs", "0"])
         2
     """
+    if argv is None:  # the process is ours, and its modules stay to the end, so the collector need not walk them
+        gc.freeze()
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every locale has ε and ∞
         sys.stdout.reconfigure(errors="backslashreplace")

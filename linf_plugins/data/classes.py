@@ -4,7 +4,7 @@ import pickle
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -121,6 +121,11 @@ def count_classes_in(split: Split) -> int | None:
     return largest + 1
 
 
+def names_in_order(names: Mapping[int, str], classes: int = 0) -> list[str]:
+    """From the names of some classes, by number, to a name for each of at least so many."""
+    return [names.get(n, f"unused {n}") for n in range(max(classes, max(names) + 1))]
+
+
 def locate_class_map(class_map: str, data_dir: str | None) -> Path:
     """As in timm, a relative path may start at the data's folder."""
     given = Path(class_map).expanduser()
@@ -155,7 +160,7 @@ def apply_class_map(split: Split, path: Path) -> Split:
     listed, own = list(numbers), split.names or [str(n) for n in range(count_classes_in(split) or 0)]
     new = [-1 if found is None else numbers[listed[found]] for found in _find(own, [[name] for name in listed])]
     first_names = {number: name for name, number in reversed(numbers.items())}
-    names = [first_names.get(n, f"unused {n}") for n in range(max(first_names) + 1)]
+    names = names_in_order(first_names)
     mapped = replace(split.relabelled(new, names), is_mapped=True)
     if not (left_out := [name for name, number in zip(own, new, strict=True) if number < 0]):
         return mapped

@@ -15,6 +15,7 @@ from .classes import locate_class_map
 from .config import DataConfig
 from .images import as_pillow
 from .opening import open_data
+from .sizes import LARGEST_NATIVE
 from .split import Split
 
 ALEXNET_ERRORS = {
@@ -37,7 +38,6 @@ ALEXNET_ERRORS = {
 """The benchmark's fifteen corruptions, and AlexNet's mean error on each, by which mCE divides."""
 SEVERITIES = (1, 2, 3, 4, 5)
 _SMALLEST_SIDE = 32
-_LARGEST_NATIVE = 64
 
 Corrupted = Iterator[tuple[str, int, Split]]
 
@@ -130,7 +130,7 @@ class _CorruptedImages:
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
         item, label = self.items[index]
         image = as_pillow(item).convert("RGB")
-        if max(image.size) <= _LARGEST_NATIVE:
+        if max(image.size) <= LARGEST_NATIVE:
             return self._sized(self._corrupted(image, index)), label
         return self._corrupted(self._sized(image), index), label
 

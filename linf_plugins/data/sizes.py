@@ -9,7 +9,8 @@ from ..utils.errors import UsageError
 from .images import Picture
 from .split import Split
 
-_LARGEST_NATIVE = 64
+LARGEST_NATIVE = 64
+"""Images with no longer side are used at their own size."""
 _USUAL_SIDE = 32
 
 
@@ -32,7 +33,7 @@ def shape_for_a_new_model(split: Split) -> tuple[int, ...]:
     if split.shape:
         return split.shape
     channels, sides = _usual_shape(split)
-    return (channels, *sides) if sides and max(sides) <= _LARGEST_NATIVE else (channels, _USUAL_SIDE, _USUAL_SIDE)
+    return (channels, *sides) if sides and max(sides) <= LARGEST_NATIVE else (channels, _USUAL_SIDE, _USUAL_SIDE)
 
 
 def own_shape(split: Split, side: int | None = None) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from .back_end import Gradients, Route, Saved, Wanted
 
 CEILING, FLOOR = 36.0, -87.0
 """Logarithms. Products of two factors under the ceiling can be summed in float32; factors under the floor become 0."""
+LOG2E = math.log2(math.e)
 
 
 def _block(x: Tensor) -> int:
@@ -122,8 +123,8 @@ def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tenso
     rising, falling = exponent.chunk(2, 1)[:: 1 if t > 0 else -1]
     torch.sub(x, peak, out=rising)
     torch.sub(-peak, x, out=falling)
-    # Just under the floor, the exponential is still no denormal, which would be slow.
-    factors = exponent.mul_(abs(t)).add_(CEILING).clamp_min_(FLOOR - 0.1).exp_()
+    # Just under the floor, the exponential is still no denormal, which would be slow. exp2 is faster than exp.
+    factors = exponent.mul_(abs(t) * LOG2E).add_(CEILING * LOG2E).clamp_min_((FLOOR - 0.1) * LOG2E).exp2_()
     return torch.threshold_(factors, math.exp(FLOOR), 0).to(dtype), abs(t) * peak[:, 0] - CEILING
 
 

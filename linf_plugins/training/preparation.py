@@ -12,7 +12,7 @@ from torch import nn
 
 from ..certification import is_certifiable
 from ..data import Augmentation, Shard, Split, TrainLoader, eval_batches, match_classes, training_splits
-from ..data.classes import count_classes_in
+from ..data.classes import count_classes_in, names_in_order
 from ..data.readers.arrays import with_features
 from ..data.sizes import shape_for_a_new_model
 from ..loading import LoadedModel, ModelConfig, load_model
@@ -185,7 +185,7 @@ def prepare(
     needed = len(train.names) if train.names else 0 if train.streamed else int(train.labels().max()) + 1
     if classes < needed:
         raise UsageError(f"the data has {needed:,} classes, by its names or its largest label, and the model {classes}")
-    names = train.names and [*train.names, *(f"unused {n}" for n in range(len(train.names), classes))]
+    names = train.names and names_in_order(dict(enumerate(train.names)), classes)
     is_uncropped = config.train_crop_mode == "pad" and not is_certifiable(loaded.network) and not config.crop_pct
     loaded = loaded.described(
         label_names=names,

@@ -9,7 +9,7 @@ from timm.data import create_dataset
 from torch.utils.data import IterableDataset
 
 from ...utils.errors import UsageError, refusals_of
-from ..classes import locate_class_map, read_class_map
+from ..classes import locate_class_map, names_in_order, read_class_map
 from ..config import DataConfig
 from ..split import Split, Splits, role_of
 from .datasets import from_dataset
@@ -35,7 +35,7 @@ def _open(config: DataConfig, name: str, **stream: Any) -> Split:
     split = Split(items) if isinstance(items, IterableDataset) else from_dataset(items, config)
     if numbers := getattr(getattr(items, "reader", None), "class_to_idx", None):
         names = {number: str(name) for name, number in numbers.items()}
-        split = replace(split, names=[names.get(n, f"unused {n}") for n in range(max(names) + 1)])
+        split = replace(split, names=names_in_order(names))
     is_test = getattr(items, "train", None) is False  # timm's "validation" of these is their test set
     role = "test" if is_test else role_of(name)
     return replace(split, role=role, origin=f"{config.dataset}, {name}", is_mapped=bool(class_map), is_fixed=True)

@@ -17,8 +17,9 @@ from ..peak_scaling import MAX_WHOLE
 from ..trials import Case
 from . import any_p, decay, denormals, elementwise, infinity, ranking, small_p
 from .bfloat16 import as_matrix
-from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, thread_count, zeros
+from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, zeros
 from .target import LINE, PANEL, ROWS, STRIP, Matrix
+from .team import thread_count
 
 _THIN = 24
 """With fewer rows or outputs than this, scanning every term is faster than listing extremes."""
@@ -51,7 +52,7 @@ def _extremes(high: Matrix, low: Matrix) -> infinity.Extremes:
     rows, inputs = high.shape
     size = 1 + round(math.sqrt(inputs))  # two random lists of this length are likely to share an input
     extremes = empty(2 * rows, size, torch.int32), empty(2 * rows, size), empty(2, rows)
-    infinity.list_extremes(high, low, extremes)
+    infinity.list_extremes(thread_count(), high, low, extremes)
     return extremes
 
 
@@ -63,10 +64,11 @@ def _excess(high: Tensor, low: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     lows = highs if low is high else padded(low, unit, LINE)
     bests, argmax = empty(len(highs), len(ws), torch.int32), empty(len(highs), len(ws), torch.int32)
     if unit == 1:
-        infinity.scan(highs, lows, ws, bests, argmax)
+        infinity.scan(threads, highs, lows, ws, bests, argmax)
     else:
         panels = empty(threads, 2 * ws.shape[1] * STRIP).reshape(threads, 2, -1, STRIP)
-        infinity.search(highs, lows, ws, _extremes(highs, lows), _extremes(ws, ws), len(high), bests, argmax, panels)
+        extremes = _extremes(highs, lows), _extremes(ws, ws)
+        infinity.search(threads, highs, lows, ws, *extremes, len(high), bests, argmax, panels)
     return cropped(bests.view("float32"), *shape), cropped(argmax, *shape)
 
 
@@ -84,12 +86,11 @@ def largest(x: Tensor, weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Ten
 
 @checked(trials.scatter, lambda grad, *_: Case(grad.device, (7, 37, 19)), reference.scatter)
 def scatter(grad: Tensor, argmax: Tensor, inputs: int, wanted: Wanted) -> Gradients:
-    thread_count()
     grad_x, grad_weight = (
-        empty(len(grad) if wanted.x else 0, inputs),
-        empty(grad.shape[1] if wanted.weight else 0, inputs),
+        zeros(len(grad) if wanted.x else 0, inputs),
+        zeros(grad.shape[1] if wanted.weight else 0, inputs),
     )
-    infinity.scatter(padded(grad, 1, 1), padded(argmax, 1, 1), grad_x, grad_weight)
+    infinity.scatter(thread_count(), padded(grad, 1, 1), padded(argmax, 1, 1), grad_x, grad_weight)
     return torch.from_numpy(grad_x), torch.from_numpy(grad_weight)
 
 
@@ -128,7 +129,7 @@ _small_p_backward = checked(
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
 ) -> Gradients:
-    """Both gradients, whichever are wanted: they come from one pass, and share nearly all of its work."""
+    """Both gradients come from one pass, and share nearly all of its work."""
     route = _small_p_backward if saved.route is Route.SHARED_UNIT else _any_p_backward
     return route(grad, x, weight, mask, p, saved, wanted)
 
@@ -152,7 +153,7 @@ def _ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> 
     highs, lows, ws = padded(high, ROWS, chunk), padded(low, ROWS, chunk), padded(weight, PANEL, chunk)
     sums, argmax = empty(len(highs), len(ws)), empty(len(highs) * terms, len(ws), torch.int32)
     panels = empty(threads, ws.shape[1] * PANEL).reshape(threads, -1, PANEL)
-    ranking.rank(highs, lows, ws, chunk, padded(coefficients[None], 1, LINE), sums, argmax, panels)
+    ranking.rank(threads, highs, lows, ws, chunk, padded(coefficients[None], 1, LINE), sums, argmax, panels)
     argmax = np.ascontiguousarray(argmax.reshape(len(highs), terms, -1)[: len(high), :, : len(weight)])
     return cropped(sums, len(high), len(weight)), torch.from_numpy(argmax)
 
@@ -169,10 +170,9 @@ def ranked(high: Tensor, low: Tensor, weight: Tensor, coefficients: Tensor) -> t
     reference.decay_direction,
 )
 def _decay_direction(weight: Tensor, p: float) -> Tensor:
-    thread_count()
     rows = padded(weight, 1, LINE)
     result = empty(*rows.shape)
-    decay.directions(rows, p, any_p.cutoff(p, weight.shape[1]), result)
+    decay.directions(thread_count(), rows, p, any_p.cutoff(p, weight.shape[1]), result)
     return cropped(result, *weight.shape)
 
 
@@ -187,9 +187,8 @@ def _whole_lines(*matrices: Tensor) -> bool:
 
 @checked(trials.exponentials, lambda x, t, dtype: _smooth_case(x, dtype=dtype), reference.exponentials)
 def _exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    thread_count()
     result, shifts = torch.empty(len(x), 2 * x.shape[1], dtype=dtype), empty(1, len(x))
-    elementwise.exponentials(padded(x, 1, 1), t, as_matrix(result), shifts)
+    elementwise.exponentials(thread_count(), padded(x, 1, 1), t, as_matrix(result), shifts)
     return result, torch.from_numpy(shifts[0])
 
 
@@ -206,7 +205,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 def _contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
     result = empty(len(factors), factors.shape[1] // 2)
     with denormals.flushed():
-        elementwise.contract(as_matrix(factors), as_matrix(products), float(scale), result)
+        elementwise.contract(thread_count(), as_matrix(factors), as_matrix(products), float(scale), result)
     return torch.from_numpy(result)
 
 
@@ -218,7 +217,7 @@ def contract(factors: Tensor, products: Tensor, scale: Tensor) -> Tensor:
 @checked(trials.smooth_entries, lambda x, weight, mask, *_: _smooth_case(x, mask), reference.smooth_entries)
 def _smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
     pairs = padded(lost.nonzero(), 1, 1)
-    elementwise.entries(masked_rows(x, mask, 1, 1), padded(weight, 1, 1), t, pairs, distance.numpy())
+    elementwise.entries(thread_count(), masked_rows(x, mask, 1, 1), padded(weight, 1, 1), t, pairs, distance.numpy())
 
 
 def smooth_entries(x: Tensor, weight: Tensor, mask: Tensor | None, t: float, lost: Tensor, distance: Tensor) -> None:
@@ -233,7 +232,9 @@ def _smooth_slopes(
     grads, ws, pairs = (padded(matrix, 1, 1) for matrix in (grad, weight, lost.nonzero()))
     grad_x = zeros(*x.shape) if into[0] is None else into[0].numpy()
     grad_weight = zeros(*weight.shape) if into[1] is None else into[1].numpy()
-    elementwise.slopes(grads, masked_rows(x, mask, 1, 1), ws, t, pairs, grad_x, grad_weight, thread_count())
+    rows, threads = masked_rows(x, mask, 1, 1), thread_count()
+    for turn in range(threads):
+        elementwise.slopes(threads, turn, grads, rows, ws, t, pairs, grad_x, grad_weight)
 
 
 def smooth_slopes(

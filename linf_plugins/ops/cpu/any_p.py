@@ -8,9 +8,10 @@ from torch import Tensor
 from ..back_end import Gradients, Route, Saved, Wanted
 from ..peak_scaling import MAX_WHOLE, distance_from, gain_from, scale_from
 from . import any_p_kernels
-from .buffers import cropped, empty, padded, thread_count, zeros
+from .buffers import cropped, empty, padded, zeros
 from .power import Power
 from .target import LINE, STRIP, Matrix
+from .team import thread_count
 
 
 def cutoff(p: float, inputs: int) -> float:
@@ -30,18 +31,22 @@ def _stacked(matrix: Tensor, unit: int) -> Tensor:
     return torch.from_numpy(padded(matrix, STRIP, unit)).unflatten(0, (-1, STRIP))
 
 
+def _transposed_each(stack: Matrix) -> Matrix:
+    count, rows, columns = stack.shape
+    if rows % 8 or columns % 8:
+        return torch.from_numpy(stack).mT.contiguous().flatten(0, 1).numpy()
+    result = empty(count * columns, rows)
+    any_p_kernels.transpose_each(thread_count(), stack, result.reshape(count, columns, rows))
+    return result
+
+
 def _in_strips(matrix: Tensor, unit: int = 1) -> Matrix:
-    """Zeros pad the columns to a multiple of `unit`, which divides LINE."""
-    whole, columns = padded(matrix, STRIP, LINE), unit * math.ceil(matrix.shape[1] / unit)
-    stack = empty(*whole.shape).reshape(-1, whole.shape[1], STRIP)
-    thread_count()
-    any_p_kernels.to_strips(whole, stack)
-    return torch.from_numpy(stack[:, :columns]).contiguous().flatten(0, 1).numpy()
+    """Zeros pad the columns to a multiple of `unit`."""
+    return _transposed_each(_stacked(matrix, unit).numpy())
 
 
 def _from_strips(strips: Matrix, rows: int, columns: int) -> Tensor:
-    stack = torch.from_numpy(strips).unflatten(0, (math.ceil(rows / STRIP), -1))
-    return cropped(stack.transpose(1, 2).contiguous().flatten(0, 1).numpy(), rows, columns)
+    return cropped(_transposed_each(strips.reshape(math.ceil(rows / STRIP), -1, STRIP)), rows, columns)
 
 
 def _with_whole_strips(matrix: Tensor) -> Tensor:
@@ -77,13 +82,12 @@ def live_share(x: Tensor, weight: Tensor, mask: Tensor | None, p: float, peaks: 
 
 
 def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[Tensor, Saved]:
-    layer = _layer(x, weight, mask)
-    peaks = zeros(math.ceil(len(x) / STRIP) * len(weight), STRIP)
-    any_p_kernels.find_peaks(*layer, peaks, thread_count())
-    floors = torch.from_numpy(peaks).amin(1).view(-1, len(weight)).mul_(cutoff(p, x.shape[1])).numpy()
-    scales = scale_from(torch.from_numpy(peaks)).numpy()
-    sums = zeros(*scales.shape)
-    any_p_kernels.sum_powers(*layer, floors, scales, _power(p, x.shape[1]), sums, thread_count())
+    layer, strips, threads = _layer(x, weight, mask), math.ceil(len(x) / STRIP), thread_count()
+    peaks, floors = empty(strips * len(weight), STRIP), empty(strips, len(weight))
+    any_p_kernels.find_peaks(threads, layer, peaks, floors)
+    floors *= cutoff(p, x.shape[1])
+    scales, sums = scale_from(torch.from_numpy(peaks)).numpy(), zeros(*peaks.shape)
+    any_p_kernels.sum_powers(threads, layer, floors, scales, _power(p, x.shape[1]), sums)
     peak, total = (_from_strips(strips, len(x), len(weight)) for strips in (peaks, sums))
     return distance_from(peak, total, p), Saved(Route.OWN_PEAK, peak, total, torch.zeros_like(peak, dtype=torch.int64))
 
@@ -96,7 +100,8 @@ def backward(
     entries = map(_in_strips, (scale_from(peak), gain_from(grad, saved.total, p)))
     threads = thread_count()
     width = LINE * math.ceil(x.shape[1] / (LINE * threads))
-    grad_x, slabs = zeros(layer[2].size, STRIP), zeros(threads * len(weight), width).reshape(threads, -1, width)
-    any_p_kernels.sum_slopes(*layer, floors, *entries, _power(p, x.shape[1]), grad_x, slabs)
+    grad_x = zeros(layer[2].size if wanted.x else 0, STRIP)
+    slabs = zeros(threads * len(weight), width).reshape(threads, -1, width)
+    any_p_kernels.sum_slopes(threads, layer, floors, *entries, _power(p, x.shape[1]), grad_x, slabs)
     grad_weight = torch.from_numpy(slabs).transpose(0, 1).flatten(1).numpy()
-    return _from_strips(grad_x, *x.shape), cropped(grad_weight, *weight.shape)
+    return _from_strips(grad_x, *x.shape) if wanted.x else None, cropped(grad_weight, *weight.shape)

@@ -7,16 +7,14 @@ term counts. In a trained layer at a large p, few inputs are live.
 An array "in strips" has a row of STRIP lanes for each input, or each output, of each strip.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import prange
 
 from .constants import specialised
 from .masking import Rows, run_minus
 from .power import Power, slope, term
-from .target import STRIP, Matrix, inline, kernel, routine
-from .tiling import pack, share
+from .target import LINE, STRIP, Matrix, inline, routine
+from .team import Team, fork, kernel
+from .tiling import own, pack, share
 from .vectors import (
     MAGNITUDE,
     Lanes,
@@ -29,6 +27,7 @@ from .vectors import (
     lane_sum,
     load,
     maximum,
+    scratch,
     splat,
     store,
 )
@@ -41,7 +40,7 @@ _STAGE = 128
 """Inputs after which the search for peaks raises its floor."""
 _BLOCK = 512
 """Inputs of a strip that stay in the cache while the neurons go by."""
-_UNROLLED_FROM, _UNROLLED_BELOW = 12, 65
+_UNROLLED = range(12, 65)
 """Each of these whole p has inner loops of its own. Above them, too few inputs are live for that to matter."""
 
 Layer = tuple[Rows, Matrix, Matrix, Matrix]
@@ -77,8 +76,8 @@ def _row(layer: Layer, entries: Entries) -> int:
 
 
 @routine
-def _raise_peaks(layer: Layer, entries: Entries, start: int, stop: int, listed: Matrix, peaks: Matrix) -> None:
-    """The floor is the least peak so far: an input that stays under it raises none."""
+def _raise_peaks(layer: Layer, entries: Entries, start: int, stop: int, listed: Matrix, peaks: Matrix) -> float:
+    """The floor is the least peak so far: an input that stays under it raises none. It returns the last floor."""
     best = load(peaks, _row(layer, entries), 0, STRIP)
     for stage in range(start, stop, _STAGE):
         count = _list_live(layer, entries, stage, min(stage + _STAGE, stop), -lane_maximum(0.0 - best), listed)
@@ -86,6 +85,7 @@ def _raise_peaks(layer: Layer, entries: Entries, start: int, stop: int, listed: 
             i = item(listed, 0, n)
             best = maximum(as_floats(as_bits(_differences(layer, entries, i)) & MAGNITUDE), best)
     store(peaks, _row(layer, entries), 0, best)
+    return -lane_maximum(0.0 - best)
 
 
 @inline
@@ -111,25 +111,12 @@ def _add_slopes(
         i = item(live[0], 0, n)
         scaled = _differences(layer, entries, i) * load(scale, at, 0, STRIP)
         slopes = slope(scaled, (p, cutoff)) * load(gain, at, 0, STRIP)
-        store(grad_x, first_row + i, 0, load(grad_x, first_row + i, 0, STRIP) + slopes)
+        if len(grad_x):
+            store(grad_x, first_row + i, 0, load(grad_x, first_row + i, 0, STRIP) + slopes)
         store(slab, o, i - first, item(slab, o, i - first) - lane_sum(slopes))
 
 
-def _at_any_p(function: Any) -> Any:
-    """For kernels: `_at_any_p(f)(p, rest)` is `f(p, *rest)`, unrolled where it can be."""
-    unrolled = specialised(function, range(_UNROLLED_FROM, _UNROLLED_BELOW))
-
-    @routine
-    def choose(p: float, rest: tuple) -> None:
-        if isinstance(p, int) and _UNROLLED_FROM <= p < _UNROLLED_BELOW:
-            unrolled(np.int64(p), rest)
-        else:
-            function(p, *rest)
-
-    return choose
-
-
-_any_powers, _any_slopes = _at_any_p(_add_powers), _at_any_p(_add_slopes)
+_any_powers, _any_slopes = (specialised(function, _UNROLLED) for function in (_add_powers, _add_slopes))
 
 
 @inline
@@ -139,62 +126,69 @@ def _own_outputs(strips: int, outputs: int, strip: int, thread: int, threads: in
     return max(first - strip * outputs, 0), min(end - strip * outputs, outputs)
 
 
-@kernel
-def find_peaks(x: Rows, weight: Matrix, highs: Matrix, lows: Matrix, peaks: Matrix, threads: int) -> None:
-    """Fill the zeroed `peaks`, in strips, with the largest |x − w|."""
-    outputs, inputs = weight.shape
-    for thread in prange(threads):
-        layer, listed = (x, weight, highs, lows), np.empty((1, _BLOCK), np.int32)
-        for strip in range(len(highs)):
-            first, end = _own_outputs(len(highs), outputs, strip, np.int64(thread), threads)
-            for start in range(0, inputs, _BLOCK):
-                for o in range(first, end):
-                    _raise_peaks(layer, (strip, o), start, min(start + _BLOCK, inputs), listed, peaks)
+@inline
+def _sure_peak(layer: Layer, entries: Entries) -> float:
+    """A distance that every row of the strip reaches, since some input's whole range lies that far from its weight."""
+    (_, weight, highs, lows), (strip, o), best = layer, entries, splat(0.0, LINE)
+    for i in range(0, weight.shape[1], LINE):
+        w = load(weight, o, i, LINE)
+        best = maximum(maximum(load(lows, strip, i, LINE) - w, w - load(highs, strip, i, LINE)), best)
+    return lane_maximum(best)
 
 
 @kernel
-def sum_powers(
-    x: Rows, weight: Matrix, highs: Matrix, lows: Matrix, floors: Matrix, scale: Matrix, power: Power,
-    total: Matrix, threads: int,
-) -> None:  # fmt: skip
-    """Add Σ (|x − w| · scale)^p to `total`. Both are in strips, and `floors` is (strips, outputs)."""
-    (outputs, inputs), (p, cutoff) = weight.shape, power
-    for thread in prange(threads):
-        layer, listed = (x, weight, highs, lows), np.empty((1, _BLOCK), np.int32)
-        for strip in range(len(highs)):
-            first, end = _own_outputs(len(highs), outputs, strip, np.int64(thread), threads)
-            for start in range(0, inputs, _BLOCK):
-                for o in range(first, end):
-                    stop = min(start + _BLOCK, inputs)
-                    count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
-                    _any_powers(p, (cutoff, layer, (strip, o), (listed, count), scale, total))
+def find_peaks(team: Team, layer: Layer, peaks: Matrix, floors: Matrix) -> None:
+    """Fill `peaks`, in strips, with the largest |x − w|, and `floors`, (strips, outputs), with each row's least."""
+    thread, threads = fork(team)
+    (outputs, inputs), listed = layer[1].shape, scratch(1, _BLOCK, np.int32)
+    for strip in range(len(floors)):
+        first, end = _own_outputs(len(floors), outputs, strip, thread, threads)
+        for o in range(first, end):
+            least = 0.0 if isinstance(layer[0], tuple) else _sure_peak(layer, (strip, o))  # a mask may hide that input
+            store(peaks, _row(layer, (strip, o)), 0, splat(least, STRIP))
+        for start in range(0, inputs, _BLOCK):
+            for o in range(first, end):
+                least = _raise_peaks(layer, (strip, o), start, min(start + _BLOCK, inputs), listed, peaks)
+                store(floors, strip, o, least)
+
+
+@kernel
+def sum_powers(team: Team, layer: Layer, floors: Matrix, scale: Matrix, power: Power, total: Matrix) -> None:
+    """Add Σ (|x − w| · scale)^p to `total`. Both are in strips."""
+    thread, threads = fork(team)
+    (outputs, inputs), (p, cutoff), listed = layer[1].shape, power, scratch(1, _BLOCK, np.int32)
+    for strip in range(len(floors)):
+        first, end = _own_outputs(len(floors), outputs, strip, thread, threads)
+        for start in range(0, inputs, _BLOCK):
+            for o in range(first, end):
+                stop = min(start + _BLOCK, inputs)
+                count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
+                _any_powers(p, (cutoff, layer, (strip, o), (listed, count), scale, total))
 
 
 @kernel
 def sum_slopes(
-    x: Rows, weight: Matrix, highs: Matrix, lows: Matrix, floors: Matrix, scale: Matrix, gain: Matrix, power: Power,
-    grad_x: Matrix, slabs: Matrix,
-) -> None:  # fmt: skip
+    team: Team, layer: Layer, floors: Matrix, scale: Matrix, gain: Matrix, power: Power, grad_x: Matrix, slabs: Matrix
+) -> None:
     """Add gain · sign(x − w) · (|x − w| · scale)^(p − 1) to `grad_x`, in strips, and take it from `slabs`.
 
     Each thread has inputs of its own, and so its own part of both gradients. The weights' gradient is cut into a slab
     of columns for each thread. If they shared its rows, cores with no cache in common would slow each other down.
     """
-    (outputs, inputs), (p, cutoff), width = weight.shape, power, slabs.shape[2]
-    for thread in prange(len(slabs)):
-        layer, listed = (x, weight, highs, lows), np.empty((1, _BLOCK), np.int32)
-        slab, first = slabs[thread], np.int64(thread) * width
-        end = min(first + width, inputs)
-        for start in range(first, end, _BLOCK):
-            for strip in range(len(highs)):
-                for o in range(outputs):
-                    stop = min(start + _BLOCK, end)
-                    count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
-                    _any_slopes(p, (cutoff, layer, (strip, o), (listed, count), scale, gain, grad_x, slab, first))
+    thread, _ = fork(team)
+    (outputs, inputs), (p, cutoff), listed = layer[1].shape, power, scratch(1, _BLOCK, np.int32)
+    slab, first = slabs[thread], thread * slabs.shape[2]
+    end = min(first + slabs.shape[2], inputs)
+    for start in range(first, end, _BLOCK):
+        for strip in range(len(floors)):
+            for o in range(outputs):
+                stop = min(start + _BLOCK, end)
+                count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
+                _any_slopes(p, (cutoff, layer, (strip, o), (listed, count), scale, gain, grad_x, slab, first))
 
 
 @kernel
-def to_strips(matrix: Matrix, stack: Matrix) -> None:
-    """Fill `stack`, which is (strips, columns, STRIP), with whole lines of columns. Torch is several times slower."""
-    for strip in prange(len(stack)):
-        pack(matrix, np.int64(strip) * STRIP, stack[strip])
+def transpose_each(team: Team, stack: Matrix, result: Matrix) -> None:
+    """Of two stacks of matrices, whose sides are multiples of 8. Torch is several times slower."""
+    for n in own(len(stack), *fork(team)):
+        pack(stack[n], 0, result[n])

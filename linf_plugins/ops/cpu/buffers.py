@@ -2,7 +2,6 @@
 
 import math
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,15 +9,6 @@ from torch.nn import functional as F
 
 from .masking import Rows
 from .target import CHUNKS, LINE, Matrix
-
-
-def thread_count() -> int:
-    wanted = torch.get_num_threads()
-    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
-    numba.set_num_threads(threads)
-    if torch.get_num_threads() != wanted:  # starting Numba's pool resets the OpenMP runtime it shares with torch
-        torch.set_num_threads(wanted)
-    return threads
 
 
 def chunk_size(inputs: int) -> int:

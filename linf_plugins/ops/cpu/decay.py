@@ -2,10 +2,10 @@
 
 import math
 
-from numba import prange
-
 from .power import slope
-from .target import LINE, Matrix, inline, kernel
+from .target import LINE, Matrix, inline
+from .team import Team, fork, kernel
+from .tiling import own
 from .vectors import MAGNITUDE, as_bits, as_floats, item, lane_maximum, lane_sum, load, maximum, splat, store
 
 
@@ -34,8 +34,8 @@ def _smooth_direction(weight: Matrix, row: int, peak: float, p: float, cutoff: f
 
 
 @kernel
-def directions(weight: Matrix, p: float, cutoff: float, result: Matrix) -> None:
-    for row in prange(len(weight)):
+def directions(team: Team, weight: Matrix, p: float, cutoff: float, result: Matrix) -> None:
+    for row in own(len(weight), *fork(team)):
         peaks = splat(0, LINE)
         for i in range(0, weight.shape[1], LINE):
             peaks = maximum(peaks, as_bits(load(weight, row, i, LINE)) & MAGNITUDE)

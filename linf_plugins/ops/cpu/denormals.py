@@ -4,18 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..first_use import checked
 from ..trials import Case
-from .buffers import thread_count
-from .target import Matrix, kernel
+from .target import Matrix
+from .team import Team, fork, kernel, shares_torchs_threads, thread_count
 
 _I32 = ir.IntType(32)
 _FLUSH_TO_ZERO = 1 << 15 | 1 << 6  # results, and operands
@@ -51,23 +50,23 @@ restore_mode: Any = intrinsic(_restore)
 
 
 @kernel
-def _flush_all(modes: Matrix) -> None:
-    for thread in prange(len(modes)):
-        modes[thread] = flush_denormals()
+def _flush_all(team: Team, modes: Matrix) -> None:
+    thread, _ = fork(team)
+    modes[thread] = flush_denormals()
 
 
 @kernel
-def _restore_all(modes: Matrix) -> None:
-    for thread in prange(len(modes)):
-        restore_mode(modes[thread])
+def _restore_all(team: Team, modes: Matrix) -> None:
+    thread, _ = fork(team)
+    restore_mode(modes[thread])
 
 
 def _try_flushing(flush: Callable[[], Matrix], case: Case) -> None:
     """Each thread must get its own mode back, or all later results would lose their denormals."""
     before = flush()
-    _restore_all(before)
+    _restore_all(len(before), before)
     after = flush()
-    _restore_all(after)
+    _restore_all(len(after), after)
     if ((before ^ after) & _FLUSH_TO_ZERO).any():
         raise FloatingPointError("it does not restore the floating-point mode")
 
@@ -76,8 +75,8 @@ def _try_flushing(flush: Callable[[], Matrix], case: Case) -> None:
 def _flush_threads() -> Matrix:
     """Numba's other pools are not torch's, and need not give a thread the same turn of a loop twice."""
     threads = thread_count()
-    modes = np.empty(threads if numba.threading_layer() == "omp" else 0, np.int32)
-    _flush_all(modes)
+    modes = np.empty(threads if threads == 1 or shares_torchs_threads() else 1, np.int32)
+    _flush_all(len(modes), modes)
     return modes
 
 
@@ -89,4 +88,4 @@ def flushed() -> Iterator[None]:
         yield
     finally:
         if modes is not None:
-            _restore_all(modes)
+            _restore_all(len(modes), modes)

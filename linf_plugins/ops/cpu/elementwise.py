@@ -2,14 +2,13 @@
 
 import math
 
-import numpy as np
-from numba import prange
-
-from ..reference import CEILING, FLOOR
+from ..reference import CEILING, FLOOR, LOG2E
 from .bfloat16 import load_line, store_line
 from .masking import Rows, run_minus
 from .power import exp2
-from .target import LINE, Matrix, inline, kernel, routine
+from .target import LINE, Matrix, inline, routine
+from .team import Team, fork, kernel
+from .tiling import own
 from .vectors import (
     MAGNITUDE,
     Lanes,
@@ -25,19 +24,19 @@ from .vectors import (
     store,
 )
 
-_LOG2E = math.log2(math.e)
 _NEGLIGIBLE = -24.0
 
 
 @inline
 def _exp(exponent: Lanes, floor: float) -> Lanes:
-    return as_floats(as_bits(exp2(maximum(exponent, floor) * _LOG2E)) & (exponent > floor))
+    return as_floats(as_bits(exp2(maximum(exponent, floor) * LOG2E)) & (exponent > floor))
 
 
 @kernel
-def exponentials(x: Matrix, t: float, factors: Matrix, shifts: Matrix) -> None:
+def exponentials(team: Team, x: Matrix, t: float, factors: Matrix, shifts: Matrix) -> None:
+    thread, threads = fork(team)
     inputs, sign = x.shape[1], math.copysign(1, t)
-    for row in prange(len(x)):
+    for row in own(len(x), thread, threads):
         peaks = splat(0, LINE)
         for i in range(0, inputs, LINE):
             peaks = maximum(peaks, as_bits(load(x, row, i, LINE)) & MAGNITUDE)
@@ -50,9 +49,10 @@ def exponentials(x: Matrix, t: float, factors: Matrix, shifts: Matrix) -> None:
 
 
 @kernel
-def contract(factors: Matrix, products: Matrix, scale: float, result: Matrix) -> None:
+def contract(team: Team, factors: Matrix, products: Matrix, scale: float, result: Matrix) -> None:
+    thread, threads = fork(team)
     inputs = result.shape[1]
-    for row in prange(len(result)):
+    for row in own(len(result), thread, threads):
         for i in range(0, inputs, LINE):
             left = load_line(factors, row, i) * load_line(products, row, i)
             right = load_line(factors, row, inputs + i) * load_line(products, row, inputs + i)
@@ -84,8 +84,8 @@ def _peak_and_sum(x: Rows, weight: Matrix, b: int, o: int, t: float) -> tuple[fl
 
 
 @kernel
-def entries(x: Rows, weight: Matrix, t: float, pairs: Matrix, distance: Matrix) -> None:
-    for n in prange(len(pairs)):
+def entries(team: Team, x: Rows, weight: Matrix, t: float, pairs: Matrix, distance: Matrix) -> None:
+    for n in own(len(pairs), *fork(team)):
         b, o = item(pairs, n, 0), item(pairs, n, 1)
         peak, total = _peak_and_sum(x, weight, b, o, t)
         store(distance, b, o, peak + math.log(total) / t)
@@ -93,18 +93,19 @@ def entries(x: Rows, weight: Matrix, t: float, pairs: Matrix, distance: Matrix) 
 
 @kernel
 def slopes(
-    grad: Matrix, x: Rows, weight: Matrix, t: float, pairs: Matrix, grad_x: Matrix, grad_weight: Matrix, threads: int
-) -> None:
-    for turn in range(threads):  # in one turn, no two threads share a row or an output
-        for thread in prange(threads):
-            for n in range(len(pairs)):
-                b, o = item(pairs, n, 0), item(pairs, n, 1)
-                if b % threads == np.int64(thread) and (o + turn) % threads == np.int64(thread):
-                    peak, total = _peak_and_sum(x, weight, b, o, t)
-                    for i in range(0, weight.shape[1], LINE):
-                        d = run_minus(x, b, i, load(weight, o, i, LINE))
-                        if _matters(d, t, peak):
-                            rising, falling = _terms(d, t, peak)
-                            slope = (rising - falling) * (item(grad, b, o) / total)
-                            store(grad_x, b, i, load(grad_x, b, i, LINE) + slope)
-                            store(grad_weight, o, i, load(grad_weight, o, i, LINE) - slope)
+    team: Team, turn: int, grad: Matrix, x: Rows, weight: Matrix, t: float, pairs: Matrix, grad_x: Matrix,
+    grad_weight: Matrix,
+) -> None:  # fmt: skip
+    """It takes a turn for each thread. In one turn, no two threads share a row or an output."""
+    thread, threads = fork(team)
+    for n in range(len(pairs)):
+        b, o = item(pairs, n, 0), item(pairs, n, 1)
+        if b % threads == thread and (o + turn) % threads == thread:
+            peak, total = _peak_and_sum(x, weight, b, o, t)
+            for i in range(0, weight.shape[1], LINE):
+                d = run_minus(x, b, i, load(weight, o, i, LINE))
+                if _matters(d, t, peak):
+                    rising, falling = _terms(d, t, peak)
+                    slope = (rising - falling) * (item(grad, b, o) / total)
+                    store(grad_x, b, i, load(grad_x, b, i, LINE) + slope)
+                    store(grad_weight, o, i, load(grad_weight, o, i, LINE) - slope)

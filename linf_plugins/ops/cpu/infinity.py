@@ -11,10 +11,10 @@ A place is ±(i + 1), signed like x − w, or 0 where the result is 0. All value
 """
 
 import numpy as np
-from numba import prange
 
-from .target import LINE, STRIP, Matrix, inline, kernel, routine
-from .tiling import copy_transposed, pack, share
+from .target import LINE, STRIP, Matrix, inline, routine
+from .team import Team, fork, kernel
+from .tiling import copy_transposed, own, pack, share
 from .vectors import (
     Lanes,
     as_bits,
@@ -25,6 +25,7 @@ from .vectors import (
     load,
     maximum,
     prefetch,
+    scratch,
     splat,
     store,
     trailing_zeros,
@@ -39,6 +40,7 @@ Then thresholds[side, r]: no unlisted high, and no unlisted negated low, exceeds
 
 _BISECTIONS = 12
 _AHEAD = 4
+_TWO_LINES = 2 * LINE
 
 
 @inline
@@ -152,38 +154,37 @@ def _sweep_inputs(
 
 
 @kernel
-def list_extremes(high: Matrix, low: Matrix, extremes: Extremes) -> None:
-    for row in prange(len(high)):
-        _list_extremes(high, np.int64(row), np.int64(0), extremes)
-        _list_extremes(low, np.int64(row), np.int64(1), extremes)
+def list_extremes(team: Team, high: Matrix, low: Matrix, extremes: Extremes) -> None:
+    for row in own(len(high), *fork(team)):
+        for side in range(2):
+            _list_extremes(low if side else high, row, side, extremes)
 
 
 @kernel
 def search(
-    high: Matrix, low: Matrix, weight: Matrix, of_input: Extremes, of_weight: Extremes, rows: int,
+    team: Team, high: Matrix, low: Matrix, weight: Matrix, of_input: Extremes, of_weight: Extremes, rows: int,
     bests: Matrix, argmax: Matrix, panels: Matrix,
 ) -> None:  # fmt: skip
     """Fill the first `rows` of `bests`, as bits, and of `argmax`. Each thread has two panels."""
-    threads = len(panels)
-    for thread in prange(threads):
-        block = np.empty((2 * LINE, STRIP), np.int32)
-        lows, highs = panels[thread, 0], panels[thread, int(high.ctypes.data != low.ctypes.data)]
-        outputs = share(len(weight), STRIP, np.int64(thread), threads)
-        for b in range(0, len(high), STRIP):
-            pack(low, b, lows)
-            if high.ctypes.data != low.ctypes.data:
-                pack(high, b, highs)
-            _sweep_weights(of_weight, b, lows, highs, outputs, block, bests, argmax)
-        for o in range(outputs[0], outputs[1], STRIP):
-            pack(weight, o, lows)
-            _sweep_inputs(high, low, weight, of_input, of_weight, o, lows, (0, rows), bests, argmax)
+    thread, threads = fork(team)
+    block, is_box = scratch(_TWO_LINES, STRIP, np.int32), high.ctypes.data != low.ctypes.data
+    lows, highs = panels[thread, 0], panels[thread, int(is_box)]
+    outputs = share(len(weight), STRIP, thread, threads)
+    for b in range(0, len(high), STRIP):
+        pack(low, b, lows)
+        if is_box:
+            pack(high, b, highs)
+        _sweep_weights(of_weight, b, lows, highs, outputs, block, bests, argmax)
+    for o in range(outputs[0], outputs[1], STRIP):
+        pack(weight, o, lows)
+        _sweep_inputs(high, low, weight, of_input, of_weight, o, lows, (0, rows), bests, argmax)
 
 
 @kernel
-def scan(high: Matrix, low: Matrix, weight: Matrix, bests: Matrix, argmax: Matrix) -> None:
+def scan(team: Team, high: Matrix, low: Matrix, weight: Matrix, bests: Matrix, argmax: Matrix) -> None:
     """`search` for operands too thin to repay the lists."""
-    for pair in prange(len(high) * len(weight)):
-        outer, inner = divmod(np.int64(pair), min(len(high), len(weight)))
+    for pair in own(len(high) * len(weight), *fork(team)):
+        outer, inner = divmod(pair, min(len(high), len(weight)))
         b, o = (outer, inner) if len(high) > len(weight) else (inner, outer)
         _scan(high, low, weight, b, o, bests, argmax)
 
@@ -195,19 +196,16 @@ def _add_at(matrix: Matrix, row: int, place: int, grad: float) -> None:
 
 
 @kernel
-def scatter(grad: Matrix, argmax: Matrix, grad_x: Matrix, grad_weight: Matrix) -> None:
-    """Put each entry's gradient at its largest term. A gradient with no rows is left out."""
-    for b in prange(len(grad_x)):
-        grad_x[b] = 0
+def scatter(team: Team, grad: Matrix, argmax: Matrix, grad_x: Matrix, grad_weight: Matrix) -> None:
+    """Add each entry's gradient at its largest term. A gradient with no rows is left out."""
+    thread, threads = fork(team)
+    for b in own(len(grad_x), thread, threads):
         for o in range(grad.shape[1]):
             _add_at(grad_x, b, item(argmax, b, o), item(grad, b, o))
-    for strip in prange(-(-len(grad_weight) // LINE)):
-        left = int(np.int64(strip)) * LINE
-        right = min(left + LINE, len(grad_weight))
-        for o in range(left, right):
-            grad_weight[o] = 0
+    for strip in own(-(-len(grad_weight) // LINE), thread, threads):
+        left = strip * LINE
         for b in range(len(grad)):
             prefetch(grad, b + _AHEAD, left)
             prefetch(argmax, b + _AHEAD, left)
-            for o in range(left, right):
+            for o in range(left, min(left + LINE, len(grad_weight))):
                 _add_at(grad_weight, o, item(argmax, b, o), -item(grad, b, o))

@@ -5,6 +5,7 @@ import os
 import sys
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import numba
@@ -33,6 +34,17 @@ def kernel_folder() -> Path | None:
     except OSError:
         return None
     return folder if os.access(folder, os.W_OK) else None
+
+
+def cached(decorator: Any, function: Any, *args: Any, **options: Any) -> Any:
+    """The function under one of Numba's decorators, with its machine code kept in our folder."""
+    config: Any = numba.config
+    folder, users_folder = kernel_folder(), config.CACHE_DIR
+    config.CACHE_DIR = str(folder)  # Numba reads it as it decorates
+    try:
+        return decorator(*args, cache=folder is not None, **options)(function)
+    finally:
+        config.CACHE_DIR = users_folder
 
 
 class _Announcement(event.Listener):

@@ -7,9 +7,9 @@ Places are as in `infinity`, k rows of them for each row of inputs. All values m
 """
 
 import numpy as np
-from numba import prange
 
-from .target import CHUNKS, LINE, PANEL, ROWS, Matrix, inline, kernel, routine
+from .target import CHUNKS, LINE, PANEL, ROWS, Matrix, inline, routine
+from .team import Team, fork, kernel
 from .tiling import pack, rectangle
 from .vectors import (
     MAGNITUDE,
@@ -21,6 +21,7 @@ from .vectors import (
     lane_sum,
     load,
     maximum,
+    scratch,
     shifted,
     splat,
     store,
@@ -31,6 +32,7 @@ from .vectors import (
 
 MOST_TERMS = LINE
 _TILE = ROWS * PANEL
+_CHUNKS_AND_FLOOR = CHUNKS + 1
 
 
 @inline
@@ -125,16 +127,15 @@ def _ranked_panel(
 
 @kernel
 def rank(
-    high: Matrix, low: Matrix, weight: Matrix, chunk: int, coefficients: Matrix, sums: Matrix, argmax: Matrix,
-    panels: Matrix,
+    team: Team, high: Matrix, low: Matrix, weight: Matrix, chunk: int, coefficients: Matrix, sums: Matrix,
+    argmax: Matrix, panels: Matrix,
 ) -> None:  # fmt: skip
     """Fill `sums` and `argmax`. `coefficients` is one line, padded with zeros. Each thread has a panel."""
-    threads = len(panels)
-    for thread in prange(threads):
-        peaks, found = np.empty((CHUNKS + 1, _TILE), np.int32), np.empty((1, _TILE), np.int64)
-        top, bottom, left, right = rectangle(len(high), len(weight), PANEL, np.int64(thread), threads)
-        for o in range(left, right, PANEL):
-            pack(weight, o, panels[thread])
-            _ranked_panel(
-                high, low, weight, (top, bottom), o, panels[thread], chunk, coefficients, sums, argmax, peaks, found
-            )
+    thread, threads = fork(team)
+    peaks, found = scratch(_CHUNKS_AND_FLOOR, _TILE, np.int32), scratch(1, _TILE, np.int64)
+    top, bottom, left, right = rectangle(len(high), len(weight), PANEL, thread, threads)
+    for o in range(left, right, PANEL):
+        pack(weight, o, panels[thread])
+        _ranked_panel(
+            high, low, weight, (top, bottom), o, panels[thread], chunk, coefficients, sums, argmax, peaks, found
+        )

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from ..back_end import Gradients, Route, Saved, Wanted
+from ..peak_scaling import power_
 from . import small_p_kernels
-from .buffers import cropped, empty, masked_rows, padded, thread_count, zeros
+from .buffers import cropped, empty, masked_rows, padded, zeros
 from .target import LINE, PANEL, ROWS, Matrix
+from .team import thread_count
 
 _RANGE = 80
 """In bits. No term is above 2^80 and no sum below 2^−80, which leaves room for the gradients' own range."""
@@ -28,18 +30,17 @@ def forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tuple[T
     ws, threads = padded(weight * (1 / unit), PANEL, LINE), thread_count()
     sums, panels = zeros(len(x) + -len(x) % ROWS, len(ws)), empty(threads, ws.shape[1] * PANEL)
     small_p_kernels.sum_powers(
-        masked_rows(x / unit, mask, ROWS, LINE), ws, int(p), sums, panels.reshape(threads, -1, PANEL)
+        threads, masked_rows(x / unit, mask, ROWS, LINE), ws, int(p), sums, panels.reshape(threads, -1, PANEL)
     )
     total = cropped(sums, len(x), len(weight))
-    if not total.min() >= 2.0**-_RANGE:
+    least, greatest = map(float, total.aminmax())
+    if not least >= 2.0**-_RANGE:
         return None
+    # The root is taken of a number near 1, since float32 keeps too few digits of a large logarithm.
+    middle = math.sqrt(least * greatest)
+    distance = power_(total * (1 / middle), 1 / p).mul_(middle ** (1 / p) * unit)
     no_argmax = torch.zeros_like(total, dtype=torch.int64)
-    return _root(total, unit, p), Saved(Route.SHARED_UNIT, torch.full_like(total, unit), total, no_argmax)
-
-
-def _root(total: Tensor, unit: float, p: float) -> Tensor:
-    """In float64: the logarithm is far from 0, and float32 would keep too few of its digits."""
-    return total.double().log_().div_(p).exp_().mul_(unit).float()
+    return distance, Saved(Route.SHARED_UNIT, torch.full_like(total, unit), total, no_argmax)
 
 
 def _with_whole_tiles(weight: Tensor) -> Tensor:
@@ -51,25 +52,25 @@ def _with_whole_tiles(weight: Tensor) -> Tensor:
 def _strips(matrix: Matrix, factor: float) -> Matrix:
     """The strips of columns, one under another. They are scaled in the same pass."""
     strips = empty(matrix.size // small_p_kernels.WIDTH, small_p_kernels.WIDTH)
-    small_p_kernels.cut_strips(matrix, factor, strips)
+    small_p_kernels.cut_strips(thread_count(), matrix, factor, strips)
     return strips
 
 
 def _joined(strips: Matrix, rows: int, like: Tensor, factor: float) -> Tensor:
     whole = empty(rows, strips.size // rows)
-    small_p_kernels.join_strips(strips, factor, whole)
+    small_p_kernels.join_strips(thread_count(), strips, factor, whole)
     return cropped(whole, *like.shape)
 
 
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None, p: float, saved: Saved, wanted: Wanted
 ) -> Gradients:
-    unit, total, threads = float(saved.divisor[0, 0]), saved.total, thread_count()
+    unit, total = float(saved.divisor[0, 0]), saved.total
     size = max(float(grad.abs().max()), 1e-30)
-    gain_t = padded(((grad / size).mul_(total.log().div_(p).exp_()).div_(total)).T, small_p_kernels.OUTPUTS, 1)
+    gain_t = padded(((grad / size).mul_(power_(total.clone(), 1 / p)).div_(total)).T, small_p_kernels.OUTPUTS, 1)
     rows = masked_rows(x, mask, 1, small_p_kernels.WIDTH)
     xs = (_strips(rows[0], 1 / unit), _strips(rows[1], 1.0)) if isinstance(rows, tuple) else _strips(rows, 1 / unit)
     ws = _strips(padded(_with_whole_tiles(weight), 1, small_p_kernels.WIDTH), 1 / unit)
     grad_x, grad_weight = zeros(len(ws) // len(gain_t) * len(x), small_p_kernels.WIDTH), zeros(*ws.shape)
-    small_p_kernels.sum_slopes(xs, ws, gain_t, int(p), grad_x, grad_weight, threads)
-    return _joined(grad_x, len(x), x, size), _joined(grad_weight, len(gain_t), weight, -size)
+    small_p_kernels.sum_slopes(thread_count(), xs, ws, gain_t, int(p), grad_x, grad_weight)
+    return _joined(grad_x, len(x), x, size) if wanted.x else None, _joined(grad_weight, len(gain_t), weight, -size)

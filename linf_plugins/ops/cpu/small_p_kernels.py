@@ -4,14 +4,12 @@ The caller scales both operands so that no power overflows. That spares `any_p_k
 and its scaling and clamping of each term. Powers that underflow are flushed to zero.
 """
 
-import numpy as np
-from numba import prange
-
 from .constants import specialised
 from .denormals import flush_denormals, restore_mode
 from .masking import Rows, item_minus, run_minus
-from .target import LINE, PANEL, Matrix, inline, kernel
-from .tiling import pack, rectangle, share
+from .target import LINE, PANEL, Matrix, inline
+from .team import Team, fork, kernel
+from .tiling import own, pack, rectangle
 from .vectors import (
     MAGNITUDE,
     SIGN,
@@ -97,54 +95,53 @@ _any_panel, _any_tile = specialised(_sum_panel, EXPONENTS), specialised(_slope_t
 
 
 @kernel
-def sum_powers(x: Rows, weight: Matrix, p: int, total: Matrix, panels: Matrix) -> None:
+def sum_powers(team: Team, x: Rows, weight: Matrix, p: int, total: Matrix, panels: Matrix) -> None:
     """Add Σ |x − w|^p to `total`, for p in EXPONENTS. Each thread has a panel."""
-    threads = len(panels)
-    for thread in prange(threads):
-        mode = flush_denormals()
-        top, bottom, left, right = rectangle(len(total), len(weight), PANEL, np.int64(thread), threads)
-        for o in range(left, right, PANEL):
-            pack(weight, o, panels[thread])
-            _any_panel(p, (x, top, bottom, panels[thread], o, total))
-        restore_mode(mode)
+    thread, threads = fork(team)
+    mode = flush_denormals()
+    top, bottom, left, right = rectangle(len(total), len(weight), PANEL, thread, threads)
+    for o in range(left, right, PANEL):
+        pack(weight, o, panels[thread])
+        _any_panel(p, (x, top, bottom, panels[thread], o, total))
+    restore_mode(mode)
 
 
 @kernel
 def sum_slopes(
-    x: Rows, weight: Matrix, gain_t: Matrix, p: int, grad_x: Matrix, grad_weight: Matrix, threads: int
+    team: Team, x: Rows, weight: Matrix, gain_t: Matrix, p: int, grad_x: Matrix, grad_weight: Matrix
 ) -> None:
     """Add gain · sign(x − w) · |x − w|^(p − 1) to both gradients.
 
     The operands and the gradients are cut into strips of WIDTH inputs, which are stacked one under the other.
     """
-    outputs, rows = gain_t.shape
-    for thread in prange(threads):
-        mode = flush_denormals()
-        first, end = share(len(weight) // outputs, 1, np.int64(thread), threads)
-        for strip in range(first, end):
-            for top in range(0, rows, _BLOCK):
-                for o in range(0, outputs, OUTPUTS):
-                    _any_tile(p, (x, weight, gain_t, strip, o, top, min(top + _BLOCK, rows), grad_x, grad_weight))
-        restore_mode(mode)
+    thread, threads = fork(team)
+    (outputs, rows), mode = gain_t.shape, flush_denormals()
+    for strip in own(len(weight) // outputs, thread, threads):
+        for top in range(0, rows, _BLOCK):
+            for o in range(0, outputs, OUTPUTS):
+                _any_tile(p, (x, weight, gain_t, strip, o, top, min(top + _BLOCK, rows), grad_x, grad_weight))
+    restore_mode(mode)
 
 
 @kernel
-def cut_strips(matrix: Matrix, factor: float, strips: Matrix) -> None:
+def cut_strips(team: Team, matrix: Matrix, factor: float, strips: Matrix) -> None:
     """Stack the matrix's strips, times `factor`. Torch copies such short runs several times slower."""
+    thread, threads = fork(team)
     rows, columns = matrix.shape
-    for block in prange(-(-rows // LINE)):
-        top = np.int64(block) * LINE
+    for block in own(-(-rows // LINE), thread, threads):
+        top = block * LINE
         for strip in range(columns // WIDTH):
             for row in range(top, min(top + LINE, rows)):
                 store(strips, strip * rows + row, 0, load(matrix, row, strip * WIDTH, WIDTH) * factor)
 
 
 @kernel
-def join_strips(strips: Matrix, factor: float, matrix: Matrix) -> None:
+def join_strips(team: Team, strips: Matrix, factor: float, matrix: Matrix) -> None:
     """The inverse of `cut_strips`."""
+    thread, threads = fork(team)
     rows, columns = matrix.shape
-    for block in prange(-(-rows // LINE)):
-        top = np.int64(block) * LINE
+    for block in own(-(-rows // LINE), thread, threads):
+        top = block * LINE
         for strip in range(columns // WIDTH):
             for row in range(top, min(top + LINE, rows)):
                 store(matrix, row, strip * WIDTH, load(strips, strip * rows + row, 0, WIDTH) * factor)

@@ -1,13 +1,9 @@
-"""Tile sizes for this processor, and the ways a kernel is compiled."""
+"""Tile sizes for this processor, and how the functions that kernels call are compiled."""
 
-import threading
-from functools import wraps
 from typing import Any
 
 import numba
 from numba.core.codegen import get_host_cpu_features
-
-from .kernel_cache import kernel_folder
 
 Matrix = Any
 """Annotates a C-contiguous 2-d NumPy array inside a kernel."""
@@ -35,23 +31,3 @@ _INTERNAL: dict[str, Any] = {
 INLINE: Any = {"forceinline": True, **_INTERNAL}
 inline: Any = numba.njit(**INLINE)
 routine: Any = numba.njit(**_INTERNAL)
-_TURN = threading.RLock()
-"""Numba's `workqueue`, its only threading layer on macOS, aborts the process if two threads are in kernels at once."""
-
-
-def kernel(function: Any) -> Any:
-    """A function that Python calls, and whose `prange` loops run on all threads."""
-    config: Any = numba.config
-    folder, users_folder = kernel_folder(), config.CACHE_DIR
-    config.CACHE_DIR = str(folder)  # Numba reads it as it decorates
-    try:
-        compiled = numba.njit(nogil=True, parallel=True, error_model="numpy", cache=folder is not None)(function)
-    finally:
-        config.CACHE_DIR = users_folder
-
-    @wraps(compiled, updated=())
-    def in_turn(*args: Any) -> Any:
-        with _TURN:
-            return compiled(*args)
-
-    return in_turn

@@ -12,6 +12,12 @@ def share(size: int, unit: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @inline
+def own(size: int, thread: int, threads: int) -> range:
+    """A thread's part of `range(size)`."""
+    return range(size * thread // threads, size * (thread + 1) // threads)
+
+
+@inline
 def rectangle(rows: int, outputs: int, width: int, thread: int, threads: int) -> tuple[int, ...]:
     """A thread's rows and outputs. Sharing out the outputs packs each panel once, where there are enough."""
     panels = outputs // width

@@ -7,6 +7,7 @@ Comparisons give int32 lanes of all ones or all zeros. Nothing here checks bound
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -201,6 +202,22 @@ def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
         )
 
     return types.void(matrix, row, column), emit
+
+
+@_intrinsic
+def scratch(_: Any, rows: Any, columns: Any, dtype: Any) -> Any:
+    """An empty matrix on the thread's stack. Its sides must be constants."""
+    matrix, shape = types.Array(dtype.dtype, 2, "C"), (rows.literal_value, columns.literal_value)
+
+    def emit(context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        data = cgutils.alloca_once(builder, context.get_data_type(matrix.dtype), shape[0] * shape[1])
+        data.align, size = 64, matrix.dtype.bitwidth // 8
+        array, integer = context.make_array(matrix)(context, builder), partial(context.get_constant, types.intp)
+        sides, strides = [*map(integer, shape)], [integer(shape[1] * size), integer(size)]
+        context.populate_array(array, data=data, shape=sides, strides=strides, itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return matrix(rows, columns, dtype), emit
 
 
 @_intrinsic
