@@ -10,13 +10,13 @@ import torch
 
 from linf_plugins import lp_distance, lse_distance
 from linf_plugins.bench.kernels import layer_step
-from linf_plugins.bench.timing import describe_machine, median_seconds
+from linf_plugins.bench.timing import Work, describe_machine, median_seconds
 from linf_plugins.ops import operands, reference
 
 CPU = torch.device("cpu")
 
 
-def without_kernels(step):
+def without_kernels(step: Work) -> None:
     with mock.patch.object(operands, "_cpu_back_end", lambda: reference):
         step()
 

@@ -4,7 +4,7 @@ Importing the package registers its models and its attacks. It compiles nothing.
 """
 
 from .utils import threads  # noqa: F401, as it must come before torch
-from .utils.collector import collector_paused
+from .utils.memory import collector_paused
 
 with collector_paused():
     from . import extend, layers

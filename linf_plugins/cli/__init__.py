@@ -13,6 +13,7 @@ import torch
 
 from ..evaluation import BrokenCertificate
 from ..utils.errors import UsageError
+from ..utils.memory import keep_freed_memory
 from ..version import __version__
 from . import bench, check, compare, ensemble, eval, export, import_, plot, presets, train
 from .flags import Parser, with_radii_joined
@@ -76,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     if argv is None:  # the process is ours, and its modules stay to the end, so the collector need not walk them
         gc.freeze()
+    keep_freed_memory()
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every locale has ε and ∞
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -13,9 +13,7 @@ that your run would use.
 """
 
 import argparse
-import ctypes
 import os
-import platform
 from dataclasses import fields
 from typing import Any
 
@@ -41,7 +39,6 @@ _GROUPS = {
     "ordinary and adversarial training": ClassificationConfig,
     "adversarial training": AdversaryConfig,
 }
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -75,16 +72,7 @@ def _seeds(words: Any) -> int | list[int]:
 _seeds.nargs = "+"  # type: ignore[attr-defined]
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, and faulting them in again costs a tenth of a CPU step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-
-
 def run(flags: dict[str, Any], command: str) -> None:
-    _keep_freed_memory()
     outcome = train(command=command, **flags)
     if os.environ.get("RANK", "0") != "0":
         return

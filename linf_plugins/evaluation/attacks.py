@@ -108,7 +108,9 @@ def _square(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Ten
 
 
 def _relaxed(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    return RelaxedPGD(model, eps)(images, labels)
+    """In the order of the classes: a CPU's kernels visit fewer inputs where neighbouring rows are alike."""
+    order = labels.argsort(stable=True)
+    return RelaxedPGD(model, eps)(images[order], labels[order])[order.argsort()]
 
 
 def skipped_by_autoattack(classes: int) -> list[str]:

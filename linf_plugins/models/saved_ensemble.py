@@ -25,6 +25,9 @@ default_cfgs = generate_default_cfgs(
     {
         "linf_ensemble.untrained": default_cfg((1, 28, 28), **_first_and_last_layers(2)),
         **pretrained_cfg("linf_ensemble_mini.e01_fmnist", "fashion-mnist", 0.1, **_first_and_last_layers(4)),
+        **pretrained_cfg("linf_ensemble5_mini.e01_fmnist_median", "fashion-mnist", 0.1, **_first_and_last_layers(5)),
+        **pretrained_cfg("linf_ensemble7_mini.e03_mnist_median", "mnist", 0.3, **_first_and_last_layers(7)),
+        **pretrained_cfg("linf_ensemble3_little.e8_cifar10_median", "cifar10", 8 / 255, **_first_and_last_layers(3)),
     }
 )
 
@@ -69,7 +72,27 @@ def linf_ensemble(pretrained: bool = False, **kwargs: Any) -> EnsembleNet:
     )
 
 
+def _of_widths(name: str, pretrained: bool, architecture: str, widths: Sequence[int], **kwargs: Any) -> EnsembleNet:
+    members = [{"architecture": architecture, "width": width} for width in widths]
+    return build(EnsembleNet, name, pretrained, **{"members": members, **kwargs})
+
+
 @register_model
 def linf_ensemble_mini(pretrained: bool = False, **kwargs: Any) -> EnsembleNet:
-    members = [{"architecture": "linf_dist_mini", "width": 512}] * 4
-    return build(EnsembleNet, "linf_ensemble_mini", pretrained, **{"members": members, **kwargs})
+    return _of_widths("linf_ensemble_mini", pretrained, "linf_dist_mini", [512] * 4, **kwargs)
+
+
+@register_model
+def linf_ensemble5_mini(pretrained: bool = False, median: bool = True, **kwargs: Any) -> EnsembleNet:
+    return _of_widths("linf_ensemble5_mini", pretrained, "linf_dist_mini", [512] * 4 + [384], median=median, **kwargs)
+
+
+@register_model
+def linf_ensemble7_mini(pretrained: bool = False, median: bool = True, **kwargs: Any) -> EnsembleNet:
+    return _of_widths("linf_ensemble7_mini", pretrained, "linf_dist_mini", [1024] + [384] * 6, median=median, **kwargs)
+
+
+@register_model
+def linf_ensemble3_little(pretrained: bool = False, median: bool = True, **kwargs: Any) -> EnsembleNet:
+    widths = [1280, 1024, 640]
+    return _of_widths("linf_ensemble3_little", pretrained, "linf_dist_little", widths, median=median, **kwargs)

@@ -18,6 +18,9 @@ DIGESTS = {
     "linf_dist_mini.e03_mnist": "a10e81fc8ca6383c",
     "linf_dist_little.e8_cifar10": "6033a073ca1a61cb",
     "linf_ensemble_mini.e01_fmnist": "f64a5103ff5f370d",
+    "linf_ensemble3_little.e8_cifar10_median": "bc373103509399d0",
+    "linf_ensemble5_mini.e01_fmnist_median": "56f6049b4041f50d",
+    "linf_ensemble7_mini.e03_mnist_median": "86ebd880ceac3642",
 }
 STROKES = {
     0: [(14, 5), (8, 11), (7, 19), (12, 23), (19, 19), (21, 10), (14, 5)],
@@ -51,6 +54,7 @@ def test_a_new_tag_leaves_the_default_one_alone():
         ("linf_dist_tiny.e01_fmnist", 0.75),
         ("linf_dist_mini.e01_fmnist_cpu", 0.77),
         ("linf_ensemble_mini.e01_fmnist", 0.78),
+        ("linf_ensemble5_mini.e01_fmnist_median", 0.78),
     ],
 )
 def test_the_fashion_weights_certify(name, least):
@@ -71,8 +75,16 @@ def test_the_packaged_ensemble_serves_no_other_shape(change):
         timm.create_model("linf_ensemble_mini", pretrained=True, **change)
 
 
-def test_the_mnist_weights_certify_drawn_digits():
-    model = timm.create_model("linf_dist_mini.e03_mnist", pretrained=True).eval()
+@pytest.mark.parametrize("name", timm.list_pretrained("linf_*_median"))
+def test_the_packaged_medians_are_medians(name):
+    model = timm.create_model(name, pretrained=True).eval()
+    images = torch.rand(3, *model.pretrained_cfg["input_size"])
+    assert torch.equal(model(images), torch.stack([member(images) for member in model.members]).median(0).values)
+
+
+@pytest.mark.parametrize("name", timm.list_pretrained("linf_*e03_mnist*"))
+def test_the_mnist_weights_certify_drawn_digits(name):
+    model = timm.create_model(name, pretrained=True).eval()
     images = torch.stack([to_tensor(drawn(digit)) for digit in STROKES])
     assert certify(model, images, list(STROKES), 0.3).certified.all()
 
@@ -91,17 +103,18 @@ def test_the_mnist_weights_never_meet_the_fashion_sample_unasked():
 
 
 @pytest.mark.slow
-def test_the_cifar_weights_bring_their_radius_and_certify_a_drawn_scene():
+@pytest.mark.parametrize("name", timm.list_pretrained("linf_*e8_cifar10*"))
+def test_the_cifar_weights_bring_their_radius_and_certify_a_drawn_scene(name):
     plane = Image.new("RGB", (32, 32), (150, 190, 240))
     ImageDraw.Draw(plane).line([(3, 17), (28, 15), (16, 16), (11, 21)], fill=(60, 60, 70), width=3)
     ship = Image.new("RGB", (32, 32), (215, 225, 240))
     ImageDraw.Draw(ship).rectangle((0, 21, 31, 31), fill=(30, 70, 120))
     hull = [(4, 16), (12, 16), (12, 11), (21, 11), (21, 16), (28, 16), (25, 22), (6, 22)]
     ImageDraw.Draw(ship).polygon(hull, fill="black")
-    for name, scene in {"airplane": plane, "ship": ship}.items():
-        (folder := Path("scenes", name)).mkdir(parents=True)
+    for label, scene in {"airplane": plane, "ship": ship}.items():
+        (folder := Path("scenes", label)).mkdir(parents=True)
         scene.save(folder / "drawn.png")
-    results = evaluate("linf_dist_little.e8_cifar10", "scenes", attacks=["pgd", "relaxed"], audit=True, workers=0)
+    results = evaluate(name, "scenes", attacks=["pgd", "relaxed"], audit=True, workers=0)
     assert results["eps"] == 8 / 255 and results["certified"] > 0
 
 
