@@ -15,11 +15,18 @@ from matplotlib.figure import Figure
 
 import linf_plugins
 
-# Each variant's name, and the settings in which it differs from the preset. A name means the same in every study.
+# Each variant's name, and the settings in which it differs from pyramid-vit-small-data.
+# A name means the same in every study.
 NONE = {"adversary": "none"}
 RANDAUGMENT = {"aa": "rand-m9-n2"}
+TUNED = {"preset": "pyramid-vit-randaugment"}
 STRENGTHS = (0.125, 0.5, 1)
 STUDIES = {
+    "randaugment": {
+        "tuned-none": TUNED | NONE,
+        "tuned-pyramid": TUNED,
+        "tuned-none-equal-time": TUNED | NONE | {"epochs": 400},
+    },
     "adversaries": {
         "none": NONE,
         "pixel": {"adversary": "pixel", "pixel_eps": "2/255", "attack_strength": 1},

@@ -116,9 +116,10 @@ def test_the_small_data_recipe(monkeypatch, small_data, capsys):
     flags = SMALL_VIT, "depth=2 --train-subset 64 -b 16 --limit 2 --severities 1 --data-dir", small_data
     for study, seeds in (("strength", "0 1"), ("adversaries", "0")):
         recipe(monkeypatch, "pyramid_small_data.py", study, "--seeds", seeds, *flags)
-    assert len(re.findall(r"clean .*, corrupted", capsys.readouterr().out)) == 5 + 6
+    recipe(monkeypatch, "pyramid_small_data.py", "randaugment --seeds 0 --only tuned-none tuned-pyramid", *flags)
+    assert len(re.findall(r"clean .*, corrupted", capsys.readouterr().out)) == 5 + 6 + 2
     weights = {path.read_bytes() for path in Path("runs/pyramid-small-data").glob("*/model.safetensors")}
-    assert len(weights) == 2 * 5 + 4 and Path("runs/pyramid-small-data/strength.png").exists()
+    assert len(weights) == 2 * 5 + 4 + 2 and Path("runs/pyramid-small-data/strength.png").exists()
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from ..runs.saved_model import write_model
 from ..utils.errors import UsageError
 from ..utils.values import Several, is_path, parsed, whole
 from . import resuming
+from .advice import advice_on_fit, training_accuracy
 from .config import RunConfig
 from .distributed import processes
 from .dry_run import describe_run
@@ -185,6 +186,11 @@ def _save_and_evaluate(
         trainer.loaded.network.eval().load_state_dict(final.state_dict())
         saved = replace(trainer.loaded, name=str(run.folder))
     results, _ = evaluator.run(saved, trainer.config.eps)
+    if trainer.config.adversary != "none":
+        results["train_clean"] = training_accuracy(saved, trainer.train_split, evaluator)
+        if advice := advice_on_fit(results["train_clean"], results["clean"]):
+            results["advice"] = advice
+            logger.say(advice)
     results = Results(format_version=FORMAT_VERSION, **results | {"settings": trainer.settings.as_dict()})
     logger.track(
         {f"final/{key}": value for key, value in results.items() if isinstance(value, int | float)}, trainer.steps

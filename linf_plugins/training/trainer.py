@@ -104,6 +104,7 @@ class Trainer:
     ) -> None:
         config, self.loaded, self.shard = settings.config, loaded, shard
         check_installed(config)
+        self.train_split = train
         self.loader = preparation.build_loader(config, loaded, train, shard)
         self.steps_per_epoch = len(self.loader) // config.grad_accum_steps
         self.steps = self.steps_per_epoch * config.total_epochs

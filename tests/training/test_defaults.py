@@ -100,19 +100,41 @@ def test_a_layer_with_no_rule_is_named():
     assert not Path("runs").exists()
 
 
-def test_the_pyramid_has_one_default_whose_blocks_follow_the_image():
-    vit, seen = tiny_vit(img_size=32, patch_size=16, depth=1, num_classes=2), []
-    data = torch.rand(8, 3, 32, 32), torch.arange(8) % 2
+@pytest.mark.parametrize(
+    ("side", "expected"),
+    [(32, ([32, 8, 1], [4, 1.6, 1.6], 3 / 255, 1)), (128, ([32, 16, 1], [20, 10, 1], 0.5 / 255, 5))],
+)
+def test_the_pyramid_has_one_default_which_follows_the_image(side, expected):
+    vit, seen = tiny_vit(img_size=side, patch_size=16, depth=1, num_classes=2), []
+    data = torch.rand(8, 3, side, side), torch.arange(8) % 2
     settings = train(vit, data, data, adversary="pyramid", epochs=1, workers=0).results["settings"]
-    task = PyramidTask(vit, mean=[0.5] * 3, std=[0.5] * 3, steps=1, multipliers=(1, 1e-9, 1e-9))
+    names = ("pyramid_scales", "pyramid_multipliers", "attack_alpha", "attack_steps")
+    assert tuple(settings[name] for name in names) == expected
+
     vit.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
-    task(torch.zeros(2, 3, 32, 32), data[1][:2])
-    added = (seen[-1] / 2).round(decimals=7)
-    assert settings["pyramid_scales"] == [16, 8, 1] and settings["attack_alpha"] == pytest.approx(
-        float(added.max()), rel=1e-3
-    )
-    assert_same(added, added[..., ::16, ::16].repeat_interleave(16, -1).repeat_interleave(16, -2))
-    assert len(added.unique()) > 1
+    attacked = []
+    for given in ({}, dict(zip(("scales", "multipliers", "alpha", "steps"), expected, strict=True))):
+        torch.manual_seed(0)
+        PyramidTask(vit, mean=[0.5] * 3, std=[0.5] * 3, **given)(torch.zeros(2, 3, side, side), data[1][:2])
+        attacked.append(seen[-1])
+    assert attacked[0].any()
+    assert_same(*attacked)
+
+
+def test_on_small_images_the_attacks_steps_reach_its_limit():
+    flags = {"adversary": "pyramid", "pyramid_eps": "8/255", "attack_steps": 4, "epochs": 1, "workers": 0}
+    data = torch.rand(8, 3, 8, 8), torch.arange(8) % 2
+    assert train(tiny_vit(), data, data, **flags).results["settings"]["attack_alpha"] == pytest.approx(2 / 255)
+
+
+@pytest.mark.parametrize(("lr", "is_advised"), [(0, True), (0.01, False)])
+def test_a_run_says_when_its_adversary_had_nothing_to_regularise(lr, is_advised, capsys):
+    """Random labels can only be learned by heart. Mixup keeps the batches' accuracy low, which must not count."""
+    train_data, held_out = ((torch.rand(count, 3, 8, 8), torch.arange(count) % 4) for count in (16, 64))
+    flags = {"train_crop_mode": "pad", "hflip": 0, "color_jitter": 0, "mixup": 8, "workers": 0}
+    run = train(tiny_vit(), train_data, held_out, adversary="pyramid", lr=lr, epochs=80, val_interval=80, **flags)
+    assert run.results["train_clean"] == evaluate(run.model, train_data, attacks=[])["clean"]
+    assert ("--attack-strength" in capsys.readouterr().err) == ("advice" in run.results) == is_advised
 
 
 def test_a_subclass_of_distance_honours_keep():

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ...attacks.pyramid import one_or_each, scales_for
+from ...attacks.pyramid import one_or_each
 from ...utils.errors import UsageError
 from ...utils.options import Options, flag
 from ...utils.values import Several, boolean, number, radius, share, whole
@@ -22,17 +22,23 @@ class AdversaryConfig(Options):
     adversarial_weight: float = flag(1.0, number(), "λ in clean + λ · adversarial")
     matched_dropout: bool = flag(True, boolean, "the same masks in every pass; otherwise only the clean pass has any")
     pyramid_scales: Sequence[int] | None = flag(
-        None, Several(whole(1)), "each level's block size; by default 32 16 1, or less for images under 128 pixels"
+        None,
+        Several(whole(1)),
+        "each level's block size; by default 32 16 1, or under 128 pixels the side, a quarter and 1",
     )
-    pyramid_multipliers: Sequence[float] = flag(
-        (20.0, 10.0, 1.0), Several(number()), "how much each level is amplified"
+    pyramid_multipliers: Sequence[float] | None = flag(
+        None, Several(number()), "how much each level is amplified; by default 20 10 1, or under 128 pixels 4 1.6 1.6"
     )
     pyramid_eps: Sequence[float] = flag(
         (3 / 255,), Several(radius), "the limit of each level: one for all, or one for each"
     )
     pixel_eps: float = flag(2 / 255, radius, "the limit of the pixel adversary")
-    attack_alpha: float = flag(0.5 / 255, radius, "the adversary's step size")
-    attack_steps: int = flag(5, whole(0), "the adversary's number of steps")
+    attack_alpha: float | None = flag(
+        None, radius, "the adversary's step size; by default 0.5/255, or under 128 pixels its limit over its steps"
+    )
+    attack_steps: int | None = flag(
+        None, whole(0), "the adversary's number of steps; by default 5, or under 128 pixels 1"
+    )
     attack_targeted: bool = flag(True, boolean, "attack toward a random class; otherwise away from the true one")
     attack_strength: float = flag(1.0, number(), "multiplies the whole perturbation")
     attack_warmup: float = flag(0.0, share, "the share of the run over which the strength grows from 0")
@@ -43,9 +49,8 @@ def _create(model: nn.Module, plan: Plan, *, is_pyramid: bool, **settings: Any) 
     if len(plan.input_size) != 3:
         raise UsageError(f"--adversary needs images, but the inputs have the shape {plan.input_size}")
     config = AdversaryConfig.picked_from(settings)
-    scales = list(config.pyramid_scales or scales_for(min(plan.input_size[1:])))
     keywords: dict[str, Any] = {
-        "scales": scales if is_pyramid else [1],
+        "scales": config.pyramid_scales if is_pyramid else [1],
         "multipliers": config.pyramid_multipliers if is_pyramid else [1],
         "eps": one_or_each(config.pyramid_eps) if is_pyramid else config.pixel_eps,
         "alpha": config.attack_alpha,
@@ -59,7 +64,14 @@ def _create(model: nn.Module, plan: Plan, *, is_pyramid: bool, **settings: Any) 
     }
     keywords |= {name: value for name, value in settings.items() if name not in config.flags()}
     task = PyramidTask(model, plan.criterion, total_steps=plan.steps, **keywords)
-    task.settled = {"pyramid_scales": scales} if is_pyramid else {}
+    pyramid = task.pyramid_for(min(plan.input_size[1:]))
+    used = {
+        "pyramid_scales": pyramid.scales,
+        "pyramid_multipliers": pyramid.multipliers,
+        "attack_alpha": pyramid.alpha,
+        "attack_steps": pyramid.steps,
+    }
+    task.settled = {name: value for name, value in used.items() if name in settings and settings[name] is None}
     return task
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from timm.loss import BinaryCrossEntropy
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...attacks import Pyramid, random_targets
+from ...attacks import random_targets
 from ...attacks.base import ROUND_OFF
-from ...attacks.pyramid import cross_entropy, scales_for, sigmoid_cross_entropy
+from ...attacks.pyramid import cross_entropy, sigmoid_cross_entropy
 from ...layers import DualStatistics, Normalize
 from ...layers.borrowing import frozen, kept_modes, without_checkpointing
 from ...layers.logits import class_logits, logits_in, without_unit_column
@@ -21,6 +22,7 @@ from ...models.normalized import normalizes_input
 from ...utils.errors import UsageError
 from ...utils.values import number, parsed, share, whole
 from ..schedules import rise_and_fall
+from .default_pyramid import LARGE_SIDE, pyramid_for
 from .task import Task
 from .universal import UniversalPyramid
 
@@ -29,8 +31,9 @@ class PyramidTask(Task):
     """Pyramid adversarial training (Herrmann et al., CVPR 2022). It stands wherever timm's `ClassificationTask` does.
 
     A call returns `loss`, which is clean + weight · adversarial, the clean `output`, and each branch's loss and
-    accuracy. Each image is attacked toward a random class. The defaults are those of the authors' code, which is
-    half the strength of `PyramidAttack`'s. BatchNorm keeps separate statistics for the second branch.
+    accuracy. Each image is attacked toward a random class. From 128 pixels on, the defaults are those of the
+    authors' code, which is half the strength of `PyramidAttack`'s. Smaller images get a gentler pyramid, which was
+    tuned on CIFAR-10. BatchNorm keeps separate statistics for the second branch.
 
     Args:
         model: The network. It is given the batches as they come.
@@ -41,12 +44,12 @@ class PyramidTask(Task):
         verbose: As for timm.
         mean: What the batches were normalised with, as timm's are. Without it they must lie in [0, 1].
         std: The same.
-        scales: Each level's block size, in pixels. By default 32, 16 and 1, or below 128 pixels a half and a quarter
-            of the side, and 1. `scales=(1,), multipliers=(1,)` is the pixel adversary.
-        multipliers: How much each level is amplified.
+        scales: Each level's block size, in pixels. By default 32, 16 and 1, or for small images the side, a
+            quarter of it, and 1. `scales=(1,), multipliers=(1,)` is the pixel adversary.
+        multipliers: How much each level is amplified. By default 20, 10 and 1, or for small images 4, 1.6 and 1.6.
         eps: The limit of each level before it is amplified, in pixel units.
-        alpha: The attack's step size.
-        steps: The attack's number of steps.
+        alpha: The attack's step size. By default 0.5/255, or for small images what reaches `eps` in `steps`.
+        steps: The attack's number of steps. By default five, or for small images one.
         weight: λ.
         matched: Whether every pass has the same dropout masks. If not, only the clean pass has any.
         universal: Learn one pyramid for all images from the step's own gradient, with no attack steps.
@@ -78,10 +81,10 @@ class PyramidTask(Task):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         scales: Sequence[int] | None = None,
-        multipliers: Sequence[float] = (20, 10, 1),
+        multipliers: Sequence[float] | None = None,
         eps: float | Sequence[float] = 3 / 255,
-        alpha: float = 0.5 / 255,
-        steps: int = 5,
+        alpha: float | None = None,
+        steps: int | None = None,
         weight: float = 1.0,
         matched: bool = True,
         universal: bool = False,
@@ -99,8 +102,11 @@ class PyramidTask(Task):
         if (warmup or cooldown) and not total_steps:
             raise UsageError("warmup and cooldown are shares of the run, so give its length as total_steps")
         self.normalize = self._normalization(mean, std)
-        self.full_pyramid = Pyramid(scales_for(224) if scales is None else scales, multipliers, eps, alpha, steps)
-        self.blocks_follow_images = scales is None
+        self.pyramid_for = partial(
+            pyramid_for, scales=scales, multipliers=multipliers, eps=eps, alpha=alpha, steps=steps
+        )
+        self.side = LARGE_SIDE  # until a batch shows it
+        self.full_pyramid = self.pyramid_for(self.side)
         self.weight, self.strength = parsed("weight", weight, number()), parsed("strength", strength, number())
         self.warmup, self.cooldown = parsed("warmup", warmup, share), parsed("cooldown", cooldown, share)
         self.total_steps, self.calls = parsed("total_steps", total_steps or 1, whole(1)), 0
@@ -125,24 +131,25 @@ class PyramidTask(Task):
         return Normalize(mean, std, channels).to(self.device)
 
     def before_step(self, progress: float) -> dict[str, float]:
-        strength = self.strength * rise_and_fall(self.warmup, self.cooldown, progress)
-        self.pyramid = self.full_pyramid.scaled(strength)
-        return {"strength": strength}
+        self.current_strength = self.strength * rise_and_fall(self.warmup, self.cooldown, progress)
+        self.pyramid = self.full_pyramid.scaled(self.current_strength)
+        return {"strength": self.current_strength}
 
     def forward(self, input: Tensor, target: Tensor) -> dict[str, Tensor]:
         if not torch.is_grad_enabled():  # validation
             return {"loss": self.criterion(self.logits(input), _for_criterion(target)), **self.take_report()}
         self._check_range(input)
-        self._size_blocks(input)
+        self._suit_pyramid_to(input)
         self.after_backward(0.0)  # that of the call before
         self.before_step(self.calls / self.total_steps)
         self.calls += 1
         clean, adversarial = self.losses(input, target, one_backward=True)
         return {"loss": clean + adversarial, **self.take_report()}
 
-    def _size_blocks(self, images: Tensor) -> None:
-        if self.blocks_follow_images:
-            self.full_pyramid.scales = self.pyramid.scales = list(scales_for(min(images.shape[2:])))
+    def _suit_pyramid_to(self, images: Tensor) -> None:
+        if (side := min(images.shape[2:])) != self.side:
+            self.side, self.full_pyramid = side, self.pyramid_for(side)
+            self.pyramid = self.full_pyramid.scaled(self.current_strength)
 
     def _check_range(self, images: Tensor) -> None:
         """On an accelerator only once, since reading the range waits for it."""
@@ -159,7 +166,7 @@ class PyramidTask(Task):
     def losses(self, images: Tensor, target: Tensor, one_backward: bool = False) -> Iterator[Tensor]:
         """With `one_backward`, the caller adds the losses up before it backpropagates."""
         target, labels = _for_criterion(target), without_unit_column(target)
-        self._size_blocks(images)
+        self._suit_pyramid_to(images)
         aim = self._aim(images, labels)
         masks = MatchedRandomness(images.device)
 

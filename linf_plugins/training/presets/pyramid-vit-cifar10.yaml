@@ -18,3 +18,4 @@ pyramid-multipliers: [20, 10, 1]
 pyramid-eps: 3/255
 pixel-eps: 2/255
 attack-alpha: 0.5/255
+attack-steps: 5
