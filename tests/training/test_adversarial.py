@@ -16,7 +16,7 @@ DROPS = dict.fromkeys(("drop_rate", "pos_drop_rate", "proj_drop_rate", "attn_dro
 
 def stepper_for(model, **settings):
     usual = {"pyramid_scales": [4, 2, 1], "pyramid_eps": 6 / 255, "attack_alpha": 1 / 255, "attack_steps": 3}
-    return stepper_of(model, **usual | {"smoothing": 0} | settings)
+    return stepper_of(model, **usual | {"pyramid_multipliers": [20, 10, 1], "smoothing": 0} | settings)
 
 
 def batch(count=8, classes=5):

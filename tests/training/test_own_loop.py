@@ -226,10 +226,11 @@ def normalised(images):
 def test_swapping_timms_task_adds_the_adversarial_branch(criterion):
     model, (images, labels) = tiny_vit(num_classes=2).double(), batch()
     twin = copy.deepcopy(model)
-    result = PyramidTask(model, criterion, mean=MEAN, std=STD, weight=0.5, **SMALL)(normalised(images), labels)
+    pyramid = SMALL | {"multipliers": (20, 10, 1), "eps": 3 / 255, "alpha": 0.5 / 255}
+    result = PyramidTask(model, criterion, mean=MEAN, std=STD, weight=0.5, **pyramid)(normalised(images), labels)
     result["loss"].backward()
 
-    attack = PyramidAttack(with_normalization(twin, MEAN, STD), eps=3 / 255, alpha=0.5 / 255, loss=criterion, **SMALL)
+    attack = PyramidAttack(with_normalization(twin, MEAN, STD), loss=criterion, **pyramid)
     attack.set_mode_targeted_random(quiet=True)
     clean, adversarial = (
         ClassificationTask(twin, criterion)(normalised(x), labels) for x in (images, attack(images, labels))
@@ -287,7 +288,7 @@ def test_the_strength_rises_and_falls():
 
 
 def test_random_noise_has_the_attacks_size_and_blocks_and_is_new_each_time():
-    added = adversarial_inputs(2, random=True, scales=(4,), multipliers=(10,))
+    added = adversarial_inputs(2, random=True, scales=(4,), multipliers=(10,), alpha=0.5 / 255)
     assert_same(added.abs(), torch.full_like(added, 10 / 255), rtol=1e-6, atol=0)
     assert_same(added, added[..., ::4, ::4].repeat_interleave(4, -1).repeat_interleave(4, -2))
     assert 0.3 < (added[0] == added[1]).float().mean() < 0.7
