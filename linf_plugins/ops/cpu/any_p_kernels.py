@@ -9,7 +9,6 @@ An array "in strips" has a row of STRIP lanes for each input, or each output, of
 
 import numpy as np
 
-from .constants import specialised
 from .masking import Rows, run_minus
 from .power import Power, slope, term
 from .target import LINE, STRIP, Matrix, inline, routine
@@ -40,8 +39,6 @@ _STAGE = 128
 """Inputs after which the search for peaks raises its floor."""
 _BLOCK = 512
 """Inputs of a strip that stay in the cache while the neurons go by."""
-_UNROLLED = range(12, 65)
-"""Each of these whole p has inner loops of its own. Above them, too few inputs are live for that to matter."""
 
 Layer = tuple[Rows, Matrix, Matrix, Matrix]
 """The inputs in strips, the weights, and each input's highest and lowest value, with a row for each strip."""
@@ -89,20 +86,18 @@ def _raise_peaks(layer: Layer, entries: Entries, start: int, stop: int, listed: 
 
 
 @inline
-def _add_powers(
-    p: float, cutoff: float, layer: Layer, entries: Entries, live: Live, scale: Matrix, total: Matrix
-) -> None:
+def _add_powers(power: Power, layer: Layer, entries: Entries, live: Live, scale: Matrix, total: Matrix) -> None:
     at = _row(layer, entries)
     factors, sums = load(scale, at, 0, STRIP), splat(0.0, STRIP)
     for n in range(live[1]):
         i = item(live[0], 0, n)
-        sums = sums + term(_differences(layer, entries, i) * factors, (p, cutoff))
+        sums = sums + term(_differences(layer, entries, i) * factors, power)
     store(total, at, 0, load(total, at, 0, STRIP) + sums)
 
 
 @inline
 def _add_slopes(
-    p: float, cutoff: float, layer: Layer, entries: Entries, live: Live, scale: Matrix, gain: Matrix,
+    power: Power, layer: Layer, entries: Entries, live: Live, scale: Matrix, gain: Matrix,
     grad_x: Matrix, slab: Matrix, first: int,
 ) -> None:  # fmt: skip
     """`slab` holds the weights' gradient from the input `first` on."""
@@ -110,13 +105,10 @@ def _add_slopes(
     for n in range(live[1]):
         i = item(live[0], 0, n)
         scaled = _differences(layer, entries, i) * load(scale, at, 0, STRIP)
-        slopes = slope(scaled, (p, cutoff)) * load(gain, at, 0, STRIP)
+        slopes = slope(scaled, power) * load(gain, at, 0, STRIP)
         if len(grad_x):
             store(grad_x, first_row + i, 0, load(grad_x, first_row + i, 0, STRIP) + slopes)
         store(slab, o, i - first, item(slab, o, i - first) - lane_sum(slopes))
-
-
-_any_powers, _any_slopes = (specialised(function, _UNROLLED) for function in (_add_powers, _add_slopes))
 
 
 @inline
@@ -156,14 +148,14 @@ def find_peaks(team: Team, layer: Layer, peaks: Matrix, floors: Matrix) -> None:
 def sum_powers(team: Team, layer: Layer, floors: Matrix, scale: Matrix, power: Power, total: Matrix) -> None:
     """Add Σ (|x − w| · scale)^p to `total`. Both are in strips."""
     thread, threads = fork(team)
-    (outputs, inputs), (p, cutoff), listed = layer[1].shape, power, scratch(1, _BLOCK, np.int32)
+    (outputs, inputs), listed = layer[1].shape, scratch(1, _BLOCK, np.int32)
     for strip in range(len(floors)):
         first, end = _own_outputs(len(floors), outputs, strip, thread, threads)
         for start in range(0, inputs, _BLOCK):
             for o in range(first, end):
                 stop = min(start + _BLOCK, inputs)
                 count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
-                _any_powers(p, (cutoff, layer, (strip, o), (listed, count), scale, total))
+                _add_powers(power, layer, (strip, o), (listed, count), scale, total)
 
 
 @kernel
@@ -176,7 +168,7 @@ def sum_slopes(
     of columns for each thread. If they shared its rows, cores with no cache in common would slow each other down.
     """
     thread, _ = fork(team)
-    (outputs, inputs), (p, cutoff), listed = layer[1].shape, power, scratch(1, _BLOCK, np.int32)
+    (outputs, inputs), listed = layer[1].shape, scratch(1, _BLOCK, np.int32)
     slab, first = slabs[thread], thread * slabs.shape[2]
     end = min(first + slabs.shape[2], inputs)
     for start in range(first, end, _BLOCK):
@@ -184,7 +176,7 @@ def sum_slopes(
             for o in range(outputs):
                 stop = min(start + _BLOCK, end)
                 count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
-                _any_slopes(p, (cutoff, layer, (strip, o), (listed, count), scale, gain, grad_x, slab, first))
+                _add_slopes(power, layer, (strip, o), (listed, count), scale, gain, grad_x, slab, first)
 
 
 @kernel

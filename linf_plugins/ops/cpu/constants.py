@@ -21,14 +21,9 @@ def specialised(function: Any, values: range) -> Any:
         def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
             call, others = context.get_function(kind, signature), cgutils.unpack_tuple(builder, args[1])
             done, otherwise = builder.append_basic_block(), builder.append_basic_block()
-            cases = {}
-            if isinstance(value, types.Integer):
-                cases = {n: builder.append_basic_block() for n in values}
-                switch = builder.switch(args[0], otherwise)
-            else:
-                builder.branch(otherwise)
-            for n, case in cases.items():
-                switch.add_case(constant := context.get_constant(value, n), case)
+            switch = builder.switch(args[0], otherwise)
+            for n in values:
+                switch.add_case(constant := context.get_constant(value, n), case := builder.append_basic_block())
                 builder.position_at_end(case)
                 call(builder, [constant, *others])
                 builder.branch(done)

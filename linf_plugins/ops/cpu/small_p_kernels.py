@@ -27,7 +27,8 @@ from .vectors import (
 )
 
 EXPONENTS = range(2, 49)
-"""Each has its own inner loops: a loop over the bits of p would cost as much as the multiplications."""
+_UNROLLED = range(2, 13)
+"""Each has its own inner loops. At a larger p, the multiplications hide the cost of a loop over its bits."""
 OUTPUTS = 4
 """Outputs in a tile of gradients."""
 WIDTH = PANEL // 2
@@ -91,7 +92,7 @@ def _slope_tile(
     store(grad_weight, at, 0, sums)
 
 
-_any_panel, _any_tile = specialised(_sum_panel, EXPONENTS), specialised(_slope_tile, EXPONENTS)
+_any_panel, _any_tile = specialised(_sum_panel, _UNROLLED), specialised(_slope_tile, _UNROLLED)
 
 
 @kernel
