@@ -128,7 +128,15 @@ def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tenso
     return torch.threshold_(factors, math.exp(FLOOR), 0).to(dtype), abs(t) * peak[:, 0] - CEILING
 
 
+def _suits_onednn(matrix: Tensor) -> bool:
+    """Torch gives float32 products to MKL, which leaves up to half of an AMD processor's speed unused."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and matrix.device.type == "cpu" and matrix.dtype == torch.float32 and matrix.numel() > 0
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
+    if _suits_onednn(left) and _suits_onednn(right):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     kind = left.device.type
     with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
         return left.to(right.dtype) @ right

@@ -24,6 +24,15 @@ def test_matches_the_formula_at_every_temperature(t, inputs, dtype, bfloat16, to
     oracles.assert_matches(layer, partial(oracles.lse, t=t), x, weight, tolerance / 10, tolerance)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("outputs", [1, 2, 17])
+@pytest.mark.parametrize("inputs", [1, 16])
+def test_float32_products_take_thin_matrices(rows, outputs, inputs):
+    layer = partial(lse_distance, temperature=2, bfloat16=False)
+    x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
+    oracles.assert_matches(layer, partial(oracles.lse, t=2), x, weight, 3e-5, 3e-4)
+
+
 @pytest.mark.parametrize("t", [0.5, 25, 2000])
 @pytest.mark.parametrize("inputs", [21, 64])
 def test_masked_differences_count_as_zero(t, inputs):
