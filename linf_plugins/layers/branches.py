@@ -19,11 +19,10 @@ def mean_in_order(values: Sequence[Tensor]) -> Tensor:
 
 def median_of(values: Sequence[Tensor]) -> Tensor:
     """For an even count, the mean of the middle two. Minima and maxima pass NaN on, where `sort` would hide it."""
-    ordered = list(values)
-    for end in range(len(ordered) - 1, 0, -1):
+    ordered, middle = list(values), len(values) // 2
+    for end in reversed(range((len(ordered) - 1) // 2, len(ordered))):  # a bubble sort, down to the middle
         for n in range(end):
             ordered[n], ordered[n + 1] = ordered[n].minimum(ordered[n + 1]), ordered[n].maximum(ordered[n + 1])
-    middle = len(ordered) // 2
     return ordered[middle] if len(ordered) % 2 else mean_in_order(ordered[middle - 1 : middle + 1])
 
 
