@@ -11,6 +11,7 @@ from timm.utils import dispatch_clip_grad
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..layers.sequential import has_relaxation
 from ..ops import denormals_flushed
 from ..utils.errors import UsageError, refusals_of
 from .methods import Task
@@ -28,6 +29,7 @@ class Stepper:
 
     def __post_init__(self) -> None:
         self.scaler = torch.amp.GradScaler(self.task.device.type, enabled=self.amp_dtype == torch.float16)
+        self.has_distances = has_relaxation(self.task.network)
         self.measures: dict[str, Tensor] = {}
         """The numbers that the task reported in the last update."""
 
@@ -63,7 +65,7 @@ class Stepper:
             parameters = self.task.get_clip_parameters(exclude_head=self.clip_mode == "agc")
             dispatch_clip_grad(list(parameters), self.clip_grad, self.clip_mode)
         # Most distance weights get no gradient, so their moments decay to denormals, and rounding keeps them there.
-        with denormals_flushed(self.task.device):
+        with denormals_flushed(self.task.device) if self.has_distances else nullcontext():
             self.task.after_backward(self.lr)
             self.scaler.step(self.optimizer)
         self.scaler.update()

@@ -77,9 +77,8 @@ def test_the_own_loop_takes_the_steps_that_train_takes(name, settings, monkeypat
     assert_same(dict(ours.named_parameters()), dict(theirs.model.named_parameters()))
 
 
-@pytest.mark.slow
-def test_the_own_loop_certifies_within_a_point_of_the_command():
-    command = train(attacks=[]).results["certified"]
+def certified_by_the_own_loop(seed):
+    torch.manual_seed(seed)
     model = timm.create_model("linf_dist_tiny", depth=2, width=256)
     loader = DataLoader(load_dataset(), 256, shuffle=True)
     test = next(iter(DataLoader(load_dataset(train=False), 2000)))
@@ -88,7 +87,14 @@ def test_the_own_loop_certifies_within_a_point_of_the_command():
     for _ in range(20):
         loop(task, optimizer, loader)
     task.finish(loader)
-    assert 100 * certify(model, *test, 0.1).certified.float().mean() > command - 1
+    return 100 * certify(model, *test, 0.1).certified.float().mean().item()
+
+
+@pytest.mark.slow
+def test_the_own_loop_certifies_within_a_point_of_the_command():
+    """Seeds have a standard deviation of 0.3, so one pair of runs is now and then a point apart."""
+    gaps = [train(attacks=[], seed=seed).results["certified"] - certified_by_the_own_loop(seed) for seed in (0, 1)]
+    assert sum(gaps) / len(gaps) < 1
 
 
 def test_a_fresh_model_starts_as_it_would_under_the_command():

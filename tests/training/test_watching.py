@@ -171,6 +171,14 @@ def test_only_a_first_run_says_that_it_compiles(small_data):
     assert [log.count(b"Compiling kernels") for log in logs] == [1, 0]
 
 
+@pytest.mark.slow
+def test_a_model_with_no_distance_layer_compiles_nothing(small_data):
+    flags = "train --preset pyramid-vit-cifar10 --img-size 8 --model-kwargs patch_size=4 depth=1 --epochs 1 -b 32 -j 0"
+    command = [sys.executable, "-m", "linf_plugins", *flags.split(), "--data-dir", small_data]
+    done = subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": "kernels"}, check=True, capture_output=True)
+    assert b"epoch 1/1" in done.stderr and b"Compiling kernels" not in done.stderr
+
+
 def test_the_model_card_has_the_results_and_no_path(distance_run, small_data):
     card = (distance_run / "README.md").read_text("utf-8")
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "timm"
