@@ -25,7 +25,10 @@ def describe_run(trainer: Trainer) -> dict[str, str]:
     examples = f"{len(trainer.loader.split):,} {'images' if loaded.description.takes_images else 'rows'} of {size}"
     role = _ROLES.get(held_out.role, f"of {held_out.dataset}")
     length = f"{config.total_epochs:,} epochs of {trainer.steps_per_epoch:,} updates, batch {config.batch_size}"
-    method = [str(config.method), *(f"{name} {value}" for name, value in trainer.stepper.task.settled.items())]
+    method = [str(config.method)] + [
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in trainer.stepper.task.settled.items()
+    ]
     radius = "" if config.eps is None else f"; ε = {config.eps:.4g}"
     return {
         "model": f"{config.model or loaded.name}, {parameters:,} parameters, on {loaded.device}",

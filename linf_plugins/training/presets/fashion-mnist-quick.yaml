@@ -1,6 +1,6 @@
 # All of Fashion-MNIST in a few minutes on two cores.
 dataset: fashion-mnist
-expect: 75.94 certified (ours)
+expect: 75.82 certified (ours)
 model: linf_dist_tiny
 input-size: [1, 28, 28]
 mean: [0.286]

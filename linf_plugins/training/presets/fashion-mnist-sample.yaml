@@ -1,5 +1,5 @@
 # The main job: `linf train` with no preset and no model.
-expect: 70.95 certified (ours)
+expect: 71.29 certified (ours)
 model: linf_dist_tiny
 model-kwargs: {depth: 2, width: 256}
 epochs: 20
