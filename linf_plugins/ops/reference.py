@@ -1,8 +1,11 @@
 """The distance operators in plain PyTorch, for any device and floating type."""
 
 import math
+import platform
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -128,10 +131,16 @@ def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tenso
     return torch.threshold_(factors, math.exp(FLOOR), 0).to(dtype), abs(t) * peak[:, 0] - CEILING
 
 
+@cache
+def _onednn_is_faster() -> bool:
+    """Torch gives float32 products to MKL, which wins on Intel's processors, but is up to twice as slow on AMD's."""
+    info = Path("/proc/cpuinfo")
+    is_amd = "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+    return is_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
 def _suits_onednn(matrix: Tensor) -> bool:
-    """Torch gives float32 products to MKL, which leaves up to half of an AMD processor's speed unused."""
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and matrix.device.type == "cpu" and matrix.dtype == torch.float32 and matrix.numel() > 0
+    return _onednn_is_faster() and matrix.device.type == "cpu" and matrix.dtype == torch.float32 and matrix.numel() > 0
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

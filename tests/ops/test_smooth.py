@@ -27,7 +27,9 @@ def test_matches_the_formula_at_every_temperature(t, inputs, dtype, bfloat16, to
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("outputs", [1, 2, 17])
 @pytest.mark.parametrize("inputs", [1, 16])
-def test_float32_products_take_thin_matrices(rows, outputs, inputs):
+@pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))
+def test_float32_products_take_thin_matrices_in_either_library(rows, outputs, inputs, onednn, monkeypatch):
+    monkeypatch.setattr(reference, "_onednn_is_faster", lambda: onednn)
     layer = partial(lse_distance, temperature=2, bfloat16=False)
     x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
     oracles.assert_matches(layer, partial(oracles.lse, t=2), x, weight, 3e-5, 3e-4)

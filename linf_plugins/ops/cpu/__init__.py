@@ -16,6 +16,7 @@ from ..first_use import checked
 from ..peak_scaling import MAX_WHOLE
 from ..trials import Case
 from . import any_p, decay, denormals, elementwise, infinity, ranking, small_p
+from .any_p_kernels import NARROW_FROM
 from .bfloat16 import as_matrix
 from .buffers import all_finite, chunk_size, cropped, empty, masked_rows, padded, zeros
 from .target import LINE, PANEL, ROWS, STRIP, Matrix
@@ -40,8 +41,9 @@ def _small_p_case(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> C
 
 
 def _any_p_case(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> Case:
-    """One p stands for all that run the same code: even, odd or fractional. The case has live inputs and others."""
-    return _case(x, weight, mask)._replace(p=40 + (p % 2 if p.is_integer() and p <= MAX_WHOLE else 0.5))
+    """One p stands for all that run the same code: even, odd or fractional, with or without narrowing."""
+    even = 200 if any_p.cutoff(p, x.shape[1]) > NARROW_FROM else 40
+    return _case(x, weight, mask)._replace(p=even + (p % 2 if p.is_integer() and p <= MAX_WHOLE else 0.5))
 
 
 def _smooth_case(like: Tensor, mask: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Case:

@@ -32,13 +32,15 @@ from .vectors import (
 )
 
 _FLAGS = 8
-"""Inputs that are tested together."""
+"""Inputs that are listed together."""
 _SET_BITS = np.array([sorted(range(_FLAGS), key=lambda n: not byte >> n & 1) for byte in range(1 << _FLAGS)], np.int32)
 """For each byte, first the places of the bits that are set."""
 _STAGE = 128
 """Inputs after which the search for peaks raises its floor."""
 _BLOCK = 512
 """Inputs of a strip that stay in the cache while the neurons go by."""
+NARROW_FROM = 0.8
+"""From this cutoff, near p = 100, so few terms count that a second test of the live inputs saves more than it costs."""
 
 Layer = tuple[Rows, Matrix, Matrix, Matrix]
 """The inputs in strips, the weights, and each input's highest and lowest value, with a row for each strip."""
@@ -52,11 +54,13 @@ Live = tuple[Matrix, int]
 def _list_live(layer: Layer, entries: Entries, start: int, stop: int, floor: float, listed: Matrix) -> int:
     """List the live inputs from `start` to `stop`, and count them. A branch here could not be predicted."""
     (_, weight, highs, lows), (strip, o), count = layer, entries, 0
-    for i in range(start, stop, _FLAGS):
-        w = load(weight, o, i, _FLAGS)
-        flags = lane_flags(maximum(load(highs, strip, i, _FLAGS) - w, w - load(lows, strip, i, _FLAGS)) > floor)
-        store(listed, 0, count, load(_SET_BITS, flags, 0, _FLAGS) + i)
-        count += count_ones(flags)
+    for i in range(start, stop, LINE):
+        w = load(weight, o, i, LINE)
+        flags = lane_flags(maximum(load(highs, strip, i, LINE) - w, w - load(lows, strip, i, LINE)) > floor)
+        for offset in range(0, LINE, _FLAGS):
+            byte = flags >> offset & 0xFF
+            store(listed, 0, count, load(_SET_BITS, byte, 0, _FLAGS) + (i + offset))
+            count += count_ones(byte)
     return count
 
 
@@ -83,6 +87,18 @@ def _raise_peaks(layer: Layer, entries: Entries, start: int, stop: int, listed: 
             best = maximum(as_floats(as_bits(_differences(layer, entries, i)) & MAGNITUDE), best)
     store(peaks, _row(layer, entries), 0, best)
     return -lane_maximum(0.0 - best)
+
+
+@routine
+def _narrow(layer: Layer, entries: Entries, live: Live, scale: Matrix, cutoff: float) -> int:
+    """Keep the listed inputs that have a term above its own row's cutoff, and count them."""
+    (listed, count), kept = live, 0
+    factors, least = load(scale, _row(layer, entries), 0, STRIP), np.float32(cutoff).view(np.int32)
+    for n in range(count):
+        i = item(listed, 0, n)
+        store(listed, 0, kept, i)
+        kept += lane_flags((as_bits(_differences(layer, entries, i) * factors) & MAGNITUDE) > least) != 0
+    return kept
 
 
 @inline
@@ -155,6 +171,8 @@ def sum_powers(team: Team, layer: Layer, floors: Matrix, scale: Matrix, power: P
             for o in range(first, end):
                 stop = min(start + _BLOCK, inputs)
                 count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
+                if power[1] > NARROW_FROM:
+                    count = _narrow(layer, (strip, o), (listed, count), scale, power[1])
                 _add_powers(power, layer, (strip, o), (listed, count), scale, total)
 
 
@@ -176,6 +194,8 @@ def sum_slopes(
             for o in range(outputs):
                 stop = min(start + _BLOCK, end)
                 count = _list_live(layer, (strip, o), start, stop, item(floors, strip, o), listed)
+                if power[1] > NARROW_FROM:
+                    count = _narrow(layer, (strip, o), (listed, count), scale, power[1])
                 _add_slopes(power, layer, (strip, o), (listed, count), scale, gain, grad_x, slab, first)
 
 
