@@ -8,12 +8,13 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest import mock
 
 import torch
+
+from ..utils.processor import cpu_info
 
 Work = Callable[[], Any]
 Row = dict[str, str | float | None]
@@ -23,8 +24,7 @@ _BURST_SECONDS = 0.1
 def describe_machine(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    name = re.search(r"model name\s*: (.*)", cpu_info())
     processor = name[1] if name else platform.processor() or platform.machine()
     vectors = torch.backends.cpu.get_cpu_capability()
     return f"{processor}, {vectors}, {torch.get_num_threads()} threads, torch {torch.__version__}"

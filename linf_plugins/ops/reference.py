@@ -1,15 +1,14 @@
 """The distance operators in plain PyTorch, for any device and floating type."""
 
 import math
-import platform
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ..utils.processor import cpu_info
 from .back_end import Gradients, Route, Saved, Wanted
 
 CEILING, FLOOR = 36.0, -87.0
@@ -134,9 +133,7 @@ def exponentials(x: Tensor, t: float, dtype: torch.dtype) -> tuple[Tensor, Tenso
 @cache
 def _onednn_is_faster() -> bool:
     """Torch gives float32 products to MKL, which wins on Intel's processors, but is up to twice as slow on AMD's."""
-    info = Path("/proc/cpuinfo")
-    is_amd = "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
-    return is_amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return "AuthenticAMD" in cpu_info() and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 def _suits_onednn(matrix: Tensor) -> bool:
