@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -32,7 +31,7 @@ RUNS = {
     "certified": "--model-kwargs width=16 --img-size 12 --crop-pad 1 --eps 8/255 --model-ema --model-ema-decay 0.5",
     "hybrid": "--model linf_dist_hybrid_tiny --model-kwargs width=16 head_width=8 --img-size 12 --relaxation lse",
     "pyramid": f"{VIT} --method pyramid --pyramid-scales 4 2 1",
-    "pixel": f"{VIT} --adversary pixel",
+    "holdout": "--model-kwargs width=16 --img-size 12 --holdout 0.1 -b 900",
 }
 STOP_AT = 14
 
@@ -50,16 +49,16 @@ def record_runs():
         update(stepper, step)
 
     for name, flags in RUNS.items():
-        assert linf(f"train {flags} {COMMON} --experiment {name}") == 0
+        assert linf(f"train {COMMON} {flags} --experiment {name}") == 0
         with mock.patch.object(Stepper, "update", interrupted):
-            assert linf(f"train {flags} {COMMON} --experiment {name}-unfinished") == 130
+            assert linf(f"train {COMMON} {flags} --experiment {name}-unfinished") == 130
 
 
 def own_net():
     return Sequential(torch.nn.Flatten(), Distance(64, 8, diagonal=-3), MeanShift(8), DistanceHead(8, 3))
 
 
-def record_other_models(checkout):
+def record_other_models():
     """Each goes into a folder of `models`, with its `logits.safetensors` for some inputs."""
     quick = {"epochs": 8, "batch_size": 16, "workers": 0, "output": "models", "eps": 0.05}
     small = {**quick, "model_kwargs": {"width": 16}}
@@ -70,12 +69,16 @@ def record_other_models(checkout):
     linf_plugins.train("linf_dist_tiny", (rows, labels), experiment="rows", domain=None, **small)
     own = linf_plugins.train(own_net(), (images, labels), experiment="own", **quick).model
     linf_plugins.ensemble(["models/named", "models/named"], "models/ensemble")
+    linf_plugins.train(None, folders, experiment="member", seed=[1, 2], **small)
+    linf_plugins.ensemble(["models/named", "models/member-1", "models/member-2"], "models/median", median=True)
+    shutil.rmtree("models/member-2")
+    shutil.rmtree("models/member-1")
+    linf_plugins.evaluate("models/named", attacks="none", workers=0, per_image="held-out.csv")
     torch.save({"fc_dist.0.weight": torch.randn(3, 64), "fc_dist.0.bias": torch.randn(3)}, "theirs.pth")
     assert linf("import theirs.pth --input-size 1 8 8 --mean 0.3 --std 0.4 --output models --experiment imported") == 0
     Path("models/packed").mkdir()
     shutil.copy("models/named/config.json", "models/packed")
-    packing = "local-dir:models/named", "models/packed/model.safetensors", "--data-dir", folders
-    subprocess.run([sys.executable, checkout / "recipes/pack_weights.py", *packing], check=True)
+    linf_plugins.pack_weights("models/named", "models/packed/model.safetensors", folders)
     for folder in Path("models").iterdir():
         model = own if folder.name == "own" else timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
         inputs = (rows if folder.name == "rows" else images)[:6].clone()
@@ -96,7 +99,7 @@ def tidy():
     """Reports are large, and nothing reads them. Paths are made relative."""
     for report in Path().rglob("report.html"):
         report.unlink()
-    for path in (*Path().rglob("args.yaml"), *Path().rglob("results.json")):
+    for path in (*Path().rglob("args.yaml"), *Path().rglob("results.json"), Path("held-out.csv")):
         path.write_text(path.read_text("utf-8").replace(f"{Path.cwd()}/", ""), "utf-8")
 
 
@@ -106,5 +109,5 @@ if __name__ == "__main__":
     os.chdir(folder)
     record_examples(checkout)
     record_runs()
-    record_other_models(checkout)
+    record_other_models()
     tidy()

@@ -1,5 +1,6 @@
 """What a release promised still holds. `record.py` wrote the folders beside this file, from the released code."""
 
+import csv
 import shutil
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def scores(results):
 
 
 def test_the_releases_are_there():
-    assert {run.parent.name for run in FINISHED} == {"baa8f7d", "ee60de0"} and len(FINISHED) >= 8
+    assert {run.parent.name for run in FINISHED} == {"baa8f7d", "ee60de0", "5799e15"} and len(FINISHED) >= 12
 
 
 @each_run
@@ -34,7 +35,8 @@ def test_a_finished_run_opens_and_scores_the_same(run):
     assert linf("eval", run, "--attacks none -j 0 --json out.json") == 0
     saved = Run(run).results()
     assert scores(read_json(Path("out.json"))) == pytest.approx(scores(saved), abs=0.051)  # a tie in one image
-    assert [row["epoch"] for row in Run(run).summary()] == [1, 2] and Run(run).checkpoint()["steps"] == 20
+    assert [row["epoch"] for row in Run(run).summary()] == [1, 2]
+    assert Run(run).checkpoint()["steps"] == 20
 
 
 @each_run
@@ -70,7 +72,7 @@ def test_every_file_of_weights_brings_the_runs_description(run):
         assert scores(results) == pytest.approx(scores(saved), abs=0.051)
 
 
-@pytest.mark.parametrize("folder", sorted(MODELS.iterdir()), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", sorted(HERE.glob("*/models/*")), ids=lambda path: f"{path.parts[-3]}-{path.name}")
 def test_a_saved_model_gives_the_logits_that_it_gave(folder):
     recorded = load_file(folder / "logits.safetensors")
     if folder.name == "own":
@@ -86,6 +88,17 @@ def test_a_saved_models_classes_and_radius_are_migrated(name):
     for model in (MODELS / name, timm.create_model(f"local-dir:{MODELS / name}", pretrained=True)):
         results = linf_plugins.evaluate(model, data, attacks="none", workers=0)
         assert (results["eps"], list(results["per_class"])) == (0.05, ["ant", "bee", "cat"]) and results["clean"] > 90
+
+
+def test_a_released_run_is_evaluated_on_the_holdout_that_it_had():
+    write_folders(Path("data"), ("cat", "ant", "bee"), count=96)
+    linf_plugins.evaluate(HERE / "5799e15/models/named", attacks="none", workers=0, per_image="held-out.csv")
+    now, then = (
+        [Path(row["file"]).name for row in csv.DictReader(path.read_text("utf-8").splitlines())]
+        for path in (Path("held-out.csv"), HERE / "5799e15/held-out.csv")
+    )
+    assert len(then) == 10
+    assert sorted(now) == sorted(then)
 
 
 def test_the_other_models_descriptions_are_migrated(capsys):
