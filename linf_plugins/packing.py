@@ -42,7 +42,7 @@ def _packed(net: Any, inputs: Tensor) -> dict[str, Tensor]:
     if blocks is None or any(type(block[0]) is not Distance or block[0].keep < 1 for block in blocks):
         raise UsageError("only fully connected ℓ∞-dist nets, and ensembles of them, can be packed")
     stored = {key: value if key.startswith("normalize") else value.half() for key, value in net.state_dict().items()}
-    inputs = net.normalize(inputs).flatten(1)
+    inputs = net.stem(net.normalize(inputs)).flatten(1)
     for n, block in enumerate(blocks):
         key, fill = f"blocks.{n}.0.weight", (inputs.amin(0) + inputs.amax(0)) / 2
         stored |= packed(key, stored.pop(key), needed_weights(net.get_parameter(key), inputs, fill), fill)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..layers import Pool
 from ..utils.errors import UsageError
 from .drift import Drift
 from .intervals import Interval
@@ -44,6 +45,13 @@ def _average_drift(layer: nn.Module, drift: Drift) -> Drift:
     moved = drift._replace(slope=drift.slope * (1 + share), offset=drift.offset * (1 + share) + error)
     return moved.exact(layer(drift.value))
 
+
+def _pool_drift(layer: Pool, drift: Drift) -> Drift:
+    return _average_drift(layer, drift) if layer.mode == "mean" else no_rounding(layer, drift)
+
+
+# A sum in a fixed order is monotone after rounding, so the ends of a box need no error term.
+register_layer(Pool, through_ends, drift=_pool_drift, gain=unit_gain, training=through_ends, reproducible=always)
 
 for kind in (nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d):
     register_layer(kind, through_ends, drift=no_rounding, gain=unit_gain, training=through_ends, reproducible=always)

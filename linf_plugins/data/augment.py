@@ -20,6 +20,21 @@ def eval_transform(config: dict[str, Any]) -> Callable:
     return create_transform(**config, normalize=False)
 
 
+def warp(images: Tensor, std: float) -> Tensor:
+    """Displace the pixels of each image by a smooth random field, whose control points move by `std` pixels.
+
+    The field is a 4 × 4 grid of Gaussian displacements, interpolated bilinearly. Sampling takes the nearest pixel, so
+    the result has no values that the image did not have. Blurred edges would be a shift in distribution on MNIST.
+    """
+    count, channels, height, width = images.shape
+    control_points = std * torch.randn(count, 2, 4, 4, device=images.device)
+    field = F.interpolate(control_points, (height, width), mode="bilinear", align_corners=True).round().long()
+    rows = (field[:, 0] + torch.arange(height, device=images.device)[:, None]).clamp(0, height - 1)
+    columns = (field[:, 1] + torch.arange(width, device=images.device)).clamp(0, width - 1)
+    sources = (rows * width + columns).view(count, 1, -1).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, sources).view(images.shape)
+
+
 @dataclass(frozen=True)
 class Augmentation:
     """Fields are named after their flags.
@@ -31,6 +46,7 @@ class Augmentation:
     crop_pad: int = 0
     crop_prob: float = 1.0
     pad_mode: str = "edge"
+    warp: float = 0.0
     scale: tuple[float, float] | None = None
     ratio: tuple[float, float] | None = None
     hflip: float = 0.0
@@ -96,6 +112,8 @@ class Augmentation:
                 moved = torch.rand(count, device=images.device) < self.crop_prob
                 top, left = top.where(moved, windows.shape[2] // 2), left.where(moved, windows.shape[3] // 2)
             images = windows[torch.arange(count, device=images.device), :, top, left]
+        if self.warp:
+            images = warp(images, self.warp)
         for chance, axis in ((self.hflip, 3), (self.vflip, 2)):
             if chance:
                 images = images.flip(axis).where(torch.rand(count, 1, 1, 1, device=images.device) < chance, images)

@@ -8,6 +8,7 @@ from .dual_statistics import DualStatistics
 from .group_sort import GroupSort, UnitDense
 from .mean_shift import MeanShift, Standardize, recompute_means
 from .pixels import ClassSubset, Normalize, check_pixels
+from .pooling import Pool
 from .sequential import Sequential
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "GroupSort",
     "MeanShift",
     "Normalize",
+    "Pool",
     "Residual",
     "Sequential",
     "SortedDistance",

@@ -1,6 +1,5 @@
 """timm's model contract, for networks that are a plain chain of layers and normalise their own input."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from ..layers.sizes import MAX_DEPTH, check_weights, size
 from ..layers.tracing import exact_if_traced, refuse_torchscript
 from ..utils.errors import UsageError
 from ..utils.values import parsed, whole
+from .stem import create_stem
 
 
 @fx.wrap
@@ -30,7 +30,7 @@ class Stage(NamedTuple):
 
 
 class ChainNet(nn.Module):
-    """normalize → flatten → blocks → pre_logits → head. A subclass supplies `new_block` and `new_head`.
+    """normalize → stem → flatten → blocks → pre_logits → head. A subclass supplies `new_block` and `new_head`.
 
     `forward` runs the layers that `chain` lists, and a proof bounds the same list. Keyword arguments of `forward`,
     `p` and `temperature`, go to the layers and are never stored, so plain `model(x)` is the network that is proved.
@@ -44,6 +44,8 @@ class ChainNet(nn.Module):
         num_classes: The number of logits; 0 for no head.
         mean: Subtracted from the input: one number, or one for each channel or feature. 0.5 for images, 0 for rows.
         std: What the input is then divided by. 0.25 for images, 1 for rows.
+        stem: `"pooled"` gives the first layer max-, min- and average-pooled copies of the image as well as its pixels.
+        downsample: Average the image over windows with this side first. Certificates are about the original pixels.
 
     Example:
         >>> model = timm.create_model("linf_dist_tiny", in_features=30, width=64, num_classes=2)
@@ -69,6 +71,8 @@ class ChainNet(nn.Module):
         num_classes: int = 10,
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
+        stem: str = "pixels",
+        downsample: int = 1,
         drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
         global_pool: str = "",  # there is nothing to pool
@@ -77,6 +81,7 @@ class ChainNet(nn.Module):
         if drop_rate or drop_path_rate:
             raise UsageError("certifiable models have no dropout: drop_rate and drop_path_rate must be 0")
         self._set_input_shape(in_chans, img_size, in_features)
+        stem_layers, self.num_pixels = create_stem(self.input_shape, stem, downsample, self.flattens_images)
         depth, width = parsed("depth", depth, whole(1, MAX_DEPTH)), size("width", width)
         count = depth - self.head_depth
         check_weights(self.count_weights(count, width), f"{depth=} and {width=}, for inputs of {self.input_shape},")
@@ -92,6 +97,7 @@ class ChainNet(nn.Module):
         self.normalize = Normalize(
             usual_mean if mean is None else mean, usual_std if std is None else std, self.input_shape[0], rows
         )
+        self.stem = stem_layers
         self.flatten = nn.Flatten() if self.flattens_images else nn.Identity()
         self.blocks = nn.ModuleList(stage.block for stage in stages)
         self.pre_logits: nn.Module = nn.Identity()
@@ -111,7 +117,6 @@ class ChainNet(nn.Module):
             self.in_chans, self.img_size = 1, (1, 1)
         else:
             raise UsageError("in_features is for the fully connected families; this one takes images")
-        self.num_pixels = math.prod(self.input_shape)
 
     def count_weights(self, count: int, width: int) -> int:
         """About how many the blocks will have, to refuse a size before anything is allocated."""
@@ -128,7 +133,7 @@ class ChainNet(nn.Module):
         raise NotImplementedError
 
     def chain(self) -> list[nn.Module]:
-        return [self.normalize, self.flatten, *self.blocks, self.pre_logits, self.head]
+        return [self.normalize, self.stem, self.flatten, *self.blocks, self.pre_logits, self.head]
 
     def get_classifier(self) -> nn.Module:
         return self.head
@@ -163,7 +168,7 @@ class ChainNet(nn.Module):
         if output_fmt != "NCHW":
             raise UsageError(f"output_fmt must be NCHW, not {output_fmt}")
         taken, last = feature_take_indices(len(self.blocks), indices)
-        x, outputs = self.flatten(self.normalize(self.check_shape(x))), []
+        x, outputs = self.flatten(self.stem(self.normalize(self.check_shape(x)))), []
         for block in self.blocks[: last + 1] if stop_early else self.blocks:
             x = run_layers([block], x, {}, self.grad_checkpointing)
             outputs.append(x if x.ndim == 4 else x[..., None, None])

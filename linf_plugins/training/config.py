@@ -107,6 +107,7 @@ class AugmentationConfig(Options):
     crop_pad: int = flag(0, whole(0, 256), "pixels of padding on each side")
     crop_prob: float = flag(1.0, share, "the chance that pad's window is random, and not the central one")
     pad_mode: str = flag("edge", one_of("edge", "zeros"), "what the padding holds", needs="crop_pad")
+    warp: float = flag(0.0, number(0, 256), "the standard deviation, in pixels, of a smooth random warp")
     scale: list[float] | None = flag(
         None, Several(number(), 2), "the range of a random crop's area", needs="train_crop_mode=rrc|rkrc|rkrr"
     )

@@ -27,6 +27,7 @@ from linf_plugins.layers import (
     GroupSort,
     MeanShift,
     Normalize,
+    Pool,
     Residual,
     SortedDistance,
     SortedDistanceHead,
@@ -78,6 +79,7 @@ LAYERS += [Normalize(0.2, 0.3, 1), UnitDense(4, 3), nn.Flatten(), nn.ReLU(), nn.
 LAYERS += [nn.Dropout(), nn.Dropout1d(), nn.Dropout2d(), DropPath(0.5), nn.Unflatten(1, (2, 2))]
 POOLS = [nn.MaxPool1d(2), nn.AdaptiveMaxPool1d(3), nn.AvgPool1d(3, 1, 1), nn.AdaptiveAvgPool1d(1)]
 POOLS += [nn.MaxPool2d(2, padding=1), nn.AdaptiveMaxPool2d(1), nn.AvgPool2d(2, 1, 1), nn.AdaptiveAvgPool2d(1)]
+POOLS += [Pool("max", (2, 1), 1), Pool("min", (1, 2), 1), Pool("mean", 2, 2)]
 LAYERS += [*POOLS, Ensemble([MeanShift(4), nn.ReLU(), MeanShift(4)])]
 LAYERS += [Ensemble([MeanShift(4), nn.ReLU(), MeanShift(4), nn.Tanh()], median=True)]
 LAYERS += [Residual(MeanShift(4)), Concat(nn.ReLU(), MeanShift(4))]
@@ -99,7 +101,7 @@ def test_each_rule_is_sound_and_attained(layer):
     if isinstance(layer, Distance):
         points = torch.cat([points, layer.weight.clamp(*box)])
     name = type(layer).__name__
-    shape = (1, 2, 2) if name.endswith(("2d", "Conv", "Normalize")) else (1, 4) if name.endswith("1d") else (4,)
+    shape = (1, 2, 2) if name.endswith(("2d", "Conv", "Normalize", "Pool")) else (1, 4) if name.endswith("1d") else (4,)
     box, points = Interval(*(end.reshape(1, *shape) for end in box)), points.reshape(-1, *shape)
     outputs = layer(points).reshape(len(points), -1)
     lower, upper = (bound.flatten() for bound in propagate(layer, box))

@@ -43,6 +43,7 @@ def test_a_crop_pct_trains_on_random_windows_and_tests_on_the_centre(train):
     "augmentation",
     [
         Augmentation(crop_pad=2, hflip=0.5),
+        Augmentation(warp=1.0),
         Augmentation(aa="rand-m9-n2", reprob=1),
         Augmentation("rrc", color_jitter=0.4),
     ],
@@ -57,3 +58,13 @@ def test_batches_depend_only_on_their_place(train, augmentation):
 def test_shards_split_the_joint_batch(train):
     halves = [next(TrainLoader(train, CONFIG, Augmentation(), 8, shard=Shard(rank, 2)).epoch(0))[0] for rank in (0, 1)]
     assert_same(torch.cat(halves), next(TrainLoader(train, CONFIG, Augmentation(), 16).epoch(0))[0])
+
+
+def test_a_warp_moves_pixels_smoothly_and_creates_no_new_values():
+    rows, columns = torch.meshgrid(torch.arange(64.0), torch.arange(48.0), indexing="ij")
+    coordinates = torch.stack([rows, columns]).expand(500, 2, 64, 48)
+    warped = Augmentation(warp=2.0).on_batch(coordinates, {"input_size": (2, 64, 48)})
+    displacement = warped - coordinates
+    assert_same(warped, warped.round())
+    assert displacement[:, :, 21, 16].std() == pytest.approx(2.0, rel=0.1)  # at a control point
+    assert displacement.diff(dim=2).abs().max() == 1

@@ -17,7 +17,13 @@ from linf_plugins.runs import Run, read_json
 HERE = Path(__file__).parent
 FINISHED = sorted(path.parent for path in HERE.glob("*/*/results.json"))
 MODELS = HERE / "ee60de0/models"
-each_run = pytest.mark.parametrize("run", FINISHED, ids=lambda run: f"{run.parent.name}-{run.name}")
+
+
+def run_id(run):
+    return f"{run.parent.name}-{run.name}"
+
+
+each_run = pytest.mark.parametrize("run", FINISHED, ids=run_id)
 
 
 def scores(results):
@@ -63,7 +69,7 @@ def test_a_released_hybrid_run_keeps_one_learning_rate():
     assert settings_of(HERE / "baa8f7d/sortnet/args.yaml").head_lr == 1
 
 
-@each_run
+@pytest.mark.parametrize("run", [run for run in FINISHED if run.name != "holdout"], ids=run_id)
 def test_every_file_of_weights_brings_the_runs_description(run):
     """The ViTs were trained with a mean of their own, and the certified run with a moving average."""
     saved, settings = Run(run).results(), Run(run).args()

@@ -1,0 +1,49 @@
+import pytest
+import timm
+import torch
+from helpers import assert_same, scrambled
+from torch.nn import functional as F
+
+import linf_plugins
+from linf_plugins import UsageError
+from linf_plugins.layers import Pool
+
+STEMS = [{"stem": "pooled"}, {"downsample": 3}, {"stem": "pooled", "downsample": 2}]
+
+
+@pytest.mark.parametrize(("window", "stride"), [((3, 1), 2), ((1, 3), 2), (2, 2), (3, 1), (4, 4)])
+def test_pooling_matches_torch(window, stride):
+    images = torch.randn(2, 3, 9, 8)
+    assert_same(Pool("max", window, stride)(images), F.max_pool2d(images, window, stride))
+    assert_same(Pool("min", window, stride)(images), -F.max_pool2d(-images, window, stride))
+    assert_same(Pool("mean", window, stride)(images), F.avg_pool2d(images, window, stride), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("stem", STEMS)
+def test_the_certified_radius_is_about_the_original_pixels(stem):
+    model = scrambled("linf_dist_tiny", img_size=7, **stem)
+    image = torch.rand(1, 1, 7, 7)
+    radius = linf_plugins.certified_radius(model, image)
+    signs = torch.cat([torch.randn(500, 1, 7, 7).sign(), torch.ones(1, 1, 7, 7), -torch.ones(1, 1, 7, 7)])
+    assert radius > 0
+    assert (model((image + radius * signs).clamp(0, 1)).argmax(1) == model(image).argmax(1)).all()
+
+
+@pytest.mark.parametrize("stem", STEMS)
+def test_the_plain_torch_form_is_bit_exact(stem):
+    model = scrambled("linf_dist_tiny", img_size=7, **stem)
+    images = torch.rand(9, 1, 7, 7)
+    assert_same(linf_plugins.to_plain_torch(model)(images), model(images))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("linf_dist_tiny", {"stem": "pooled", "in_features": 9}, "inputs are images"),
+        ("linf_dist_conv_tiny", {"downsample": 2}, "fully connected"),
+        ("linf_dist_tiny", {"stem": "pooled", "img_size": 2}, "do not fit"),
+    ],
+)
+def test_a_stem_that_does_not_fit_the_input_is_refused(name, arguments, message):
+    with pytest.raises(UsageError, match=message):
+        timm.create_model(name, **arguments)
