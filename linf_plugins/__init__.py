@@ -3,10 +3,9 @@
 Importing the package registers its models and its attacks. It compiles nothing.
 """
 
-from .utils import threads  # noqa: F401, as it must come before torch
-from .utils.memory import collector_paused
+from .utils.system import pause_garbage_collection  # before torch
 
-with collector_paused():
+with pause_garbage_collection():
     from . import extend, layers
     from .attacks import PyramidAttack, RelaxedPGD
     from .bench import benchmark, check

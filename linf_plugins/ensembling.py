@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from .evaluation import EvalConfig
-from .evaluation.models import ready_models, training_inputs
+from .evaluation.models import load_models, training_inputs
 from .layers import DistanceHead
 from .loading import LoadedModel, Model
 from .models.creation import create_model
-from .models.description import describe, shared_description
+from .models.description import set_description, shared_description
 from .models.family import family_of
 from .runs.saved_model import timm_config, write_model
-from .utils.errors import UsageError, refusals_of
-from .utils.values import boolean, parsed
+from .utils.errors import UsageError, as_usage_error
+from .utils.values import boolean, parse_value
 
 
 def _recipe(loaded: LoadedModel) -> dict[str, Any]:
     """How `create_model` builds the member again."""
-    if not (family_of(loaded.on_pixels) and (config := timm_config(loaded.network, loaded.description))):
+    if not (family_of(loaded.on_pixels) and (config := timm_config(loaded.model, loaded.description))):
         raise UsageError(
             f"{loaded.name} is not a timm model of a certifiable family; "
             "for networks of your own, use linf_plugins.layers.Ensemble"
@@ -33,9 +33,9 @@ def _recipe(loaded: LoadedModel) -> dict[str, Any]:
 @torch.no_grad()
 def _copy(loaded: LoadedModel, member: nn.Module) -> None:
     refusal = f"{loaded.name} has been changed since it was built, so timm cannot build it again"
-    with refusals_of(refusal):
-        member.load_state_dict(loaded.network.state_dict())
-    if str(member) != str(loaded.network):
+    with as_usage_error(refusal):
+        member.load_state_dict(loaded.model.state_dict())
+    if str(member) != str(loaded.model):
         raise UsageError(refusal)
 
 
@@ -75,20 +75,20 @@ def ensemble(
     """
     if not isinstance(models, list | tuple) or len(models) < 2:
         raise UsageError("an ensemble needs a list of two models or more")
-    if (median := parsed("median", median, boolean)) and len(models) < 3:
+    if (median := parse_value("median", median, boolean)) and len(models) < 3:
         raise UsageError("a median needs three models or more; that of two is their mean")
     if data is not None and not median:
         raise UsageError("only a median needs data; give --median, or leave the data out")
     folder = Path(output).expanduser() if output else None
     if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists, and would be overwritten")
-    with ready_models(models, None, EvalConfig(device="cpu")) as members:
+    with load_models(models, None, EvalConfig(device="cpu")) as members:
         recipes = [_recipe(loaded) for loaded in members]
-        description = shared_description([loaded.network for loaded in members])
+        description = shared_description([loaded.model for loaded in members])
         if len(classes := sorted({loaded.num_classes for loaded in members})) > 1:
             raise UsageError(f"an ensemble's members have different numbers of classes: {classes[0]} and {classes[1]}")
         for loaded in members:
-            if median and not isinstance(loaded.network.head, DistanceHead):
+            if median and not isinstance(loaded.model.head, DistanceHead):
                 raise UsageError(f"a median is for nets that end in a distance layer, and {loaded.name} does not")
         channels, *sides = description.input_size or ()
         shape = {"in_chans": channels, "img_size": sides} if sides else {}
@@ -97,7 +97,7 @@ def ensemble(
             _copy(loaded, member)
         if median:
             _level(model.members, training_inputs(members[0], data))
-    describe(model, description)
+    set_description(model, description)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
         write_model(folder, model, description)

@@ -1,7 +1,7 @@
 """What a package of your own needs in order to add a layer, a family of models, a training method or an attack."""
 
 from .certification import Interval
-from .certification.drift import Drift
+from .certification.bounds import Drift
 from .certification.rules import register_layer
 from .evaluation.attacks import register_attack
 from .models import ChainNet

@@ -15,23 +15,22 @@ import torch
 from timm.data import resolve_input_data_config
 from torch import Tensor, nn
 
-from .certification.provable import why_no_proof
+from .certification.propagation import why_not_certifiable
 from .data import Split
 from .data.sizes import own_shape
 from .layers import MeanShift
-from .layers.borrowing import device_of
-from .layers.logits import ClassLogits
-from .layers.probing import count_classes
 from .models import Description
 from .models.creation import architecture_of, create_model, has_fixed_size
-from .models.description import DESCRIPTION_KEYS, behind_normalization, describe, description_of, is_from_timm
-from .models.normalized import Normalized, bare_model, normalizes_input, without_wrappers
+from .models.description import DESCRIPTION_KEYS, add_normalization, get_description, is_from_timm, set_description
+from .models.normalized import Normalized, bare_model, normalizes_input, unwrap_model
 from .runs import Run
 from .runs.saved_model import config_from_args, read_config
 from .runs.weights import Weights
-from .utils.errors import UsageError, refusals_of
-from .utils.options import Options, flag, spelled
-from .utils.values import Several, is_path, keywords, number, one_of, side, whole
+from .utils.errors import UsageError, as_usage_error
+from .utils.logits import ClassLogits, count_classes
+from .utils.modules import device_of
+from .utils.options import Options, as_flag, flag
+from .utils.values import ListOf, integer, is_path, keywords, number, one_of, side
 
 Model = str | os.PathLike | nn.Module
 _FACTORY = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
@@ -42,14 +41,14 @@ class ModelConfig(Options):
     """How a model is built, and how it takes its images. Each setting overrides what the model says of itself."""
 
     model_kwargs: dict[str, Any] | None = flag(None, keywords, "KEY=VALUE arguments of the model, such as depth=3")
-    num_classes: int | None = flag(None, whole(2, 10**7), "by default the weights', or in training the data's")
+    num_classes: int | None = flag(None, integer(2, 10**7), "by default the weights', or in training the data's")
     img_size: int | None = flag(None, side, "by default the model's, or for a new certifiable one the data's")
-    in_chans: int | None = flag(None, whole(1, 8192), "1 or 3, unless the data is given as tensors")
-    input_size: list[int] | None = flag(None, Several(side, 3), "channels, height and width")
+    in_chans: int | None = flag(None, integer(1, 8192), "1 or 3, unless the data is given as tensors")
+    input_size: list[int] | None = flag(None, ListOf(side, 3), "channels, height and width")
     mean: list[float] | None = flag(
-        None, Several(number(-math.inf)), "by default the model's, or measured for a new one"
+        None, ListOf(number(-math.inf)), "by default the model's, or measured for a new one"
     )
-    std: list[float] | None = flag(None, Several(number()), "as for --mean")
+    std: list[float] | None = flag(None, ListOf(number()), "as for --mean")
     crop_pct: float | None = flag(None, number(0.01, 2), "the centre crop at evaluation")
     interpolation: str | None = flag(
         None, one_of("nearest", "bilinear", "bicubic", "lanczos"), "resizing at evaluation"
@@ -59,7 +58,7 @@ class ModelConfig(Options):
 @dataclass(frozen=True)
 class LoadedModel:
     name: str
-    network: Any
+    model: Any
     """The bare model: what a run saves."""
     description: Description
     config: ModelConfig = field(default_factory=ModelConfig)
@@ -73,21 +72,21 @@ class LoadedModel:
     @cached_property
     def on_pixels(self) -> nn.Module:
         """The network behind its normalisation."""
-        return behind_normalization(self.network, self.description)
+        return add_normalization(self.model, self.description)
 
     @cached_property
-    def why_no_proof(self) -> str | None:
+    def why_not_certifiable(self) -> str | None:
         """Of a network in evaluation mode."""
-        return why_no_proof(self.on_pixels.eval())
+        return why_not_certifiable(self.on_pixels.eval())
 
     @cached_property
-    def model(self) -> nn.Module:
+    def network(self) -> nn.Module:
         """What evaluation runs: it takes [0, 1], and returns a tensor of logits."""
-        return ClassLogits(self.on_pixels).eval() if self.why_no_proof else self.on_pixels
+        return ClassLogits(self.on_pixels).eval() if self.why_not_certifiable else self.on_pixels
 
     @property
     def device(self) -> torch.device:
-        return device_of(self.network)
+        return device_of(self.model)
 
     @property
     def example(self) -> Tensor:
@@ -96,7 +95,7 @@ class LoadedModel:
 
     @cached_property
     def num_classes(self) -> int:
-        return count_classes(self.network, self.example)
+        return count_classes(self.model, self.example)
 
     @property
     def label(self) -> str:
@@ -105,8 +104,8 @@ class LoadedModel:
     @cached_property
     def identity(self) -> str:
         """A hash of its weights, and of how it was built."""
-        digest = hashlib.sha256(f"{self.config} {self.description} {self.network}".encode(errors="replace"))
-        for value in self.network.state_dict().values():
+        digest = hashlib.sha256(f"{self.config} {self.description} {self.model}".encode(errors="replace"))
+        for value in self.model.state_dict().values():
             if isinstance(value, Tensor):
                 digest.update(value.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
@@ -125,11 +124,11 @@ class LoadedModel:
         if size is None:
             channels, *sides = own_shape(split, config.img_size)
             return self.described(input_size=(config.in_chans or channels, *sides))
-        if self.description.is_recorded or not is_from_timm(self.network) or len(shape or ()) != 3 or len(size) != 3:
+        if self.description.is_recorded or not is_from_timm(self.model) or len(shape or ()) != 3 or len(size) != 3:
             return self
         # Arrays have been prepared already, so timm's usual size and crop are for a model that needs them.
         sides = list((shape or ())[1:])
-        if not (self.network.pretrained_cfg.get("fixed_input_size") or config.input_size or config.img_size):
+        if not (self.model.pretrained_cfg.get("fixed_input_size") or config.input_size or config.img_size):
             size = (size[0], *sides)
         is_uncropped = list(size[1:]) == sides and config.crop_pct is None
         return self.described(input_size=size, crop_pct=1.0 if is_uncropped else self.description.crop_pct)
@@ -222,12 +221,12 @@ def _overridden(description: Description, model: nn.Module, config: ModelConfig,
     network = bare_model(model)
     given = {key: value for key in ("mean", "std", "crop_pct", "interpolation") if (value := getattr(config, key))}
     if normalizes_input(model) and (key := next(iter(given.keys() & {"mean", "std"}), None)):
-        raise UsageError(f"{name} normalises its own input, and its weights say how, so it takes no {spelled(key)}")
+        raise UsageError(f"{name} normalises its own input, and its weights say how, so it takes no {as_flag(key)}")
     size = config.input_size or description.input_size
     if size and len(size) == 3 and not config.input_size:
         size = (config.in_chans or size[0], *([config.img_size] * 2 if config.img_size else size[1:]))
     if is_from_timm(network) and size and len(size) == 3:
-        with refusals_of(f"{name} does not take such images"):
+        with as_usage_error(f"{name} does not take such images"):
             resolve_input_data_config(network, {**given, "input_size": size})
     return replace(description, input_size=size, **given)
 
@@ -251,8 +250,8 @@ def load_model(
 
     if isinstance(source, nn.Module):
         if key := next((key for key in ("model_kwargs", "num_classes") if getattr(config, key)), None):
-            raise UsageError(f"{name} is built already, so it takes no {spelled(key)}")
-        model = without_wrappers(source)
+            raise UsageError(f"{name} is built already, so it takes no {as_flag(key)}")
+        model = unwrap_model(source)
     elif is_factory(source):
         classes = {"num_classes": config.num_classes} if config.num_classes else {}
         model, code = _from_factory(name, classes | (config.model_kwargs or {}))
@@ -269,7 +268,7 @@ def load_model(
     normalization = weights.load_into(network) if weights and pretrained else {}
     if saved:
         _adopt(network, saved)
-    description = replace(description_of(model), **normalization)
+    description = replace(get_description(model), **normalization)
     if normalizes_input(network) and not isinstance(model, Normalized):  # timm's train.py may normalise once more
         description = replace(
             description, **{k: v for k, v in saved.get("pretrained_cfg", {}).items() if k in ("mean", "std")}
@@ -277,7 +276,7 @@ def load_model(
     if weights and pretrained and not (saved or config.mean or config.std or normalization or normalizes_input(model)):
         _check_is_timms_usual(weights)
     if normalization:
-        describe(network, description)
+        set_description(network, description)
     run = Run(path) if path and (path / "args.yaml").is_file() else None
     loaded = LoadedModel(name, network, _overridden(description, model, config, name), config, run, tuple(files))
     return replace(loaded, is_mid_training=bool(weights and weights.is_mid_training and _has_means(network)))

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from .evaluation import EvalConfig
-from .evaluation.models import ready_models, training_inputs
+from .evaluation.models import load_models, training_inputs
 from .layers import Distance
 from .layers.branches import nets_by_prefix
 from .loading import Model
 from .models import ChainNet
-from .models.weight_packing import packed
+from .models.weight_packing import pack_matrix
 from .ops import lp_distance
 from .runs import check_outputs, output_file
 from .utils.errors import UsageError
 from .utils.files import write_bytes
-from .utils.values import number, parsed
+from .utils.values import number, parse_value
 
 _BATCH = 1000
 
@@ -45,7 +45,7 @@ def _packed(net: Any, inputs: Tensor) -> dict[str, Tensor]:
     inputs = net.stem(net.normalize(inputs)).flatten(1)
     for n, block in enumerate(blocks):
         key, fill = f"blocks.{n}.0.weight", (inputs.amin(0) + inputs.amax(0)) / 2
-        stored |= packed(key, stored.pop(key), needed_weights(net.get_parameter(key), inputs, fill), fill)
+        stored |= pack_matrix(key, stored.pop(key), needed_weights(net.get_parameter(key), inputs, fill), fill)
         inputs = torch.cat([block(batch) for batch in inputs.split(_BATCH)])
     return stored
 
@@ -66,15 +66,15 @@ def pack_weights(model: Model, file: str | os.PathLike, data_dir: Any = None, no
     Example:
         >>> linf_plugins.pack_weights("linf_dist_tiny.e01_fmnist", "packed.safetensors")  # doctest: +SKIP
     """
-    path = parsed("file", file, output_file)
-    with ready_models([model], None, EvalConfig(device="cpu")) as (loaded,), torch.no_grad(), torch.random.fork_rng([]):
+    path = parse_value("file", file, output_file)
+    with load_models([model], None, EvalConfig(device="cpu")) as (loaded,), torch.no_grad(), torch.random.fork_rng([]):
         description, own = loaded.description, loaded.run.args() if loaded.run else {}
         check_outputs([path], [*loaded.files, data_dir, own.get("data_dir")])
         images = torch.cat(list(training_inputs(loaded, data_dir)))
         torch.manual_seed(0)
-        size = parsed("noise", (description.eps or 0.1) if noise is None else noise, number())
+        size = parse_value("noise", (description.eps or 0.1) if noise is None else noise, number())
         noisy = (images + size * torch.randn_like(images).sign()).clamp(*description.domain or (-torch.inf, torch.inf))
-        nets = nets_by_prefix(loaded.network)
+        nets = nets_by_prefix(loaded.model)
         both = torch.cat([images, noisy])
         stored = {prefix + key: value for prefix, net in nets.items() for key, value in _packed(net, both).items()}
     write_bytes(path, safetensors.torch.save(stored))

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torchattacks.attack import Attack
 
 from ..layers import DualStatistics
-from ..layers.borrowing import evaluating, frozen, kept_modes
-from ..layers.logits import class_indices, class_logits, without_unit_column
 from ..utils.errors import UsageError
+from ..utils.logits import class_indices, class_logits, squeeze_labels
+from ..utils.modules import eval_mode, freeze_parameters, preserve_modes
 from .pyramid import random_targets
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -29,7 +29,7 @@ def _checked(labels: Tensor, logits: Tensor) -> Tensor:
     return labels.float()
 
 
-class CarefulAttack(Attack):
+class BaseAttack(Attack):
     """torchattacks' own base fails under `no_grad`, wakes frozen layers, and leaves things amiss after an exception."""
 
     _normalization_applied: bool | None
@@ -57,7 +57,12 @@ class CarefulAttack(Attack):
     @contextmanager
     def _borrowing(self) -> Iterator[None]:
         model, normalized = self.model, self._normalization_applied
-        with torch.inference_mode(False), kept_modes(model), frozen(model), DualStatistics(model).in_use():
+        with (
+            torch.inference_mode(False),
+            preserve_modes(model),
+            freeze_parameters(model),
+            DualStatistics(model).in_use(),
+        ):
             try:
                 self._change_model_mode(model.training)
                 self._normalization_applied = False if normalized else normalized
@@ -74,14 +79,14 @@ class CarefulAttack(Attack):
         The attack's own first pass then tells the number of classes, and missing labels, at no cost.
         """
         if labels is not None:
-            labels = without_unit_column(torch.as_tensor(labels).detach().to(images.device, copy=True))
+            labels = squeeze_labels(torch.as_tensor(labels).detach().to(images.device, copy=True))
             if labels.shape[:1] != images.shape[:1]:
                 raise UsageError(f"there are {len(images)} images, but {labels.shape[:1].numel()} labels")
         elif self.attack_mode == "targeted(label)":
             raise UsageError("in by-label mode the labels are the targets, and must be given")
         at_random = self.attack_mode == "targeted(random)"
         if self.targeted and not at_random:
-            labels = without_unit_column(self.get_target_label(images, labels))
+            labels = squeeze_labels(self.get_target_label(images, labels))
 
         def goal(logits: Tensor) -> Tensor:
             known = logits.argmax(1) if labels is None else _checked(labels, logits)
@@ -95,9 +100,9 @@ class CarefulAttack(Attack):
         return -total if self.targeted else total
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
-        with kept_modes(self.model):
+        with preserve_modes(self.model):
             return super().save(*args, **kwargs)
 
     def get_output_with_eval_nograd(self, inputs: Tensor) -> Tensor:
-        with evaluating(self.model):
+        with eval_mode(self.model):
             return super().get_output_with_eval_nograd(inputs)

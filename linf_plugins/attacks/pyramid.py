@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..layers.logits import without_unit_column
 from ..utils.errors import UsageError
+from ..utils.logits import squeeze_labels
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def random_targets(labels: Tensor, classes: int) -> Tensor:
 
     Soft labels rule out every class that was mixed in, if others remain.
     """
-    labels = without_unit_column(labels)
+    labels = squeeze_labels(labels)
     if labels.ndim == 1:
         return (labels.long() + torch.randint(1, classes, labels.shape, device=labels.device)) % classes
     allowed = labels <= labels.amin(1, keepdim=True)
@@ -42,7 +42,7 @@ def scales_for(side: int) -> tuple[int, int, int]:
     return (32, 16, 1) if side >= 128 else (max(1, side // 2), max(1, side // 4), 1)
 
 
-def one_or_each(limits: Sequence[float]) -> float | Sequence[float]:
+def per_level(limits: Sequence[float]) -> float | Sequence[float]:
     """`--pyramid-eps` is always a list, and a list of one is meant for every level."""
     return limits[0] if len(limits) == 1 else limits
 

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..layers import check_pixels
-from .base import ROUND_OFF, CarefulAttack, Loss
+from .base import ROUND_OFF, BaseAttack, Loss
 from .pyramid import Pyramid, cross_entropy
 
 
-class PyramidAttack(CarefulAttack):
+class PyramidAttack(BaseAttack):
     """The attack of "Pyramid Adversarial Training Improves ViT Performance" (Herrmann et al., CVPR 2022).
 
     A pixel can move by up to Σ multiplier · eps. `attack(images, labels, return_levels=True)` also returns

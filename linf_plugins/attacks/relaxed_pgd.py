@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..layers.domain import UNIT_RANGE, Domain
 from ..layers.sequential import has_relaxation, relaxed_layers
 from ..utils.errors import UsageError
-from ..utils.values import number, parsed, whole
-from .base import ROUND_OFF, CarefulAttack, Loss
+from ..utils.values import integer, number, parse_value
+from .base import ROUND_OFF, BaseAttack, Loss
 
 
 def lost_margin(logits: Tensor, labels: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def _smooth_gradients(model: nn.Module, p: float) -> Iterator[None]:
         yield
 
 
-class RelaxedPGD(CarefulAttack):
+class RelaxedPGD(BaseAttack):
     """The attack that matters for ℓ∞-dist nets.
 
     At p = ∞ each neuron's gradient is one-hot, so plain PGD moves few pixels and flatters the network. This attack
@@ -71,8 +71,8 @@ class RelaxedPGD(CarefulAttack):
         super().__init__("RelaxedPGD", model, loss)
         if not has_relaxation(model):
             raise UsageError("the relaxed attack is for ℓ∞-dist nets, and this model is not one; use torchattacks.PGD")
-        self.steps = parsed("steps", steps, whole(0))
-        self.p_start, self.p_end = parsed("p_start", p_start, number(1)), parsed("p_end", p_end, number(1))
+        self.steps = parse_value("steps", steps, integer(0))
+        self.p_start, self.p_end = parse_value("p_start", p_start, number(1)), parse_value("p_end", p_end, number(1))
         # torchattacks compares each new attribute with all earlier ones, which raises for a tensor of several values.
         self.__dict__.update(eps=eps, domain=domain)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..layers.borrowing import choose_device
 from ..runs import check_outputs, output_file, write_json
-from ..utils.values import Several, one_of, parsed, whole
+from ..utils.modules import choose_device
+from ..utils.values import ListOf, integer, one_of, parse_value
 from .kernels import check_kernels, time_kernels
 from .steps import time_distance_steps, time_preset_steps, time_proofs, time_pyramid_steps
 from .timing import describe_machine
@@ -75,12 +75,12 @@ def benchmark(
         >>> linf_plugins.benchmark(["proofs"], quick=True)["proofs"]["rows"][0]["model"]  # doctest: +SKIP
         'linf_dist_tiny'
     """
-    names, chosen = parsed("parts", parts, Several(one_of(*PARTS))) or PARTS, choose_device(device)
+    names, chosen = parse_value("parts", parts, ListOf(one_of(*PARTS))) or PARTS, choose_device(device)
     known = _parts(chosen, quick)
-    file = parsed("json", json, output_file) if json else None
+    file = parse_value("json", json, output_file) if json else None
     check_outputs([file])
     before = torch.get_num_threads()
-    torch.set_num_threads(parsed("threads", threads, whole(1, 4096)) if threads else before)
+    torch.set_num_threads(parse_value("threads", threads, integer(1, 4096)) if threads else before)
     try:
         results: dict[str, Any] = {"machine": describe_machine(chosen)}
         check_kernels(chosen)

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from ..evaluation import evaluate
-from ..layers.borrowing import choose_device
 from ..ops.first_use import no_fallback
 from ..runs import check_outputs, output_file, write_json
 from ..training.train import train
-from ..utils.values import parsed
+from ..utils.modules import choose_device
+from ..utils.values import parse_value
 from .kernels import check_kernels, in_dense_layers
 from .timing import describe_machine
 
 _LIBRARIES = ("linf-plugins", "torch", "timm", "numba", "triton")
-_LEAST_CERTIFIED = 50
+_MIN_CERTIFIED = 50
 """A sound short run certifies over 60% of the sample."""
 _FOLDERS = re.compile(r"(?:[A-Za-z]:|~|(?<![\w.]))[\\/](?:[^\\/:\"'\n]+[\\/])+")
 
@@ -40,7 +40,7 @@ def _speed(device: torch.device) -> str:
 def _short_run(relaxation: str, device: torch.device) -> str:
     with tempfile.TemporaryDirectory() as scratch, no_fallback():
         run = train(epochs=3, relaxation=relaxation, device=str(device), output=scratch, attacks=[], workers=0)
-    if not (certified := run.results["certified"]) >= _LEAST_CERTIFIED:
+    if not (certified := run.results["certified"]) >= _MIN_CERTIFIED:
         raise FloatingPointError(f"it certifies only {certified:.1f}%")
     return f"{certified:.1f}% certified"
 
@@ -79,7 +79,7 @@ def check(device: Any = None, json: str | os.PathLike | None = None) -> dict[str
         >>> linf_plugins.check()["passed"]  # doctest: +SKIP
         True
     """
-    chosen, file = choose_device(device), parsed("json", json, output_file) if json else None
+    chosen, file = choose_device(device), parse_value("json", json, output_file) if json else None
     check_outputs([file])
     outcomes = {}
     for name, run in CHECKS.items():

@@ -28,7 +28,7 @@ _TINY = {"batch_size": 2, "img_size": 32}
 def _step(device: torch.device, preset: str, flags: dict[str, Any], progress: float = 0.0) -> Work:
     settings = resolve(preset, {"num_classes": 10, "grad_accum_steps": 1, "mixup": 0.0, **flags})
     loaded, batch_size = build_model(settings), settings.config.batch_size
-    loaded.network.to(device)
+    loaded.model.to(device)
     stepper = build_stepper(settings, loaded)
     stepper.task.before_step(progress)
     images = torch.rand(batch_size, *loaded.example.shape[1:], device=device)
@@ -67,7 +67,7 @@ def time_distance_steps(device: torch.device, batch: int, width: int, rounds: in
 
 def _dense_step(device: torch.device, settings: Settings) -> Work:
     """A ReLU net of `nn.Linear` layers, with as many weights as the preset's net, under fused AdamW."""
-    distances = build_model(settings).network.modules()
+    distances = build_model(settings).model.modules()
     layers = [nn.Linear(each.in_features, each.out_features) for each in distances if isinstance(each, Distance)]
     model = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))[:-1].to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

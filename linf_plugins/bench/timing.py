@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from ..utils.processor import cpu_info
+from ..utils.system import cpu_info
 
 Work = Callable[[], Any]
 Row = dict[str, str | float | None]

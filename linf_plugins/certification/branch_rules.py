@@ -12,10 +12,8 @@ from ..layers.branches import Branches, mean_in_order
 from ..layers.plain import PlainBranches
 from ..models.containers import layers_of
 from ..models.saved_ensemble import EnsembleNet
-from .drift import Drift
-from .intervals import Interval
-from .propagation import through
-from .rounding import TINY, UNIT, largest_in_row
+from .bounds import TINY, UNIT, Drift, Interval, largest_in_row
+from .propagation import propagate_layers
 from .rules import is_reproducible, lipschitz_constant, plain_copy, register_layer, rules_for, training_boxes
 
 
@@ -33,7 +31,7 @@ def copy_of(box: Interval) -> Interval:
 
 
 def _boxes(layer: Branches, box: Interval) -> list[Interval]:
-    return [through(layers_of(member), copy_of(box)) for member in layer.members]
+    return [propagate_layers(layers_of(member), copy_of(box)) for member in layer.members]
 
 
 def _combined(layer: Branches, boxes: list[Interval]) -> Interval:

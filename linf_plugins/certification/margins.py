@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from ..layers import ClassSubset, Ensemble
 from ..layers.branches import mean_in_order
 from ..models.containers import layers_of
+from .bounds import TINY, UNIT, Interval, sum_error
 from .branch_rules import copy_of, rounding_of_mean
-from .intervals import Interval
-from .propagation import through
-from .rounding import TINY, UNIT, sum_error
+from .propagation import propagate_layers
 from .rules import rules_for
 
 _BLOCK = 1 << 23
@@ -54,15 +53,15 @@ def margin_bounds(layers: Sequence[nn.Module], box: Interval, leader: Tensor) ->
         margins = margin_bounds(body, box, last.classes[leader])
         return last(margins)
     if isinstance(last, Ensemble) and not last.median and any(map(_ends_linearly, last.members)):
-        box = through(body, box)
+        box = propagate_layers(body, box)
         margins = mean_in_order([margin_bounds(layers_of(member), copy_of(box), leader) for member in last.members])
         error = rounding_of_mean(last, box)
         return margins - error - error.gather(1, leader[:, None])
     if affine := rules_for(last).affine:
-        box, (weight, bias) = through(body, box), affine(last, torch.float64)
+        box, (weight, bias) = propagate_layers(body, box), affine(last, torch.float64)
         margins = folded_margins(weight, bias, *box.centre_and_radius(), leader)
         return margins - _rounding_of_logits(weight, bias, box, leader)
-    lower, upper = through(layers, box)
+    lower, upper = propagate_layers(layers, box)
     return lower.gather(1, leader[:, None]).double() - upper.double()
 
 

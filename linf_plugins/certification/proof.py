@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..layers.borrowing import has_float64
 from ..layers.domain import UNIT_RANGE, Domain
-from ..layers.logits import class_indices
 from ..utils.errors import UsageError
-from .drift import Drift
-from .intervals import Interval
+from ..utils.logits import class_indices
+from ..utils.modules import has_float64
+from .bounds import SAFE_SIZE, TINY, UNIT, Drift, Interval, largest_in_row, round_down, round_up
 from .margins import margin_bounds, worst_margin
-from .provable import provable_layers
-from .rounding import SAFE_SIZE, TINY, UNIT, largest_in_row, round_down, round_up
+from .propagation import certifiable_layers
 from .rules import rules_for
 
-_MOST_INPUTS = 1024
-_MOST_POSITIONS = 1 << 15
+_MAX_INPUTS = 1024
+_MAX_POSITIONS = 1 << 15
 
 
 class Proof(NamedTuple):
@@ -66,7 +64,7 @@ class _Prediction:
 
     @classmethod
     def of(cls, model: nn.Module, inputs: Tensor, ends: Any) -> "_Prediction":
-        layers, domain = provable_layers(model), Domain.of(ends, inputs)
+        layers, domain = certifiable_layers(model), Domain.of(ends, inputs)
         own = model(inputs.to(torch.float32, copy=True))  # a first layer may work in place
         if not isinstance(own, Tensor) or own.ndim != 2 or len(own) != len(inputs) or own.shape[1] < 2:
             found = f"has shape {tuple(own.shape)}" if isinstance(own, Tensor) else f"is a {type(own).__name__}"
@@ -130,7 +128,7 @@ def certify(model: nn.Module, images: Tensor, labels: Any, eps: Any, domain: Any
 
 def _on_the_cpu(model: nn.Module) -> nn.Module:
     """Bounds need float64. They hold on any device that rounds as IEEE 754 says, wherever they were worked out."""
-    provable_layers(model)
+    certifiable_layers(model)
     return copy.deepcopy(model).cpu()
 
 
@@ -144,7 +142,7 @@ def _chunk_size(model: nn.Module, inputs: Tensor) -> int:
     """So many inputs are proved at a time. A convolution holds a patch for each position of each."""
     has_patches = any(hasattr(layer, "patches") for layer in model.modules())
     positions = math.prod(inputs.shape[2:]) if has_patches else 1
-    return max(1, min(_MOST_INPUTS, _MOST_POSITIONS // max(1, positions)))
+    return max(1, min(_MAX_INPUTS, _MAX_POSITIONS // max(1, positions)))
 
 
 def _certify_chunk(model: nn.Module, images: Tensor, labels: Tensor, eps: Any, domain: Any) -> Proof:

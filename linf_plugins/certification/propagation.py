@@ -1,22 +1,85 @@
-"""Carrying a box through a list of layers."""
+"""Check that a model runs exactly the layers that it lists, and propagate a box through them."""
 
+import inspect
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
 
+from ..layers.branches import members_of
+from ..models.containers import CONTAINERS, layers_of, modules_run_by
 from ..utils.errors import UsageError
-from .intervals import Interval
-from .provable import provable_layers
-from .rounding import SAFE_SIZE
-from .rules import rules_for
+from .bounds import SAFE_SIZE, Interval
+from .rules import RULES, rules_for
+
+PLAIN_TENSORS = (Tensor, nn.Parameter)
+"""A subclass, such as a quantised weight, may compute anything."""
+
+
+def is_certifiable(model: nn.Module) -> bool:
+    """Whether every layer has rules. A proof may still be refused, for a hook or for training mode."""
+    return all(type(layer) in RULES and all(map(is_certifiable, members_of(layer))) for layer in layers_of(model))
+
+
+def why_not_certifiable(model: nn.Module) -> str | None:
+    """For a model in evaluation mode: None if `certify` takes it."""
+    try:
+        certifiable_layers(model)
+    except UsageError as error:
+        return str(error)
+    return None
+
+
+def _check_code(module: nn.Module) -> None:
+    kind = type(module)
+    known = CONTAINERS[kind].methods if kind in CONTAINERS else rules_for(module).methods
+    refusal = f"cannot certify a {kind.__name__}"
+    if module._forward_hooks or module._forward_pre_hooks:
+        raise UsageError(f"{refusal} with forward hooks: they may change its output")
+    if module._compiled_call_impl is not None:
+        raise UsageError(f"{refusal} that has been compiled: torch.compile may round differently")
+    for name in (*vars(module), *module._modules):
+        if name in known or name in ("_call_impl", "_wrapped_call_impl"):
+            raise UsageError(f"{refusal} whose {name} has been replaced: it may change the output")
+    for name, method in known.items():
+        if inspect.getattr_static(kind, name, None) is not method:
+            raise UsageError(f"{refusal} after {name} has been replaced on its class: it may change the output")
+
+
+def _check_tensors(module: nn.Module) -> None:
+    attributes = [value for value in vars(module).values() if isinstance(value, Tensor)]
+    for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False), *attributes):
+        holds = f"proofs are for float32 networks, but a {type(module).__name__} holds"
+        if type(tensor) not in PLAIN_TENSORS:
+            raise UsageError(f"{holds} a {type(tensor).__name__}")
+        if tensor.is_floating_point() and tensor.dtype != torch.float32:
+            raise UsageError(f"{holds} {tensor.dtype}; call model.float()")
+
+
+def certifiable_layers(model: nn.Module) -> list[nn.Module]:
+    """The model's layers, or an error that says why nothing can be proved about it."""
+    if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+        raise UsageError("cannot certify while forward hooks are registered for all modules: they may change outputs")
+    for module in modules_run_by(model):
+        _check_code(module)
+        _check_tensors(module)
+    layers = layers_of(model)
+    for layer in layers:
+        for member in members_of(layer):
+            certifiable_layers(member)
+    if model.training or any(layer.training for layer in layers):
+        raise UsageError(
+            "cannot certify a model in training mode, where the output depends on the batch; call model.eval()"
+        )
+    return layers
 
 
 def _is_safe(box: Interval) -> Tensor:
     return (box.lower.flatten(1).amin(1) > -SAFE_SIZE) & (box.upper.flatten(1).amax(1) < SAFE_SIZE)
 
 
-def through(layers: Sequence[nn.Module], box: Interval) -> Interval:
+def propagate_layers(layers: Sequence[nn.Module], box: Interval) -> Interval:
     """An input for which any value could overflow, or is NaN, gets NaN for its bounds: they prove nothing."""
     safe = _is_safe(box)
     for layer in layers:
@@ -31,4 +94,4 @@ def through(layers: Sequence[nn.Module], box: Interval) -> Interval:
 @torch.no_grad()
 def propagate(model: nn.Module, box: Interval) -> Interval:
     """Bounds on the model's output over a box of inputs."""
-    return through(provable_layers(model), box)
+    return propagate_layers(certifiable_layers(model), box)

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from ..layers.branches import members_of
 from ..models.containers import layers_of, methods_of
 from ..utils.errors import UsageError
-from .drift import Drift
-from .intervals import Interval
+from .bounds import Drift, Interval
 
 IntervalRule = Callable[[Any, Interval], Interval]
 
@@ -110,12 +109,14 @@ def rules_for(layer: nn.Module) -> Rules:
     raise UsageError(f"cannot certify a model that contains a {kind.__name__}, which has no sound bound; {cure}")
 
 
-def lacking(rule: str, layers: Sequence[nn.Module]) -> nn.Module | None:
+def first_without_rule(rule: str, layers: Sequence[nn.Module]) -> nn.Module | None:
     """The first layer that has no such rule, also inside a branch."""
     for layer in layers:
         if not getattr(rules_for(layer), rule):
             return layer
-        if (inner := lacking(rule, [part for member in members_of(layer) for part in layers_of(member)])) is not None:
+        if (
+            inner := first_without_rule(rule, [part for member in members_of(layer) for part in layers_of(member)])
+        ) is not None:
             return inner
     return None
 

@@ -13,7 +13,7 @@ import torch
 
 from ..evaluation import BrokenCertificate
 from ..utils.errors import UsageError
-from ..utils.memory import keep_freed_memory
+from ..utils.system import keep_freed_memory
 from ..version import __version__
 from . import bench, check, compare, ensemble, eval, export, import_, plot, presets, train
 from .flags import Parser, with_radii_joined

@@ -9,7 +9,7 @@ from typing import Any
 from ..bench.benchmark import PARTS, benchmark
 from ..runs import output_file
 from ..training.presets import FLAGS
-from ..utils.values import whole
+from ..utils.values import integer
 from .flags import add_fields, add_flag
 from .output import print_table
 
@@ -19,7 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "parts", nargs="*", default=[], metavar="PART", help=f"any of {', '.join(PARTS)}; by default all"
     )
     add_fields(parser, [FLAGS["device"]])
-    add_flag(parser, "--threads", parse=whole(1), help="by default torch's")
+    add_flag(parser, "--threads", parse=integer(1), help="by default torch's")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, only to see that it runs")
     add_flag(parser, "--json", parse=output_file, metavar="FILE", help="write the results here")
 

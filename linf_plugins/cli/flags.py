@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..utils.errors import UsageError
-from ..utils.options import spelled
-from ..utils.values import Choice, Several, boolean, keywords, suggestion, value_range
+from ..utils.options import as_flag
+from ..utils.values import Choice, ListOf, boolean, did_you_mean, keywords, value_range
 from ..utils.values import Parser as ValueParser
 
 
@@ -22,7 +22,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
     def reject(self, word: str) -> NoReturn:
-        self.error(f"unknown argument {word}{suggestion(word.partition('=')[0], self._option_string_actions)}")
+        self.error(f"unknown argument {word}{did_you_mean(word.partition('=')[0], self._option_string_actions)}")
 
 
 def with_radii_joined(words: Sequence[str]) -> list[str]:
@@ -55,12 +55,12 @@ def add_flag(parser: argparse._ActionsContainer, *names: str, parse: ValueParser
     if parse is boolean:
         parser.add_argument(*names, action=argparse.BooleanOptionalAction, **kwargs)
         return
-    each = parse.parse if isinstance(parse, Several) else parse
+    each = parse.parse if isinstance(parse, ListOf) else parse
     if isinstance(each, Choice):
         kwargs.setdefault("metavar", "|".join(each.choices))
     if parse is keywords:
         kwargs |= {"nargs": "*", "metavar": "KEY=VALUE"}
-    elif isinstance(parse, Several) or parse is value_range or hasattr(parse, "nargs"):
+    elif isinstance(parse, ListOf) or parse is value_range or hasattr(parse, "nargs"):
         kwargs["nargs"] = "+"
     parser.add_argument(*names, action=_Parsed, parse=parse, **kwargs)
 
@@ -94,7 +94,7 @@ def add_fields(
 ) -> None:
     """A flag for each field of some `Options`. The help shows the main job's default, and beside it the field's own."""
     for entry in entries:
-        names = spelled(entry.name), *entry.metadata["aliases"]
+        names = as_flag(entry.name), *entry.metadata["aliases"]
         help = _help(entry, of_main_job or {}, is_only_its)
         if entry.name.startswith("no_"):
             parser.add_argument(*names, action="store_true", help=help)

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..evaluation import EvalConfig
 from ..report.plot import FIGURES, NOT_OF_FIGURES, figure_file, plot
-from ..utils.values import Several
+from ..utils.values import ListOf
 from .flags import add_fields, add_flag
 
 
@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", help="weights for the model, in place of its own")
     add_fields(parser, (entry for entry in fields(EvalConfig) if entry.name not in NOT_OF_FIGURES))
     help = "PNG, SVG or PDF files; by default FIGURE.png"
-    add_flag(parser, "--output", "-o", parse=Several(figure_file), metavar="FILE", help=help)
+    add_flag(parser, "--output", "-o", parse=ListOf(figure_file), metavar="FILE", help=help)
 
 
 def run(flags: dict[str, Any], command: str) -> None:

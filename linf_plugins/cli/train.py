@@ -24,7 +24,7 @@ from ..training.optimizers import OptimizerConfig
 from ..training.presets import resolve
 from ..training.results import SeedRuns
 from ..training.train import train
-from ..utils.values import Several, whole
+from ..utils.values import ListOf, integer
 from .flags import add_fields, add_flag
 from .output import print_results, print_table
 
@@ -65,7 +65,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _seeds(words: Any) -> int | list[int]:
-    seeds = Several(whole(0))(words)
+    seeds = ListOf(integer(0))(words)
     return seeds[0] if len(seeds) == 1 else seeds
 
 

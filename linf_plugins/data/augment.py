@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms import Compose
 
-from ..utils.errors import refusals_of
-from .transfer import sent
+from ..utils.errors import as_usage_error
+from .transfer import to_device
 
 
 def eval_transform(config: dict[str, Any]) -> Callable:
@@ -79,7 +79,7 @@ class Augmentation:
         pads = self.train_crop_mode in ("pad", "none")
         if pads and not (self.aa or self.color_jitter or self.grayscale_prob or self.gaussian_blur_prob):
             return None
-        with refusals_of(f"timm does not understand --aa {self.aa}"):
+        with as_usage_error(f"timm does not understand --aa {self.aa}"):
             crop, colour, to_pixels = create_transform(
                 config["input_size"],
                 is_training=True,
@@ -118,7 +118,7 @@ class Augmentation:
             if chance:
                 images = images.flip(axis).where(torch.rand(count, 1, 1, 1, device=images.device) < chance, images)
         if self.reprob:  # timm fills with noise in normalised units, which would leave the pixel range
-            mean, std = (sent(torch.tensor(config[key]), images.device)[:, None, None] for key in ("mean", "std"))
+            mean, std = (to_device(torch.tensor(config[key]), images.device)[:, None, None] for key in ("mean", "std"))
             erase = RandomErasing(self.reprob, mode=self.remode, max_count=self.recount, device=images.device)
             images = (erase((images - mean) / std) * std + mean).clamp_(0, 1)
         return images.contiguous()

@@ -13,18 +13,18 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.data.readers.class_map import load_class_map
 
 from ..models.pretrained import CLASS_NAMES
-from ..utils.errors import UsageError, refusals_of
+from ..utils.errors import UsageError, as_usage_error
 from ..utils.files import check_size, read_text
-from ..utils.values import simplified
+from ..utils.values import normalize_name
 from .split import Split
 
 _CURE = "rename them, or give --class-map FILE with their names, one on each line, in the order of the logits"
 _CLASS_MAP_MEBIBYTES = 4
-_MOST_CLASSES = 10**7
+_MAX_CLASSES = 10**7
 
 
 def _without_number(name: str) -> str:
-    return simplified(re.sub(r"^\d+[\W_]+", "", name))
+    return normalize_name(re.sub(r"^\d+[\W_]+", "", name))
 
 
 def _find(names: Sequence[str], classes: Sequence[Sequence[str]]) -> list[int | None]:
@@ -34,7 +34,7 @@ def _find(names: Sequence[str], classes: Sequence[Sequence[str]]) -> list[int | 
     A class that one name has taken is not given to another.
     """
     found: list[int | None] = [None] * len(names)
-    for spell in (str, simplified, _without_number):
+    for spell in (str, normalize_name, _without_number):
         owners, claimants, taken = defaultdict(set), defaultdict(list), set(found)
         for number, spellings in enumerate(classes):
             for key in filter(None, map(spell, spellings)):
@@ -121,7 +121,7 @@ def count_classes_in(split: Split) -> int | None:
     return largest + 1
 
 
-def names_in_order(names: Mapping[int, str], classes: int = 0) -> list[str]:
+def ordered_class_names(names: Mapping[int, str], classes: int = 0) -> list[str]:
     """From the names of some classes, by number, to a name for each of at least so many."""
     return [names.get(n, f"unused {n}") for n in range(max(classes, max(names) + 1))]
 
@@ -138,14 +138,14 @@ def locate_class_map(class_map: str, data_dir: str | None) -> Path:
 def read_class_map(path: Path) -> dict[str, int]:
     if path.suffix.lower() == ".pkl":  # timm's unpickler admits no code
         check_size(path, _CLASS_MAP_MEBIBYTES)
-        with refusals_of(f"{path} is not a pickled dict of names and numbers", EOFError, pickle.UnpicklingError):
+        with as_usage_error(f"{path} is not a pickled dict of names and numbers", EOFError, pickle.UnpicklingError):
             numbers = {str(name): number for name, number in load_class_map(str(path)).items()}
     else:  # timm's reader of text would keep a byte-order mark, and count a blank line as a class
         names = [line.strip() for line in read_text(path, _CLASS_MAP_MEBIBYTES).rstrip().splitlines()]
         numbers = {name: number for number, name in enumerate(names)}
         if odd := [n for n, name in enumerate(names) if not name or numbers[name] != n]:
             raise UsageError(f"{path}, line {odd[0] + 1} is blank, or is there twice, but a line's place is its class")
-    if not numbers or not all(isinstance(n, int) and 0 <= n < _MOST_CLASSES for n in numbers.values()):
+    if not numbers or not all(isinstance(n, int) and 0 <= n < _MAX_CLASSES for n in numbers.values()):
         raise UsageError(f"the class map {path} is empty, or does not map each name to a class number")
     return numbers
 
@@ -160,7 +160,7 @@ def apply_class_map(split: Split, path: Path) -> Split:
     listed, own = list(numbers), split.names or [str(n) for n in range(count_classes_in(split) or 0)]
     new = [-1 if found is None else numbers[listed[found]] for found in _find(own, [[name] for name in listed])]
     first_names = {number: name for name, number in reversed(numbers.items())}
-    names = names_in_order(first_names)
+    names = ordered_class_names(first_names)
     mapped = replace(split.relabelled(new, names), is_mapped=True)
     if not (left_out := [name for name, number in zip(own, new, strict=True) if number < 0]):
         return mapped

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose
 from torchvision.transforms.functional import rgb_to_grayscale
 
-from ..utils.errors import UsageError, refusals_of
+from ..utils.errors import UsageError, as_usage_error
 from .augment import eval_transform
 from .images import Picture, as_pillow, from_pillow, is_finer_than_eight_bits
 from .split import Arrays, Split
@@ -73,7 +73,7 @@ class Prepare:
             image = image.expand(3, -1, -1) if len(image) == 1 else rgb_to_grayscale(image)
         if len(image) != self.input_size[0]:
             raise UsageError(f"the model takes {self.input_size[0]} channel(s), but the images have {len(image)}")
-        with refusals_of(f"images of shape {tuple(image.shape)} cannot take this resizing or augmentation"):
+        with as_usage_error(f"images of shape {tuple(image.shape)} cannot take this resizing or augmentation"):
             return transform(image).clamp(0, 1)
 
 

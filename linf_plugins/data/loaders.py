@@ -18,7 +18,7 @@ from .augment import Augmentation, eval_transform
 from .decoding import Prepare, as_floats, decoded, is_ready, joined, seed_all, sized, sliced, streamed
 from .readers.datasets import Batches
 from .split import Arrays, Split
-from .transfer import Batch, a_batch_ahead, sent
+from .transfer import Batch, prefetch, to_device
 
 IN_MEMORY_BYTES = 2 << 30
 
@@ -80,7 +80,7 @@ def eval_batches(
     else:
         indices = _runs(min(len(split), limit or len(split)), batch_size)[rank::world_size]
         batches = sized(split, config, indices, workers)
-    for pixels, labels in a_batch_ahead(_relabelled(batches, split, classes), device):
+    for pixels, labels in prefetch(_relabelled(batches, split, classes), device):
         yield as_floats(pixels), labels
 
 
@@ -165,9 +165,9 @@ class TrainLoader:
 
     def _on_device(self, epoch: int, start: int) -> Iterable[Batch]:
         if self.resident is None:
-            return a_batch_ahead(_relabelled(self._from_host(epoch, start), self.split, self.classes), self.device)
+            return prefetch(_relabelled(self._from_host(epoch, start), self.split, self.classes), self.device)
         pixels, labels = self.resident
-        return ((pixels[at], labels[at]) for at in sent(torch.from_numpy(self._order(epoch, start)), self.device))
+        return ((pixels[at], labels[at]) for at in to_device(torch.from_numpy(self._order(epoch, start)), self.device))
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         """Batches from number `start` on. Each reseeds the global generators, for mixup and dropout too."""

@@ -107,7 +107,7 @@ class Split:
         labels = np.array([self.items[int(n)][1] for n in positions]) if listed is None else listed[positions]
         return labels if self.relabel is None else self.relabel[labels]
 
-    def fair_sample(self, count: int) -> "Split":
+    def representative_sample(self, count: int) -> "Split":
         """At most `count` items, among which each class has about its share of the whole."""
         if self.streamed or count >= len(self):
             return self
@@ -127,7 +127,7 @@ class Split:
             labels = self.labels()
             is_sorted = np.count_nonzero(np.diff(labels)) < len(np.unique(labels))
             if is_sorted or getattr(self.items, "classes_take_turns", False):
-                return self.fair_sample(count)
+                return self.representative_sample(count)
         return self.subset(np.arange(count))
 
     def examples(self, count: int) -> Iterator[tuple[Any, int]]:

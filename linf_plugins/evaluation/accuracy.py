@@ -14,11 +14,10 @@ from torch import Tensor, distributed, nn
 from ..certification import certify
 from ..data import Shard
 from ..data.transfer import Batch
-from ..layers.borrowing import frozen
 from ..layers.domain import Domain
-from ..layers.randomness import MatchedRandomness
 from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError
+from ..utils.modules import MatchedRandomness, freeze_parameters
 from ..utils.options import check_radius
 from .attacks import ATTACKS, PGD_STEPS, pgd
 from .config import AttackConfig
@@ -135,7 +134,7 @@ class Judge:
 
     @contextmanager
     def _seeded(self, images: Tensor) -> Iterator[None]:
-        with MatchedRandomness(images.device).replay(), frozen(self.model), torch.enable_grad():
+        with MatchedRandomness(images.device).replay(), freeze_parameters(self.model), torch.enable_grad():
             torch.manual_seed(self.config.seed)
             yield
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from ..attacks import PyramidAttack, RelaxedPGD
 from ..attacks.pyramid import scales_for
 from ..attacks.relaxed_pgd import lost_margin
-from ..layers.probing import count_classes
 from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError
+from ..utils.logits import count_classes
 
 Run = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
 """From a model, images, labels and a radius to images."""

@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..certification import certify
 from ..certification.rules import rules_for
-from ..layers.borrowing import frozen
 from ..layers.branches import members_of
 from ..loading import LoadedModel
 from ..models.containers import layers_of
+from ..utils.modules import freeze_parameters
 
 
 def _flops_by_rules(model: nn.Module, x: Tensor) -> int:
@@ -35,7 +35,11 @@ def _flops_by_operators(model: nn.Module, x: Tensor) -> int:
     """torch counts a multiply-add as two. A user's own module may call the distance operators."""
     distances = torch.ops.linf_plugins.linf_distance, torch.ops.linf_plugins.sorted_distance
     counter = FlopCounterMode(display=False, custom_mapping=dict.fromkeys(distances, _distance_operations))
-    with frozen(model), sdpa_kernel(SDPBackend.MATH), counter:  # the counter cannot see inside fused attention
+    with (
+        freeze_parameters(model),
+        sdpa_kernel(SDPBackend.MATH),
+        counter,
+    ):  # the counter cannot see inside fused attention
         model(x)
     return counter.get_total_flops() // 2
 
@@ -43,11 +47,11 @@ def _flops_by_operators(model: nn.Module, x: Tensor) -> int:
 @torch.no_grad()
 def costs(loaded: LoadedModel) -> dict[str, Any]:
     """FLOPs count one for each multiply-add, and one for each pair in a distance, as the papers do."""
-    count_flops = _flops_by_operators if loaded.why_no_proof else _flops_by_rules
+    count_flops = _flops_by_operators if loaded.why_not_certifiable else _flops_by_rules
     seconds = [row["seconds"] for row in loaded.history]
     return {
-        "parameters": sum(parameter.numel() for parameter in loaded.model.parameters()),
-        "flops": count_flops(loaded.model, loaded.example),
+        "parameters": sum(parameter.numel() for parameter in loaded.network.parameters()),
+        "flops": count_flops(loaded.network, loaded.example),
         "seconds_per_epoch": median(seconds[1:] or seconds) if seconds else None,  # the first may include compiling
     }
 

@@ -12,11 +12,11 @@ from ..runs import FORMAT_VERSION, check_outputs, output_file, write_json
 from ..utils.errors import UsageError
 from ..utils.files import as_csv, write_text
 from ..utils.options import check_radius
-from ..utils.values import parsed
+from ..utils.values import parse_value
 from .accuracy import Verdicts
 from .config import EvalConfig
 from .evaluator import Evaluator, ModelOnData
-from .models import ready_models
+from .models import load_models
 from .results import Results
 
 
@@ -70,13 +70,13 @@ def evaluate(
         True
     """
     config = EvalConfig.from_keywords(with_data(settings, data), "evaluate")
-    json_file = parsed("json", json, output_file) if json else None
-    csv_file = parsed("per_image", per_image, output_file) if per_image else None
+    json_file = parse_value("json", json, output_file) if json else None
+    csv_file = parse_value("per_image", per_image, output_file) if per_image else None
     is_corrupted_copy = bool(corruptions.stored_corruptions(config.data_dir))
     if csv_file and is_corrupted_copy:
         raise UsageError("--per-image does not apply to a corrupted copy of a dataset")
     evaluator, rows, by_image = Evaluator(config, data), [], []
-    with ready_models([model], checkpoint, config) as (loaded,):
+    with load_models([model], checkpoint, config) as (loaded,):
         check_outputs([json_file, csv_file], evaluator.inputs([loaded]))
         pair, radii = None if is_corrupted_copy else evaluator.pair(loaded), config.radii(loaded.description.eps)
         for eps in radii:

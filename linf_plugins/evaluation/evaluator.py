@@ -21,7 +21,7 @@ from ..data.transfer import Batch
 from ..layers import ClassSubset
 from ..layers.sequential import has_relaxation
 from ..loading import LoadedModel
-from ..models.pretrained import is_for_the_sample
+from ..models.pretrained import is_trained_on_fashion_mnist
 from ..utils.errors import UsageError
 from ..utils.progress import progress_bar, status_console
 from ..utils.values import is_path
@@ -100,7 +100,7 @@ class Evaluator:
             return None
         changes = {"dataset_download": config.dataset_download, "workers": config.workers}
         changes |= {key: value for key in ("class_map", "pixel_max", "channels") if (value := getattr(config, key))}
-        own = SplitConfig.picked_from(run.args() | changes)
+        own = SplitConfig.from_mapping(run.args() | changes)
         if set(run.record().in_python) - {"model"} or (run.imported and not (own.data_dir or own.dataset)):
             if is_named:
                 return None
@@ -120,7 +120,7 @@ class Evaluator:
         if self.data is None or is_path(self.data):
             if (held_out := self._held_out_by_its_run(loaded)) is not None:
                 return held_out
-            if not (config.data_dir or config.dataset or is_for_the_sample(description)):
+            if not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
                 trained_on = (
                     f"was trained on {description.dataset}" if description.dataset else "does not name its data"
                 )
@@ -136,7 +136,7 @@ class Evaluator:
         if names := loaded.description.feature_names:
             split = with_features(split, list(names), loaded.name)
         loaded = loaded.sized_for(split)
-        model, classes, own_names = loaded.model, loaded.num_classes, split.names
+        model, classes, own_names = loaded.network, loaded.num_classes, split.names
         split = match_classes(
             split.within(loaded.description.domain), loaded.description.label_names, classes, loaded.name
         )
@@ -154,7 +154,7 @@ class Evaluator:
 
     def judge(self, pair: ModelOnData, eps: float | None) -> Judge:
         """Unless attacks are named, the default ones that suit the model run, where there is a radius."""
-        config, loaded = AttackConfig.picked_from(vars(self.config)), pair.loaded
+        config, loaded = AttackConfig.from_mapping(vars(self.config)), pair.loaded
         names = config.attacks
         if names is None:
             usual = [name for name, attack in ATTACKS.items() if attack.by_default and attack.suits(pair.model)]
@@ -162,7 +162,7 @@ class Evaluator:
         config = replace(config, attacks=[name for name in dict.fromkeys(names) if name != "none"])
         identity = loaded.identity if config.attacks else ""
         return Judge(
-            pair.model, config, eps, loaded.description.domain, not loaded.why_no_proof, self.journal, identity
+            pair.model, config, eps, loaded.description.domain, not loaded.why_not_certifiable, self.journal, identity
         )
 
     def verdicts(self, pair: ModelOnData, judge: Judge, label: str = "") -> Verdicts:
@@ -249,7 +249,7 @@ def _how_it_was_measured(pair: ModelOnData, judge: Judge, verdicts: Verdicts) ->
         facts["audited"] = sum(verdicts.flags["certified"])
     if "certified" in verdicts.flags and judge.first_batch:
         facts["proof_seconds_per_image"] = proof_seconds(pair.model, *judge.first_batch, judge.eps, judge.domain)
-    elif loaded.why_no_proof and (has_relaxation(loaded.network) or is_certifiable(loaded.network)):
-        facts["no_proof"] = loaded.why_no_proof  # it was surely meant to be proved
-        warnings.warn(f"{loaded.why_no_proof}. Its results have no certified accuracy", stacklevel=1)
+    elif loaded.why_not_certifiable and (has_relaxation(loaded.model) or is_certifiable(loaded.model)):
+        facts["no_proof"] = loaded.why_not_certifiable  # it was surely meant to be proved
+        warnings.warn(f"{loaded.why_not_certifiable}. Its results have no certified accuracy", stacklevel=1)
     return facts

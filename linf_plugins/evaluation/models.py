@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ..data import SplitConfig, eval_batches, training_splits
-from ..layers.borrowing import choose_device, device_of, evaluating, on_device
 from ..loading import LoadedModel, Model, ModelConfig, is_factory, load_model, saved_path
 from ..models.description import is_from_timm
-from ..models.pretrained import is_for_the_sample
+from ..models.pretrained import is_trained_on_fashion_mnist
 from ..utils.errors import UsageError
-from ..utils.values import listed
+from ..utils.modules import choose_device, device_of, eval_mode, on_device
+from ..utils.values import as_list
 from .config import EvalConfig
 
 _OF_BARE_MODELS = ("model_kwargs", "num_classes", "mean", "std")
@@ -26,7 +26,7 @@ def _has_own_weights(model: Model) -> bool:
 
 
 def _checkpoints(models: Sequence[Model], takers: list[int], files: list) -> dict[int, Any]:
-    """One file serves all the takers. Several go to them in order, or else to all the models that are not folders."""
+    """One file serves all the takers. ListOf go to them in order, or else to all the models that are not folders."""
     if len(files) <= 1:
         return dict.fromkeys(takers, files[0]) if files else {}
     for chosen in (takers, [n for n, model in enumerate(models) if not saved_path(model)]):
@@ -36,7 +36,7 @@ def _checkpoints(models: Sequence[Model], takers: list[int], files: list) -> dic
 
 
 def _check_weights(loaded: LoadedModel, has_checkpoint: bool) -> None:
-    network = loaded.network
+    network = loaded.model
     if loaded.is_mid_training:
         raise UsageError(
             f"{loaded.files[0]} is from the middle of training, when its running means are not those of the exact "
@@ -52,7 +52,7 @@ def _check_weights(loaded: LoadedModel, has_checkpoint: bool) -> None:
 
 
 @contextmanager
-def ready_models(models: Sequence[Model], checkpoint: Any, config: EvalConfig) -> Iterator[list[LoadedModel]]:
+def load_models(models: Sequence[Model], checkpoint: Any, config: EvalConfig) -> Iterator[list[LoadedModel]]:
     """Inside, every model is in evaluation mode. A module goes back to its own modes and device afterwards.
 
     `checkpoint`, and the settings that say how to build and normalise a model, go to those that have no weights of
@@ -61,7 +61,7 @@ def ready_models(models: Sequence[Model], checkpoint: Any, config: EvalConfig) -
     if not models:
         raise UsageError("there are no models")
     takers = [n for n, model in enumerate(models) if not _has_own_weights(model)] or list(range(len(models)))
-    checkpoints, shared = _checkpoints(models, takers, listed(checkpoint)), ModelConfig.picked_from(vars(config))
+    checkpoints, shared = _checkpoints(models, takers, as_list(checkpoint)), ModelConfig.from_mapping(vars(config))
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         ready = []
@@ -71,9 +71,9 @@ def ready_models(models: Sequence[Model], checkpoint: Any, config: EvalConfig) -
             _check_weights(loaded, bool(loaded.files))
             is_own = isinstance(model, nn.Module) and not config.device
             stack.enter_context(
-                on_device(loaded.network, device_of(loaded.network) if is_own else choose_device(config.device))
+                on_device(loaded.model, device_of(loaded.model) if is_own else choose_device(config.device))
             )
-            stack.enter_context(evaluating(loaded.network))
+            stack.enter_context(eval_mode(loaded.model))
             ready.append(
                 loaded
                 if config.domain == "own"
@@ -90,8 +90,8 @@ def training_inputs(loaded: LoadedModel, data: Any) -> Iterator[Tensor]:
     """Batches of what the model was trained on: `data`, or else a run's own data, or the packaged sample."""
     description = loaded.description
     own = loaded.run.args() if loaded.run and data is None else {"pixel_max": description.pixel_max}
-    config = SplitConfig.picked_from(own)
-    if data is None and not (config.data_dir or config.dataset or is_for_the_sample(description)):
+    config = SplitConfig.from_mapping(own)
+    if data is None and not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
         raise UsageError(f"give --data-dir, with the data that {loaded.name} was trained on")
     split = training_splits(config, data)[0]
     return (inputs for inputs, _ in eval_batches(split, description.data_config, 1000, workers=config.workers))

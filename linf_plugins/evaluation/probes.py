@@ -13,7 +13,7 @@ from .unit_cube import attacked
 
 _IMAGES = 32
 _CORNERS = 8
-_MOST_STUCK = 0.1
+_MAX_STUCK = 0.1
 
 
 @torch.no_grad()
@@ -42,4 +42,4 @@ def gradients_mislead(model: nn.Module, images: Tensor, eps: float, domain: Doma
     reached = lost_margin(model(attacked(pgd, model, images, labels, eps, domain)), labels).detach()
     factor = min(max(math.sqrt(images[0].numel()) / 8, 0.5), 2.0)
     is_stuck = (reached < 0) & (reached - clean <= factor * by_chance)
-    return bool(is_stuck.float().mean() > _MOST_STUCK)
+    return bool(is_stuck.float().mean() > _MAX_STUCK)

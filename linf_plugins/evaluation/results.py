@@ -14,7 +14,7 @@ from .attacks import ATTACKS, PGD_STEPS
 _Z = 1.959964
 _UNEVEN = 2
 """Balanced accuracy is shown where the largest class has more than so many times the images of the smallest."""
-_MOST_ROWS_SHOWN = 33
+_MAX_ROWS_SHOWN = 33
 
 
 def radius_text(eps: float) -> str:
@@ -131,6 +131,6 @@ class Results(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         rows, notes = self.rows_by_class(), notes_on(self)
-        if len(rows) > _MOST_ROWS_SHOWN:
+        if len(rows) > _MAX_ROWS_SHOWN:
             notes.append("Further classes are under per_class.")
-        return html_table(" ".join([f"{self.title}.", *notes]), rows[:_MOST_ROWS_SHOWN])
+        return html_table(" ".join([f"{self.title}.", *notes]), rows[:_MAX_ROWS_SHOWN])

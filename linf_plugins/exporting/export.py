@@ -9,17 +9,17 @@ import torch
 
 from ..certification.rules import is_reproducible
 from ..evaluation import EvalConfig
-from ..evaluation.models import ready_models
+from ..evaluation.models import load_models
 from ..layers import Dense, DenseConv, Distance, DistanceConv, Normalize
 from ..loading import LoadedModel, Model
 from ..runs import check_outputs, output_file
-from ..utils.errors import UsageError, refusals_of
+from ..utils.errors import UsageError, as_usage_error
 from ..utils.files import write_bytes
-from ..utils.values import Several, parsed, whole
+from ..utils.values import ListOf, integer, parse_value
 from .onnx_file import as_onnx, logits_of
 from .plain_torch import exportable_layers
 
-input_shape = Several(whole(1))
+input_shape = ListOf(integer(1))
 _TRIAL_INPUTS = 4
 
 
@@ -61,15 +61,15 @@ def export(
         >>> linf_plugins.export(timm.create_model("linf_dist_tiny", depth=2, width=8), "net.onnx")["bit_exact"]
         True
     """
-    path = parsed("onnx", onnx, output_file)
+    path = parse_value("onnx", onnx, output_file)
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UsageError(f"exporting needs the onnx extra: pip install {' '.join(missing)}")
-    with ready_models([model], checkpoint, EvalConfig(model_kwargs=model_kwargs, device="cpu")) as (loaded,):
+    with load_models([model], checkpoint, EvalConfig(model_kwargs=model_kwargs, device="cpu")) as (loaded,):
         check_outputs([path], loaded.files)
         exportable_layers(network := loaded.on_pixels.eval())
-        shape = parsed("input_size", input_size, input_shape) if input_size else list(_own_shape(loaded))
+        shape = parse_value("input_size", input_size, input_shape) if input_size else list(_own_shape(loaded))
         images = torch.rand(_TRIAL_INPUTS, *shape, generator=torch.Generator().manual_seed(0))
-        with refusals_of(f"{loaded.name} does not take inputs of shape {tuple(shape)}"), torch.no_grad():
+        with as_usage_error(f"{loaded.name} does not take inputs of shape {tuple(shape)}"), torch.no_grad():
             expected = network(images)
         exported = as_onnx(network, shape)
     logits = logits_of(exported, images)

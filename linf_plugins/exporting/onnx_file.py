@@ -18,7 +18,7 @@ from .plain_torch import traced
 
 _NEURONS_AT_ONCE = 128
 _OPSET = 18
-_MOST_BYTES = 2_000_000_000
+_MAX_BYTES = 2_000_000_000
 """A protocol buffer holds 2 GiB."""
 
 
@@ -48,7 +48,7 @@ class _KeepingNaN(nn.Module):
 
 def _for_one_input(model: nn.Module, shape: Sequence[int]) -> Any:
     plain = _KeepingNaN(traced(model, _NEURONS_AT_ONCE)).eval().cpu()
-    if sum(tensor.nbytes for tensor in plain.state_dict().values()) > _MOST_BYTES:
+    if sum(tensor.nbytes for tensor in plain.state_dict().values()) > _MAX_BYTES:
         raise UsageError("the model's weights are larger than the 2 GB that an ONNX file holds")
     with _quiet_exporter():  # the optimiser might reorder arithmetic, and so change its rounding
         program: Any = torch.onnx.export(

@@ -2,25 +2,25 @@
 
 from torch import fx, nn
 
-from ..certification.provable import provable_layers
+from ..certification.propagation import certifiable_layers
 from ..certification.rules import plain_copy
-from ..layers.borrowing import kept_modes
 from ..layers.plain import PlainDistance
-from ..models.normalized import without_wrappers
+from ..models.normalized import unwrap_model
 from ..utils.errors import UsageError
+from ..utils.modules import preserve_modes
 
 
 def exportable_layers(model: nn.Module) -> list[nn.Module]:
     """Those that a proof would bound, of a model in evaluation mode."""
     try:
-        return provable_layers(model)
+        return certifiable_layers(model)
     except UsageError as error:
         raise UsageError(f"only a model that can be proved can be exported; {error}") from error
 
 
 def traced(model: nn.Module, neurons_at_once: int) -> fx.GraphModule:
-    model = without_wrappers(model)
-    with kept_modes(model):
+    model = unwrap_model(model)
+    with preserve_modes(model):
         exportable_layers(model.eval())
         plain = plain_copy(model)
     for layer in plain.modules():

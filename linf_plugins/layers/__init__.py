@@ -1,8 +1,7 @@
 """Layers to build certifiable networks from. `certify` also has rules for some of torch's own."""
 
 from .branches import Concat, Ensemble, Residual
-from .dense import Dense
-from .dense_conv import DenseConv
+from .dense import Dense, DenseConv
 from .distance import Distance, DistanceConv, DistanceHead, SortedDistance, SortedDistanceHead
 from .dual_statistics import DualStatistics
 from .group_sort import GroupSort, UnitDense

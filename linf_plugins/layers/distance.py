@@ -7,9 +7,8 @@ from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from ..ops import lp_distance, lse_distance, sorted_distance
-from ..utils.values import number, parsed
-from .patches import patches_of
-from .sizes import matrix_shape
+from ..utils.values import number, parse_value
+from .shapes import matrix_shape, patches_of
 from .tracing import leaf, refuse_torchscript
 
 _SORTED_TERMS = 10
@@ -46,8 +45,8 @@ class Distance(nn.Module):
     def __init__(self, in_features: int, out_features: int, diagonal: float = -10.0, keep: float = 1.0) -> None:
         super().__init__()
         self.in_features, self.out_features = matrix_shape(in_features, out_features)
-        self.diagonal = parsed("diagonal", diagonal, number(-math.inf))
-        self.keep = parsed("keep", keep, number(1e-6, 1, ", the chance that an input is kept"))
+        self.diagonal = parse_value("diagonal", diagonal, number(-math.inf))
+        self.keep = parse_value("keep", keep, number(1e-6, 1, ", the chance that an input is kept"))
         self.weight = nn.Parameter(torch.empty(self.out_features, self.in_features))
         self.reset_parameters()
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ..utils.errors import UsageError
-from ..utils.values import parsed, share
+from ..utils.values import fraction, parse_value
 from .tracing import leaf, refuse_torchscript
 
-_MOST_INPUTS = 8192
+_MAX_INPUTS = 8192
 _CHUNK = 256
 
 
@@ -46,7 +46,7 @@ class MeanShift(nn.Module):
 
     def __init__(self, features: int, momentum: float = 0.1) -> None:
         super().__init__()
-        self.momentum, self.synchronized = parsed("momentum", momentum, share), False
+        self.momentum, self.synchronized = parse_value("momentum", momentum, fraction), False
         self.register_buffer("running_mean", torch.zeros(features))
 
     def _mean(self, x: Tensor, running: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def _evenly_thinned(batches: Iterable[Tensor]) -> Tensor:
     for batch in batches:
         kept.append(batch[-seen % stride :: stride].clone())
         seen += len(batch)
-        while math.ceil(seen / stride) > _MOST_INPUTS:
+        while math.ceil(seen / stride) > _MAX_INPUTS:
             kept, stride = [torch.cat(kept)[::2]], 2 * stride
     if not seen:
         raise UsageError("there are no batches to recompute the means from; a generator yields its batches only once")

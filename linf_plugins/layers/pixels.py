@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..utils.errors import UsageError
-from ..utils.values import Several, number, parsed
+from ..utils.values import ListOf, number, parse_value
 
 
 def check_pixels(images: Tensor, tolerance: float = 0.0) -> None:
@@ -35,7 +35,7 @@ def check_pixels(images: Tensor, tolerance: float = 0.0) -> None:
 
 
 def _per_channel(name: str, values: float | Sequence[float], channels: int) -> Tensor:
-    numbers = parsed(name, values, Several(number(-math.inf)))
+    numbers = parse_value(name, values, ListOf(number(-math.inf)))
     if len(numbers) not in (1, channels):
         raise UsageError(f"{name} must be one finite number, or one for each of {channels} channel(s), but is {values}")
     return torch.tensor(numbers, dtype=torch.float64, device="cpu").expand(channels)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .dense import Dense
-from .dense_conv import DenseConv
+from .dense import Dense, DenseConv
 from .distance import Distance, DistanceConv, DistanceHead
 from .mean_shift import MeanShift, Standardize
 

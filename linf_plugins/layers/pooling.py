@@ -6,9 +6,9 @@ import torch
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 
-from ..utils.values import one_of, parsed
+from ..utils.values import one_of, parse_value
 from .branches import mean_in_order
-from .sizes import size
+from .shapes import check_size
 
 
 class Pool(nn.Module):
@@ -28,9 +28,9 @@ class Pool(nn.Module):
 
     def __init__(self, mode: str, kernel_size: int | tuple[int, int], stride: int) -> None:
         super().__init__()
-        self.mode = parsed("mode", mode, one_of("max", "min", "mean"))
-        self.kernel_size = tuple(size("kernel_size", side) for side in to_2tuple(kernel_size))
-        self.stride = size("stride", stride)
+        self.mode = parse_value("mode", mode, one_of("max", "min", "mean"))
+        self.kernel_size = tuple(check_size("kernel_size", side) for side in to_2tuple(kernel_size))
+        self.stride = check_size("stride", stride)
 
     def output_size(self, img_size: tuple[int, ...]) -> tuple[int, ...]:
         """Return the height and width of the output for an input of the given height and width."""

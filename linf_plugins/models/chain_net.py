@@ -9,10 +9,10 @@ from torch import Tensor, fx, nn
 
 from ..layers import Normalize
 from ..layers.sequential import run_layers
-from ..layers.sizes import MAX_DEPTH, check_weights, size
+from ..layers.shapes import MAX_DEPTH, check_size, check_weights
 from ..layers.tracing import exact_if_traced, refuse_torchscript
 from ..utils.errors import UsageError
-from ..utils.values import parsed, whole
+from ..utils.values import integer, parse_value
 from .stem import create_stem
 
 
@@ -82,7 +82,7 @@ class ChainNet(nn.Module):
             raise UsageError("certifiable models have no dropout: drop_rate and drop_path_rate must be 0")
         self._set_input_shape(in_chans, img_size, in_features)
         stem_layers, self.num_pixels = create_stem(self.input_shape, stem, downsample, self.flattens_images)
-        depth, width = parsed("depth", depth, whole(1, MAX_DEPTH)), size("width", width)
+        depth, width = parse_value("depth", depth, integer(1, MAX_DEPTH)), check_size("width", width)
         count = depth - self.head_depth
         check_weights(self.count_weights(count, width), f"{depth=} and {width=}, for inputs of {self.input_shape},")
         stages = list(self.stages(count, width))
@@ -107,13 +107,13 @@ class ChainNet(nn.Module):
     def _set_input_shape(self, in_chans: int, img_size: int | Sequence[int], in_features: int | None) -> None:
         self.input_shape: tuple[int, ...]
         if in_features is None:
-            self.in_chans = size("in_chans", in_chans)
-            self.img_size = tuple(size("img_size", side) for side in to_2tuple(img_size))
+            self.in_chans = check_size("in_chans", in_chans)
+            self.img_size = tuple(check_size("img_size", side) for side in to_2tuple(img_size))
             if len(self.img_size) != 2:
                 raise UsageError(f"img_size must be one side, or the height and the width, but is {img_size}")
             self.input_shape = (self.in_chans, *self.img_size)
         elif self.flattens_images:
-            self.input_shape = (size("in_features", in_features),)
+            self.input_shape = (check_size("in_features", in_features),)
             self.in_chans, self.img_size = 1, (1, 1)
         else:
             raise UsageError("in_features is for the fully connected families; this one takes images")
@@ -139,7 +139,7 @@ class ChainNet(nn.Module):
         return self.head
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        self.num_classes = size("num_classes", num_classes, least=0)
+        self.num_classes = check_size("num_classes", num_classes, least=0)
         head = self.new_head(self.num_classes) if self.num_classes else nn.Identity()
         self.head = head.to(self.normalize.mean).train(self.training)
 

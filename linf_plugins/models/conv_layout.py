@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..layers.sizes import size
+from ..layers.shapes import check_size
 from ..utils.errors import UsageError
 from .chain_net import ChainNet, Stage
 
@@ -21,7 +21,7 @@ class ConvNet(ChainNet):
     flattens_images = False
 
     def __init__(self, *, head_width: int, **kwargs: Any) -> None:
-        self.head_width = size("head_width", head_width)
+        self.head_width = check_size("head_width", head_width)
         super().__init__(**kwargs)
 
     def count_weights(self, count: int, width: int) -> int:

@@ -8,16 +8,16 @@ import timm
 from safetensors import SafetensorError
 from timm.models import load_model_config_from_hf, parse_model_name
 
-from ..layers.sizes import MAX_DEPTH
-from ..utils.errors import UsageError, refusals_of
+from ..layers.shapes import MAX_DEPTH
+from ..utils.errors import UsageError, as_usage_error
 from ..utils.files import read_json
-from ..utils.values import parsed, whole
+from ..utils.values import integer, parse_value
 from .family import check_weights_exist
 
 
 def architecture_of(name: str) -> str:
     """The timm entry point behind a name, a tagged name, `local-dir:FOLDER` or `hf-hub:NAME`."""
-    with refusals_of(f"{name} is neither a run folder nor a timm model"):
+    with as_usage_error(f"{name} is neither a run folder nor a timm model"):
         source, rest = parse_model_name(name) if ":" in name else (None, name)
     if source == "hf-hub":
         return load_model_config_from_hf(rest)[1]
@@ -42,9 +42,9 @@ def create_model(name: str, **kwargs: Any) -> Any:
     if folder != name and kwargs.get("pretrained"):
         check_weights_exist(Path(folder))
     if isinstance(kwargs.get("depth"), int | float):  # timm's own models would go on until memory ran out
-        kwargs["depth"] = parsed("depth", kwargs["depth"], whole(0, MAX_DEPTH))
+        kwargs["depth"] = parse_value("depth", kwargs["depth"], integer(0, MAX_DEPTH))
     try:
-        with refusals_of(f"cannot create {name}", MemoryError, pickle.UnpicklingError):
+        with as_usage_error(f"cannot create {name}", MemoryError, pickle.UnpicklingError):
             return timm.create_model(name, **kwargs)
     except (EOFError, SafetensorError) as error:
         raise UsageError(f"{folder}/model.safetensors is truncated or damaged: {error}") from error

@@ -15,10 +15,10 @@ from torch import nn
 
 from ..layers import Ensemble
 from ..layers.branches import shared_label_names
-from ..utils.errors import UsageError, refusals_of
+from ..utils.errors import UsageError, as_usage_error
 from ..utils.options import Options, check_radius, flag
-from ..utils.values import Several, boolean, listed, number, text, value_range, whole
-from .normalized import Normalized, bare_model, normalizes_input, without_wrappers
+from ..utils.values import ListOf, as_list, boolean, integer, number, string, value_range
+from .normalized import Normalized, bare_model, normalizes_input, unwrap_model
 
 _NOTE = "linf_plugins: "
 _DATA_CONFIG = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
@@ -30,18 +30,18 @@ _IN_THE_NOTE = ("input_size", "eps", "domain", "dataset", "pixel_max", "feature_
 class Description(Options):
     """None stands for what is not known."""
 
-    input_size: Sequence[int] | None = flag(None, Several(whole(1)), "the shape of one input")
-    mean: Sequence[float] = flag((0.0,), Several(number(-math.inf)), "of the normalisation that goes in front")
-    std: Sequence[float] = flag((1.0,), Several(number()), "the same")
+    input_size: Sequence[int] | None = flag(None, ListOf(integer(1)), "the shape of one input")
+    mean: Sequence[float] = flag((0.0,), ListOf(number(-math.inf)), "of the normalisation that goes in front")
+    std: Sequence[float] = flag((1.0,), ListOf(number()), "the same")
     crop_pct: float = flag(1.0, number(), "the centre crop")
-    crop_mode: str = flag("center", text, "as in timm")
-    interpolation: str = flag("bilinear", text, "as in timm")
-    label_names: Sequence[str] | None = flag(None, Several(str), "a name for each logit")
+    crop_mode: str = flag("center", string, "as in timm")
+    interpolation: str = flag("bilinear", string, "as in timm")
+    label_names: Sequence[str] | None = flag(None, ListOf(str), "a name for each logit")
     eps: float | None = flag(None, number(), "the radius that it was trained for")
     domain: Sequence[float] | None = flag((0.0, 1.0), value_range, "the least and greatest value of an input")
-    dataset: str | None = flag(None, text, "the name of the data that it was trained on")
+    dataset: str | None = flag(None, string, "the name of the data that it was trained on")
     pixel_max: float | None = flag(None, number(), "the value of white in that data")
-    feature_names: Sequence[str] | None = flag(None, Several(str), "the columns of the table that it was trained on")
+    feature_names: Sequence[str] | None = flag(None, ListOf(str), "the columns of the table that it was trained on")
     is_recorded: bool = flag(False, boolean, "whether this package wrote it; if not, timm's defaults stand in")
 
     def __post_init__(self) -> None:
@@ -70,14 +70,14 @@ class Description(Options):
         values = {key: config[key] for key in (*_DATA_CONFIG, "label_names") if config.get(key) is not None}
         if isinstance(names := values.get("label_names"), dict):  # timm allows a mapping from numbers
             values["label_names"] = [names.get(n, names.get(str(n), n)) for n in range(1 + max(map(int, names)))]
-        for note in listed(config.get("notes")):
+        for note in as_list(config.get("notes")):
             if note.startswith(_NOTE):
-                with refusals_of("the model's description is damaged"):
+                with as_usage_error("the model's description is damaged"):
                     values |= {**json.loads(note.removeprefix(_NOTE)), "is_recorded": True}
-        return cls.picked_from(values)
+        return cls.from_mapping(values)
 
 
-def describe(model: Any, description: Description) -> None:
+def set_description(model: Any, description: Description) -> None:
     """Make a bare model carry the description."""
     model.pretrained_cfg = {**getattr(model, "pretrained_cfg", {}), **description.as_pretrained_cfg(), "tag": None}
 
@@ -88,7 +88,7 @@ def is_from_timm(model: nn.Module) -> bool:
 
 def shared_description(members: Sequence[nn.Module]) -> Description:
     """That of an ensemble. Its members must take the same inputs; a radius or dataset is kept if all have it."""
-    descriptions = [description_of(member) for member in members]
+    descriptions = [get_description(member) for member in members]
     for n, member in enumerate(members):
         if normalizes_input(member):
             descriptions[n] = replace(descriptions[n], mean=(0.0,), std=(1.0,))
@@ -102,9 +102,9 @@ def shared_description(members: Sequence[nn.Module]) -> Description:
     return replace(shared, **dict.fromkeys(differing))  # type: ignore[arg-type]
 
 
-def description_of(model: nn.Module) -> Description:
+def get_description(model: nn.Module) -> Description:
     """What any module says of itself. The mean and std are those that go in front of the bare model."""
-    wrapper, network = without_wrappers(model), bare_model(model)
+    wrapper, network = unwrap_model(model), bare_model(model)
     config = getattr(network, "pretrained_cfg", {})
     if type(network) is Ensemble and not config:
         description = shared_description(list(network.members))
@@ -123,7 +123,7 @@ def description_of(model: nn.Module) -> Description:
     return description
 
 
-def behind_normalization(network: nn.Module, description: Description) -> nn.Module:
+def add_normalization(network: nn.Module, description: Description) -> nn.Module:
     """A bare model, made to take [0, 1]."""
     changes_nothing = not any(description.mean) and all(value == 1 for value in description.std)
     return network if changes_nothing else Normalized(network, description.mean, description.std)
@@ -150,5 +150,5 @@ def with_normalization(
         return model
     if (mean is None or std is None) and not hasattr(bare_model(model), "pretrained_cfg"):
         raise UsageError(f"{type(model).__name__} has no pretrained_cfg to take them from, so pass mean and std")
-    own = description_of(model)
+    own = get_description(model)
     return Normalized(model, own.mean if mean is None else mean, own.std if std is None else std)

@@ -13,8 +13,8 @@ from ..layers.branches import nets_by_prefix
 from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .containers import register_container
-from .input_statistics import leave_to_data
-from .weight_packing import unpacked
+from .input_statistics import defer_normalization
+from .weight_packing import unpack_state_dict
 
 
 def _name_first_and_last_layers(model: Any) -> None:
@@ -61,7 +61,7 @@ class Family:
         with torch.device(device or torch.get_default_device()):
             model = build(self.net, name, pretrained, feature_cfg=features, **kwargs).to(dtype=dtype)
         if not pretrained and isinstance(model, ChainNet):
-            leave_to_data(model, [name for name in ("mean", "std") if kwargs.get(name) is None])
+            defer_normalization(model, [name for name in ("mean", "std") if kwargs.get(name) is None])
         return model
 
 
@@ -98,7 +98,7 @@ def register_family(net: type[ChainNet], defaults: Mapping[str, Any] | None = No
     return _BY_CLASS[net]
 
 
-def family_named(architecture: str) -> Family | None:
+def get_family(architecture: str) -> Family | None:
     return _BY_NAME.get(architecture)
 
 
@@ -145,7 +145,7 @@ def fitting_weights(stored: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     trained, wanted = tuple(model.pretrained_cfg["input_size"]), model.input_shape
     if len(wanted) == 3 and trained != wanted:
         raise UsageError(f"the weights were trained on images of shape {trained}, and cannot serve {wanted}")
-    state_dict = unpacked(stored, model)
+    state_dict = unpack_state_dict(stored, model)
     own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith("head.")}
     if odd := sorted(key for key in state_dict.keys() ^ own.keys() if not key.startswith("head.")):
         raise UsageError(f"the weights are for a different depth or architecture: only one of the two has {odd[0]}")

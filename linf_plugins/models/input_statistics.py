@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LEAST_SHARED_STD = 0.01
-_LEAST_STD_IN_RADII = 3
+_MIN_SHARED_STD = 0.01
+_MIN_STD_IN_RADII = 3
 """A feature that varies less than the radius tells nothing that can be proved, and must not be amplified."""
 
 
@@ -20,7 +20,7 @@ def _state(model: Any) -> list[list[float]]:
     return weight_sample(model) + [values.flatten()[:8].tolist() for values in model.normalize.buffers()]
 
 
-def leave_to_data(model: Any, names: list[str]) -> None:
+def defer_normalization(model: Any, names: list[str]) -> None:
     if names and not model.normalize.mean.is_meta:
         model.left_to_data = names, _state(model)
 
@@ -37,10 +37,10 @@ def fit_normalization(model: Any, inputs: Tensor, eps: float, domain: Sequence[f
         return
     variance, mean = torch.var_mean(inputs.float().transpose(0, 1).flatten(1), 1, correction=0)
     if inputs.ndim == 2 and list(domain or ()) != [0, 1]:
-        std = variance.sqrt().clamp_min(_LEAST_STD_IN_RADII * eps)
+        std = variance.sqrt().clamp_min(_MIN_STD_IN_RADII * eps)
         std = std.where(std > 0, 1.0)
     else:
-        std = variance.mean().sqrt().clamp_min(_LEAST_SHARED_STD)
+        std = variance.mean().sqrt().clamp_min(_MIN_SHARED_STD)
     if "mean" in names:
         model.normalize.mean.copy_(mean.view_as(model.normalize.mean))
     if "std" in names:

@@ -6,7 +6,7 @@ from timm.models import generate_default_cfgs
 from torch import nn
 
 from ..layers import Dense, Distance, DistanceHead, MeanShift, Sequential, Standardize
-from ..layers.sizes import size
+from ..layers.shapes import check_size
 from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .family import default_cfg, register_family
@@ -58,7 +58,7 @@ class HybridNet(DistanceNet):
 
     def __init__(self, *, head_width: int = 512, init_std: float = 0.05, num_classes: int = 10, **kwargs: Any) -> None:
         super().__init__(num_classes=0, **kwargs)
-        head_width = size("head_width", head_width)
+        head_width = check_size("head_width", head_width)
         # Large first weights would give intervals that saturate the tanh, and a short run has no time to shrink them.
         self.pre_logits = Sequential(Dense(self.num_features, head_width, init_std), nn.Tanh())
         self.num_features = self.head_hidden_size = head_width

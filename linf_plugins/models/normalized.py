@@ -8,8 +8,8 @@ from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 
 from ..layers import Normalize
-from ..layers.borrowing import device_of
-from ..utils.values import Several, parsed, text
+from ..utils.modules import device_of
+from ..utils.values import ListOf, parse_value, string
 from .containers import register_container
 
 
@@ -20,7 +20,7 @@ class Normalized(nn.Module):
 
     def __init__(self, module: Any, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        channels = max(len(parsed("mean", mean, Several(text))), len(parsed("std", std, Several(text))))
+        channels = max(len(parse_value("mean", mean, ListOf(string))), len(parse_value("std", std, ListOf(string))))
         self.normalize = Normalize(mean, std, channels).to(device_of(module))
         self.module = module
         self.training = self.normalize.training = module.training
@@ -32,18 +32,18 @@ class Normalized(nn.Module):
 register_container(Normalized, lambda model: (model.normalize, model.module))
 
 
-def without_wrappers(model: nn.Module) -> nn.Module:
+def unwrap_model(model: nn.Module) -> nn.Module:
     """The model inside `DistributedDataParallel` and `torch.compile`."""
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
-        return without_wrappers(model.module)
-    return without_wrappers(model._orig_mod) if isinstance(model, OptimizedModule) else model
+        return unwrap_model(model.module)
+    return unwrap_model(model._orig_mod) if isinstance(model, OptimizedModule) else model
 
 
 def bare_model(model: nn.Module) -> Any:
     """The model inside `with_normalization` too. timm's `unwrap_model` would open any attribute named `module`."""
-    model = without_wrappers(model)
+    model = unwrap_model(model)
     return bare_model(model.module) if isinstance(model, Normalized) else model
 
 
 def normalizes_input(model: nn.Module) -> bool:
-    return getattr(without_wrappers(model), "normalizes_input", False)
+    return getattr(unwrap_model(model), "normalizes_input", False)

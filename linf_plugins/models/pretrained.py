@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..utils.values import simplified
+from ..utils.values import normalize_name
 from .description import Description
 from .family import default_cfg
 
@@ -27,6 +27,6 @@ def pretrained_cfg(name: str, dataset: str, eps: float, **entries: Any) -> dict[
     return {name: default_cfg(size, file=str(file), license="mit", **entries) | description.as_pretrained_cfg()}
 
 
-def is_for_the_sample(description: Description) -> bool:
+def is_trained_on_fashion_mnist(description: Description) -> bool:
     """Whether a model may meet the packaged Fashion-MNIST images unasked. Others only share their shape."""
-    return simplified(description.dataset or "").startswith("fashionmnist")
+    return normalize_name(description.dataset or "").startswith("fashionmnist")

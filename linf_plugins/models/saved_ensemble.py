@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..layers import Ensemble
 from ..utils.errors import UsageError
-from .family import build, default_cfg, family_named
+from .family import build, default_cfg, get_family
 from .pretrained import pretrained_cfg
 
 _LOADING = {"pretrained", "checkpoint_path"}
@@ -42,7 +42,7 @@ class EnsembleNet(Ensemble):
         nets: list[Any] = []
         for member in members:
             arguments = {**member, **shared}
-            if not family_named(name := arguments.pop("architecture", "")) or arguments.keys() & _LOADING:
+            if not get_family(name := arguments.pop("architecture", "")) or arguments.keys() & _LOADING:
                 raise UsageError(f"a member must be an untrained architecture of a certifiable family, but is {member}")
             nets.append(timm.create_model(name, **arguments))
         super().__init__(nets, median)

@@ -5,9 +5,9 @@ import math
 from torch import nn
 
 from ..layers import Concat, Pool, Sequential
-from ..layers.sizes import size
+from ..layers.shapes import check_size
 from ..utils.errors import UsageError
-from ..utils.values import one_of, parsed
+from ..utils.values import one_of, parse_value
 
 POOLED_COPIES: list[tuple[str, int | tuple[int, int]]] = [
     ("max", (3, 1)),
@@ -31,15 +31,15 @@ def _pooled_size(pool: Pool, img_size: tuple[int, ...]) -> tuple[int, ...]:
 
 def create_stem(input_shape: tuple[int, ...], stem: str, downsample: int, flatten: bool) -> tuple[nn.Module, int]:
     """Return the stem and the number of values that it outputs for one input. See `ChainNet` for the arguments."""
-    stem = parsed("stem", stem, one_of("pixels", "pooled"))
-    downsample = size("downsample", downsample)
+    stem = parse_value("stem", stem, one_of("pixels", "pooled"))
+    downsample = check_size("downsample", downsample)
     if stem == "pixels" and downsample == 1:
         return nn.Identity(), math.prod(input_shape)
     if len(input_shape) != 3 or not flatten:
         raise UsageError("stem and downsample apply only to fully connected nets whose inputs are images")
 
     channels = input_shape[0]
-    img_size = input_shape[1:]
+    img_size: tuple[int, ...] = input_shape[1:]
     layers = Sequential()
     if downsample > 1:
         average = Pool("mean", downsample, stride=downsample)

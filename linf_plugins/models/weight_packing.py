@@ -20,7 +20,7 @@ from ..utils.errors import UsageError
 _PARTS = ("kept", "values", "fill")
 
 
-def packed(key: str, weight: Tensor, kept: Tensor, fill: Tensor) -> dict[str, Tensor]:
+def pack_matrix(key: str, weight: Tensor, kept: Tensor, fill: Tensor) -> dict[str, Tensor]:
     parts = torch.from_numpy(np.packbits(kept.numpy(), axis=1)), weight[kept].half(), fill.half()
     return {f"{key}.{name}": part for name, part in zip(_PARTS, parts, strict=True)}
 
@@ -41,7 +41,7 @@ def _matrix(key: str, stored: dict[str, Tensor], shape: torch.Size | None) -> Te
     return fill.expand(shape).masked_scatter(kept, values)
 
 
-def unpacked(stored: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+def unpack_state_dict(stored: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """The same weights, with every matrix whole."""
     shapes, whole = {key: tensor.shape for key, tensor in model.named_parameters()}, dict(stored)
     for key in [name.removesuffix(".kept") for name in stored if name.endswith(".weight.kept")]:

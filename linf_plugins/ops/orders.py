@@ -12,7 +12,7 @@ _DIGITS = 4
 """With four binary digits, neighbouring orders above 8 are never further apart than 8 and 9 are."""
 _COARSE_FROM = 65
 """From here on p matters little, and a digit less halves the kernels to compile."""
-_MOST_UNROLLED = 1025
+_MAX_UNROLLED = 1025
 """Above this, squaring takes longer than a logarithm and an exponential do."""
 
 
@@ -23,7 +23,7 @@ def _with_few_digits(p: float) -> int:
 
 def is_unrolled(p: float) -> bool:
     """Whether the GPU has a kernel for this p alone. One general kernel takes all the others."""
-    return 2 <= p <= _MOST_UNROLLED and p == _with_few_digits(p)
+    return 2 <= p <= _MAX_UNROLLED and p == _with_few_digits(p)
 
 
 def fast_order(p: float, device: torch.device | str) -> float:
@@ -43,6 +43,6 @@ def fast_order(p: float, device: torch.device | str) -> float:
     """
     if p == math.inf:
         return p
-    if torch.device(device).type == "cuda" and 17 < p <= _MOST_UNROLLED:
+    if torch.device(device).type == "cuda" and 17 < p <= _MAX_UNROLLED:
         return float(_with_few_digits(p))
     return float(round(p))

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..utils.processor import cpu_info
+from ..utils.system import cpu_info
 from .back_end import Gradients, Route, Saved, Wanted
 
 CEILING, FLOOR = 36.0, -87.0

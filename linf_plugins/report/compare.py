@@ -12,7 +12,7 @@ from ..data.corruptions import stored_corruptions
 from ..data.opening import with_data
 from ..evaluation import ATTACKS, EvalConfig, Evaluator
 from ..evaluation.cost import costs
-from ..evaluation.models import ready_models
+from ..evaluation.models import load_models
 from ..evaluation.results import html_table
 from ..evaluation.shifted import named_set, prepare_sets
 from ..loading import LoadedModel, Model
@@ -20,7 +20,7 @@ from ..runs import Run, check_outputs, new_folder, output_file
 from ..utils.errors import UsageError
 from ..utils.files import write_text
 from ..utils.options import Options, check_radius, field_name, flag
-from ..utils.values import Several, boolean, listed, one_of, parsed, text
+from ..utils.values import ListOf, as_list, boolean, one_of, parse_value, string
 from .formats import FORMATS
 from .page import page
 from .published import at_radius, published_figures, published_name, published_on_sets
@@ -31,7 +31,7 @@ from .tables import BALANCED, COSTS, ON, Row, Table
 
 def _labels(value: Any) -> list[str]:
     """One string is one label, spaces and all."""
-    return [text(each) for each in listed(value)]
+    return [string(each) for each in as_list(value)]
 
 
 _labels.nargs = "+"  # type: ignore[attr-defined]
@@ -41,9 +41,9 @@ _labels.nargs = "+"  # type: ignore[attr-defined]
 class TableConfig(Options):
     group_seeds: bool = flag(False, boolean, "one row of mean ± std for runs that differ only in their seed")
     labels: list[str] | None = flag(None, _labels, "a name for each row")
-    columns: list[str] | None = flag(None, Several(text), "the columns, in order, such as: clean pgd certified")
+    columns: list[str] | None = flag(None, ListOf(string), "the columns, in order, such as: clean pgd certified")
     intervals: bool = flag(True, boolean, "Wilson 95%% intervals")
-    dataset_name: str | None = flag(None, text, "what the table calls the data; by default its folder's name")
+    dataset_name: str | None = flag(None, string, "what the table calls the data; by default its folder's name")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Comparison(Sequence):
 
 def folders_by_name(value: Any) -> dict[str, str]:
     """A mapping, or NAME=FOLDER words."""
-    pairs = list(value.items()) if isinstance(value, dict) else [str(word).split("=", 1) for word in listed(value)]
+    pairs = list(value.items()) if isinstance(value, dict) else [str(word).split("=", 1) for word in as_list(value)]
     if any(len(pair) != 2 or not pair[0] for pair in pairs):
         raise UsageError("expected NAME=FOLDER pairs, such as r=imagenet-r")
     folders = {str(name): Path(folder).expanduser() for name, folder in pairs}
@@ -106,7 +106,7 @@ def _column_keys(names: list[str] | None, sets: Iterable[str], attacks: list[str
     known = {field_name(key): key for key in keys} | {
         field_name(name).lower(): ON + named_set(name).label for name in sets
     }
-    chosen = [known[parsed("a column", field_name(name), one_of(*known))] for name in names]
+    chosen = [known[parse_value("a column", field_name(name), one_of(*known))] for name in names]
     if missing := [key for key in chosen if key in ATTACKS and attacks is not None and key not in attacks]:
         raise UsageError(f"--columns has {missing[0]}, but --attacks does not")
     return list(dict.fromkeys(chosen))
@@ -124,8 +124,8 @@ def _for_model(evaluator: Evaluator, loaded: LoadedModel, eps: float | None, col
             names = [
                 name for name, attack in ATTACKS.items() if name in names or (attack.within_eps and name != "square")
             ]
-    suited = [name for name in names if name == "none" or ATTACKS[name].suits(loaded.model)]
-    return evaluator.changed(attacks=suited, audit=evaluator.config.audit and not loaded.why_no_proof)
+    suited = [name for name in names if name == "none" or ATTACKS[name].suits(loaded.network)]
+    return evaluator.changed(attacks=suited, audit=evaluator.config.audit and not loaded.why_not_certifiable)
 
 
 def _write(table: Table, folder: Path | None, copies: dict[str, Path]) -> None:
@@ -171,13 +171,13 @@ def compare(
         >>> rows[0]["images"], (rows.folder / "comparison.tex").exists()
         (20, True)
     """
-    copies = {name: parsed(name, file, output_file) for name in FORMATS if (file := settings.pop(name, None))}
+    copies = {name: parse_value(name, file, output_file) for name in FORMATS if (file := settings.pop(name, None))}
     layout = TableConfig(**{name: settings.pop(name) for name in TableConfig.flags() if name in settings})
     config = EvalConfig.from_keywords(with_data(settings, data), "compare")
-    sets = parsed("test_sets", test_sets, folders_by_name)
+    sets = parse_value("test_sets", test_sets, folders_by_name)
     columns, files = (
         _column_keys(layout.columns, sets, config.attacks),
-        [Path(each).expanduser() for each in listed(published_csv)],
+        [Path(each).expanduser() for each in as_list(published_csv)],
     )
     dataset = published if isinstance(published, str) else None
     folder = Path(output).expanduser() if output else None
@@ -186,11 +186,11 @@ def compare(
     names = [*(f"comparison.{extension}" for extension, _ in FORMATS.values()), "report.html"]
     outputs = [*copies.values(), *(folder / name for name in names if folder and folder / name not in copies.values())]
 
-    if not listed(models):
+    if not as_list(models):
         if not (published or files):
             raise UsageError("there are no models to compare; give some, or --published to look figures up")
         check_outputs(outputs, files)
-        if not (rows := published_figures(dataset, listed(config.eps), files)):
+        if not (rows := published_figures(dataset, as_list(config.eps), files)):
             raise UsageError(f"there are no published figures for {dataset or 'any dataset'} at such a radius")
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
@@ -201,7 +201,7 @@ def compare(
     if not has_main_data and (config.attacks not in (None, [], ["none"]) or config.corrupt or config.audit):
         raise UsageError("attacks and corruptions run on --data-dir, and not on --test-sets; give it too")
     evaluator, set_labels = Evaluator(config, data), [named_set(name).label for name in sets]
-    with ready_models(listed(models), checkpoint, config) as ready:
+    with load_models(as_list(models), checkpoint, config) as ready:
         check_outputs(outputs, [*evaluator.inputs(ready), *files, *sets.values()])
         groups = grouped_by_seed(ready) if layout.group_seeds else [[n] for n in range(len(ready))]
         if layout.group_seeds and len(groups) == len(ready):
@@ -210,7 +210,7 @@ def compare(
         radii = config.radii(_shared_radius(ready) if config.eps is None else None) if has_main_data else [None]
         for eps in radii:
             check_radius("eps", eps, ready[0].description.domain)
-        if config.audit and all(loaded.why_no_proof for loaded in ready):
+        if config.audit and all(loaded.why_not_certifiable for loaded in ready):
             raise UsageError("--audit checks certificates, and none of these models has any")
 
         # Opening every model's data first finds a mistake before hours of attacks, not after.

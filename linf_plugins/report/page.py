@@ -11,13 +11,13 @@ from ..evaluation.cost import costs
 from ..loading import LoadedModel
 from ..runs import Run
 from ..utils.files import write_text
-from ..utils.options import spelled
+from ..utils.options import as_flag
 from .tables import Table
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_MOST_CLASSES_IN_A_MATRIX = 50
+_MAX_CLASSES_IN_A_MATRIX = 50
 
 
 def _figures(models: Sequence[tuple[LoadedModel, Evaluator | None]], radii: Sequence[float]) -> dict[str, str]:
@@ -25,11 +25,11 @@ def _figures(models: Sequence[tuple[LoadedModel, Evaluator | None]], radii: Sequ
     from . import figures
 
     samples, drawn = [figures.Sample.of(evaluator, loaded) for loaded, evaluator in models if evaluator], {}
-    if provable := [sample for sample in samples if not sample.loaded.why_no_proof]:
+    if provable := [sample for sample in samples if not sample.loaded.why_not_certifiable]:
         drawn["Accuracy against radius"] = figures.radius_curves(provable, radii, attacked_radii=3)
     if trained := [loaded for loaded, _ in models if loaded.history]:
         drawn["Training"] = figures.training_curves(trained)
-    if ordinary := [sample for sample in samples if sample.has_images and sample.loaded.why_no_proof]:
+    if ordinary := [sample for sample in samples if sample.has_images and sample.loaded.why_not_certifiable]:
         drawn[f"A pyramid attack on {ordinary[0].label}"] = figures.pyramid_levels(ordinary[0])
     return {name: base64.b64encode(figures.render(figure, "svg")).decode() for name, figure in drawn.items()}
 
@@ -38,7 +38,7 @@ def _by_class(results: Results) -> dict[str, Any]:
     """The table by class, and the confusion matrix with a row for each true class."""
     confusion = results["confusion"]
     names = list(dict.fromkeys([*confusion, *(name for row in confusion.values() for name in row)]))
-    shown = confusion if len(names) <= _MOST_CLASSES_IN_A_MATRIX else {}
+    shown = confusion if len(names) <= _MAX_CLASSES_IN_A_MATRIX else {}
     return {
         "model": results["model"],
         "eps": results["eps"],
@@ -65,7 +65,7 @@ def page(
 def write_run_page(run: Run, loaded: LoadedModel, evaluator: Evaluator | None) -> None:
     results = run.results()
     table = Table.of([{**results, **costs(loaded), "model": loaded.label}])
-    settings = {spelled(name): value for name, value in results["settings"].items() if value is not None}
+    settings = {as_flag(name): value for name, value in results["settings"].items() if value is not None}
     classes = dict(enumerate(loaded.description.label_names or ()))
     text = page(loaded.label, table, [(loaded, evaluator)], run.command(), Classes=classes, Settings=settings)
     write_text(run.folder / "report.html", text)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..data.opening import with_data
 from ..evaluation import EvalConfig, Evaluator
-from ..evaluation.models import ready_models
+from ..evaluation.models import load_models
 from ..loading import LoadedModel, Model
 from ..runs import check_outputs, output_file
 from ..utils.errors import UsageError
 from ..utils.files import write_bytes
-from ..utils.values import listed, one_of, parsed
+from ..utils.values import as_list, one_of, parse_value
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -77,12 +77,12 @@ def plot(
     """
     from .figures import render
 
-    figure = parsed("figure", figure, one_of(*FIGURES))
+    figure = parse_value("figure", figure, one_of(*FIGURES))
     if unused := [name for name in NOT_OF_FIGURES if name in settings]:
         raise UsageError(f"plot: unknown key {unused[0]!r}")
     config = EvalConfig.from_keywords(with_data(settings, data), "plot")
-    evaluator, files = Evaluator(config, data), [parsed("output", file, figure_file) for file in listed(output)]
-    with ready_models(listed(models), checkpoint, config) as ready:
+    evaluator, files = Evaluator(config, data), [parse_value("output", file, figure_file) for file in as_list(output)]
+    with load_models(as_list(models), checkpoint, config) as ready:
         check_outputs(files, evaluator.inputs(ready))
         drawn = _drawn(figure, ready, evaluator)
     for file in files:

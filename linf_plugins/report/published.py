@@ -11,7 +11,7 @@ from typing import Any
 
 from ..utils.errors import UsageError
 from ..utils.files import read_text
-from ..utils.values import simplified
+from ..utils.values import normalize_name
 
 BUILT_IN = Path(__file__).with_name("published.csv")
 _MEBIBYTES = 1
@@ -24,7 +24,7 @@ _DATASETS = ("fashionmnist", "tinyimagenet", "cifar100", "cifar10", "mnist")
 
 def published_name(dataset: str | None) -> str:
     """The papers' name for the data that a model was evaluated on."""
-    name = simplified((dataset or "").rpartition("/")[2])
+    name = normalize_name((dataset or "").rpartition("/")[2])
     if not (found := [known for known in _DATASETS if re.match(rf"{known}(?!\d)", name)]):
         raise UsageError(f"cannot tell which dataset {dataset} is; name it, as in --published cifar10")
     return found[0]
@@ -34,7 +34,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row and its line. The header may follow a title, and a spreadsheet may have chosen another delimiter."""
 
     def as_header(cells: list[str]) -> list[str]:
-        return [_SYNONYMS.get(name, name) for name in map(simplified, cells)]
+        return [_SYNONYMS.get(name, name) for name in map(normalize_name, cells)]
 
     text = read_text(path, _MEBIBYTES)
     try:
@@ -97,7 +97,7 @@ def published_figures(dataset: str | None, radii: Sequence[float], files: Sequen
     """Those for the dataset at the radii, or else for any. A user's file must have such a row."""
     rows: list[dict[str, Any]] = []
     for path in (BUILT_IN, *files):
-        found = [row for row in _read(path) if not dataset or simplified(row["dataset"]) == simplified(dataset)]
+        found = [row for row in _read(path) if not dataset or normalize_name(row["dataset"]) == normalize_name(dataset)]
         found = [row for radius in radii for row in at_radius(found, radius)] if radii else found
         if path != BUILT_IN and not found:
             at = f" at eps {radii[0]:.4g}" if radii else ""

@@ -1,9 +1,8 @@
 """The run folder, saved models, and their formats."""
 
-from .claim import check_free, claim, held, new_folder
+from .formats import FORMAT_VERSION, as_json, read_json, write_json
 from .outputs import check_outputs, output_file
-from .run import Record, Run
-from .versioned import FORMAT_VERSION, as_json, read_json, write_json
+from .run import Record, Run, check_free, claim, lock_run, new_folder
 
 __all__ = [
     "FORMAT_VERSION",
@@ -13,7 +12,7 @@ __all__ = [
     "check_free",
     "check_outputs",
     "claim",
-    "held",
+    "lock_run",
     "new_folder",
     "output_file",
     "read_json",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..utils.errors import UsageError
-from ..utils.values import is_path, text
+from ..utils.values import is_path, string
 
 _OF_A_RUN = re.compile(
     r"args\.yaml|command\.txt|summary\.csv|(config|results)\.json|model\.safetensors|README\.md|report\.html"
@@ -20,7 +20,7 @@ _LABELS = re.compile(r"LOC_val_solution\.csv|real\.json|.*(objectnet|imagenet).*
 
 def output_file(value: Any) -> Path:
     """Checked before the work starts, so that a typo loses no results."""
-    path = Path(text(value)).expanduser()
+    path = Path(string(value)).expanduser()
     if path.is_dir():
         raise UsageError("that is a folder")
     if not path.parent.is_dir():

@@ -15,7 +15,7 @@ from ..models import Description
 from ..models.description import is_from_timm
 from ..utils.files import read_json, write_bytes, write_text
 from ..version import __version__
-from .migrations import migrated_config
+from .formats import migrated_config
 
 _OF_OTHER_WEIGHTS = ("tag", "description", "label_names", "label_descriptions")
 """Keys of a `pretrained_cfg` that describe the weights which the model started from."""

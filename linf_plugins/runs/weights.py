@@ -11,11 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ..models.weight_packing import unpacked
-from ..utils.errors import UsageError, refusals_of
-from .migrations import args_of_unfinished_run
+from ..models.weight_packing import unpack_state_dict
+from ..utils.errors import UsageError, as_usage_error
+from .formats import args_of_unfinished_run, versioned
 from .saved_model import config_from_args, read_config
-from .versioned import versioned
 
 _DAMAGE = (EOFError, IndexError, KeyError, OSError, safetensors.SafetensorError, pickle.UnpicklingError)
 _STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")
@@ -26,7 +25,7 @@ _OF_A_FOLDER = re.compile(r"model\.safetensors|(last|model_best|checkpoint-\d+)\
 def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UsageError(f"the checkpoint {path} does not exist")
-    with refusals_of(f"{path} is truncated, damaged, or holds more than tensors", *_DAMAGE):
+    with as_usage_error(f"{path} is truncated, damaged, or holds more than tensors", *_DAMAGE):
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals([argparse.Namespace]):  # timm's hold their arguments
@@ -84,8 +83,8 @@ class Weights:
             key for key, value in rest.items() if getattr(value, "ndim", 0) > 1 and "method_state." not in key
         ]:
             raise UsageError(f"{self.path} is not for this model: beside it, it holds {layers[0]}")
-        whole = unpacked(state, model)
-        with refusals_of(f"{self.path} is not for this model"):
+        whole = unpack_state_dict(state, model)
+        with as_usage_error(f"{self.path} is not for this model"):
             model.load_state_dict(whole)
         if mean is None or scale is None:
             return {}

@@ -16,7 +16,7 @@ _SHARE_OF_ERROR = 0.5
 def training_accuracy(loaded: LoadedModel, train: Split, evaluator: Evaluator) -> float:
     """On a sample, without augmentation: under RandAugment or mixup, the batches' accuracy stays low in any case."""
     plain = evaluator.without_attacks().changed(limit=_IMAGES)
-    pair = plain.pair(replace(loaded), train.fair_sample(_IMAGES))
+    pair = plain.pair(replace(loaded), train.representative_sample(_IMAGES))
     return plain.verdicts(pair, plain.judge(pair, None)).percentages()["clean"]
 
 

@@ -13,7 +13,7 @@ from ..data import Split
 from ..evaluation import ModelOnData
 from ..runs import Run
 from ..utils.errors import UsageError
-from ..utils.options import spelled
+from ..utils.options import as_flag
 from .presets import Settings
 
 Row = dict[str, float]
@@ -45,7 +45,7 @@ class BestEpochs:
         config = settings.config
         if held_out.role == "test":
             if name := next((name for name in ("eval_metric", "checkpoint_hist") if settings.typed.get(name)), None):
-                raise UsageError(f"{spelled(name)} would choose epochs by the test set; give --holdout 0.1 as well")
+                raise UsageError(f"{as_flag(name)} would choose epochs by the test set; give --holdout 0.1 as well")
             return cls(None, 0)
         if config.eval_metric == "certified" and not certifies:
             raise UsageError("--eval-metric certified needs a model that can be proved, and --eps")

@@ -13,14 +13,14 @@ from ..evaluation.config import attack_names
 from ..loading import ModelConfig
 from ..utils.errors import UsageError
 from ..utils.options import Options, flag
-from ..utils.values import Choice, Several, boolean, keywords, number, one_of, share, text, value_range, whole
+from ..utils.values import Choice, ListOf, boolean, fraction, integer, keywords, number, one_of, string, value_range
 from .methods import ADVERSARIES, METHODS
 from .optimizers import OptimizerConfig
 
 
 def _back_end(value: Any) -> str | None:
     """`torchcompile=True` is the bare flag."""
-    return {True: "inductor", False: None}[value] if isinstance(value, bool) else text(value)
+    return {True: "inductor", False: None}[value] if isinstance(value, bool) else string(value)
 
 
 def _amp_dtype(value: Any) -> str:
@@ -32,15 +32,15 @@ class StartConfig(ModelConfig):
     """The model that a run starts from."""
 
     model: str | None = flag(
-        None, text, "a timm name, or a run folder to start from; by default a small linf_dist_tiny"
+        None, string, "a timm name, or a run folder to start from; by default a small linf_dist_tiny"
     )
     pretrained: bool = flag(False, boolean, "start from the named model's weights, as a run folder always does")
-    initial_checkpoint: str | None = flag(None, text, "start from the weights in this file")
-    gp: str | None = flag(None, text, "the global pooling")
-    drop: float = flag(0.0, share, "dropout before the classifier")
-    drop_path: float | None = flag(None, share, "stochastic depth")
-    drop_block: float | None = flag(None, share, "DropBlock's rate")
-    bn_momentum: float | None = flag(None, share, "for models that take it")
+    initial_checkpoint: str | None = flag(None, string, "start from the weights in this file")
+    gp: str | None = flag(None, string, "the global pooling")
+    drop: float = flag(0.0, fraction, "dropout before the classifier")
+    drop_path: float | None = flag(None, fraction, "stochastic depth")
+    drop_block: float | None = flag(None, fraction, "DropBlock's rate")
+    bn_momentum: float | None = flag(None, fraction, "for models that take it")
     bn_eps: float | None = flag(None, number(), "for models that take it")
     head_init_scale: float | None = flag(None, number(), "multiplies the classifier's first weights")
     head_init_bias: float | None = flag(None, number(-math.inf), "where the classifier's bias starts")
@@ -48,35 +48,38 @@ class StartConfig(ModelConfig):
 
 @dataclass(frozen=True)
 class RunConfig(Options):
-    output: str = flag("runs", text, "the run lands in OUTPUT/EXPERIMENT")
-    experiment: str | None = flag(None, text, "by default the time and the model")
+    output: str = flag("runs", string, "the run lands in OUTPUT/EXPERIMENT")
+    experiment: str | None = flag(None, string, "by default the time and the model")
     method: str | None = flag(None, Choice(METHODS), "by default certified for a certifiable model, else --adversary")
     adversary: str = flag("none", one_of("none", *ADVERSARIES), "what perturbs the images of a second branch")
     method_kwargs: dict[str, Any] | None = flag(None, keywords, "KEY=VALUE arguments of a method that a plugin adds")
-    epochs: int = flag(300, whole(1), "more where there is little data; schedules stretch with the run")
+    epochs: int = flag(300, integer(1), "more where there is little data; schedules stretch with the run")
     cooldown_epochs: int = flag(
-        0, whole(0), "further epochs at --min-lr, after a cosine, tanh or poly schedule", needs="sched=cosine|tanh|poly"
+        0,
+        integer(0),
+        "further epochs at --min-lr, after a cosine, tanh or poly schedule",
+        needs="sched=cosine|tanh|poly",
     )
-    batch_size: int = flag(128, whole(1), "for each process; less where there is little data", "-b")
-    validation_batch_size: int | None = flag(None, whole(1), "by default --batch-size", "-vb")
-    grad_accum_steps: int = flag(1, whole(1), "batches in one update")
+    batch_size: int = flag(128, integer(1), "for each process; less where there is little data", "-b")
+    validation_batch_size: int | None = flag(None, integer(1), "by default --batch-size", "-vb")
+    grad_accum_steps: int = flag(1, integer(1), "batches in one update")
     lr_base: float | None = flag(
         None, number(), "in place of --lr: the rate at --lr-base-size, scaled to the joint batch"
     )
-    lr_base_size: int = flag(256, whole(1), "see --lr-base", needs="lr_base")
+    lr_base_size: int = flag(256, integer(1), "see --lr-base", needs="lr_base")
     lr_base_scale: str | None = flag(
         None, one_of("linear", "sqrt"), "by default sqrt for Adam's kin and LAMB, else linear", needs="lr_base"
     )
-    seed: int = flag(42, whole(0), "the run depends on nothing else that is random")
-    device: str | None = flag(None, text, "by default cuda where there is one")
+    seed: int = flag(42, integer(0), "the run depends on nothing else that is random")
+    device: str | None = flag(None, string, "by default cuda where there is one")
     amp: bool = flag(False, boolean, "mixed precision")
     amp_dtype: str = flag("float16", _amp_dtype, "the type of --amp: float16 or bfloat16", needs="amp")
     torchcompile: str | None = flag(None, _back_end, "compile the model, by default with inductor")
     grad_checkpointing: bool = flag(False, boolean, "recompute activations to save memory")
     channels_last: bool = flag(False, boolean, "the channels-last memory layout")
     sync_bn: bool = flag(False, boolean, "BatchNorm over all GPUs' batches")
-    recovery_interval: int = flag(0, whole(0), "also write a checkpoint every so many updates")
-    val_interval: int = flag(1, whole(1), "epochs between evaluations")
+    recovery_interval: int = flag(0, integer(0), "also write a checkpoint every so many updates")
+    val_interval: int = flag(1, integer(1), "epochs between evaluations")
     eps: float | None = flag(None, number(), "the radius of evaluation, such as 0.1 or 8/255")
     attacks: list[str] | None = flag(None, attack_names, "the final evaluation's; by default as in linf eval")
     domain: Sequence[float] | None = flag((0.0, 1.0), value_range, "the least and greatest value of an input, or none")
@@ -84,18 +87,18 @@ class RunConfig(Options):
 
 @dataclass(frozen=True)
 class LoggingConfig(Options):
-    log_interval: int | None = flag(None, whole(1), "also log every so many updates")
+    log_interval: int | None = flag(None, integer(1), "also log every so many updates")
     log_tensorboard: bool = flag(False, boolean, "log to RUN/tensorboard")
     log_wandb: bool = flag(False, boolean, "log to Weights & Biases")
-    wandb_project: str | None = flag(None, text, "its project", needs="log_wandb")
-    wandb_tags: list[str] | None = flag(None, Several(text), "its tags", needs="log_wandb")
-    wandb_resume_id: str | None = flag(None, text, "a run of its own to go on with", needs="log_wandb")
+    wandb_project: str | None = flag(None, string, "its project", needs="log_wandb")
+    wandb_tags: list[str] | None = flag(None, ListOf(string), "its tags", needs="log_wandb")
+    wandb_resume_id: str | None = flag(None, string, "a run of its own to go on with", needs="log_wandb")
     eval_metric: str | None = flag(
         None,
         one_of("top1", "clean", "top5", "loss", "certified"),
         "what chooses model_best.pth.tar, on validation images; by default certified where there is that, else top1",
     )
-    checkpoint_hist: int = flag(0, whole(0), "also keep the weights of so many of the best epochs")
+    checkpoint_hist: int = flag(0, integer(0), "also keep the weights of so many of the best epochs")
 
 
 @dataclass(frozen=True)
@@ -104,30 +107,30 @@ class AugmentationConfig(Options):
     train_crop_mode: str = flag(
         "rrc", one_of("pad", "rrc", "rkrc", "rkrr"), "pad is a random window of the padded image; the others are timm's"
     )
-    crop_pad: int = flag(0, whole(0, 256), "pixels of padding on each side")
-    crop_prob: float = flag(1.0, share, "the chance that pad's window is random, and not the central one")
+    crop_pad: int = flag(0, integer(0, 256), "pixels of padding on each side")
+    crop_prob: float = flag(1.0, fraction, "the chance that pad's window is random, and not the central one")
     pad_mode: str = flag("edge", one_of("edge", "zeros"), "what the padding holds", needs="crop_pad")
     warp: float = flag(0.0, number(0, 256), "the standard deviation, in pixels, of a smooth random warp")
     scale: list[float] | None = flag(
-        None, Several(number(), 2), "the range of a random crop's area", needs="train_crop_mode=rrc|rkrc|rkrr"
+        None, ListOf(number(), 2), "the range of a random crop's area", needs="train_crop_mode=rrc|rkrc|rkrr"
     )
     ratio: list[float] | None = flag(
-        None, Several(number(), 2), "the range of a random crop's aspect", needs="train_crop_mode=rrc|rkrc|rkrr"
+        None, ListOf(number(), 2), "the range of a random crop's aspect", needs="train_crop_mode=rrc|rkrc|rkrr"
     )
-    hflip: float = flag(0.5, share, "the chance of a horizontal flip")
-    vflip: float = flag(0.0, share, "the chance of a vertical flip")
+    hflip: float = flag(0.5, fraction, "the chance of a horizontal flip")
+    vflip: float = flag(0.0, fraction, "the chance of a vertical flip")
     color_jitter: float = flag(0.4, number(), "the strength of colour jitter; --aa turns it off")
     color_jitter_prob: float | None = flag(
-        None, share, "the chance of colour jitter; by default always", needs="color_jitter"
+        None, fraction, "the chance of colour jitter; by default always", needs="color_jitter"
     )
-    grayscale_prob: float = flag(0.0, share, "the chance of turning an image grey")
-    gaussian_blur_prob: float = flag(0.0, share, "the chance of blurring it")
+    grayscale_prob: float = flag(0.0, fraction, "the chance of turning an image grey")
+    gaussian_blur_prob: float = flag(0.0, fraction, "the chance of blurring it")
     aug_repeats: float = flag(0.0, number(), "draw each image so many times in a row; an epoch keeps its length")
-    aa: str | None = flag(None, text, "a RandAugment or AutoAugment policy, such as rand-m9-n2")
+    aa: str | None = flag(None, string, "a RandAugment or AutoAugment policy, such as rand-m9-n2")
     train_interpolation: str = flag("random", one_of("random", "bilinear", "bicubic"), "resizing in training")
-    reprob: float = flag(0.0, share, "the chance of random erasing")
+    reprob: float = flag(0.0, fraction, "the chance of random erasing")
     remode: str = flag("pixel", one_of("pixel", "rand", "const"), "what erasing fills in", needs="reprob")
-    recount: int = flag(1, whole(1, 1000), "the most erased blocks", needs="reprob")
+    recount: int = flag(1, integer(1, 1000), "the most erased blocks", needs="reprob")
 
 
 @dataclass(frozen=True)

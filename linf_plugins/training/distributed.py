@@ -9,7 +9,7 @@ from timm.utils.distributed import init_distributed_device_so
 from torch import distributed
 
 from ..data import Shard
-from ..layers.borrowing import choose_device
+from ..utils.modules import choose_device
 
 
 @contextmanager

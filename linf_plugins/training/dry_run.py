@@ -20,7 +20,7 @@ _ROLES = {"holdout": "held out from those", "test": "of its test set", "val": "o
 def describe_run(trainer: Trainer) -> dict[str, str]:
     """The model, the data and the schedule, a line each."""
     config, loaded, held_out = trainer.config, trainer.loaded, trainer.evaluator.data
-    parameters = sum(weight.numel() for weight in loaded.network.parameters())
+    parameters = sum(weight.numel() for weight in loaded.model.parameters())
     size = " × ".join(map(str, loaded.description.input_size or ()))
     examples = f"{len(trainer.loader.split):,} {'images' if loaded.description.takes_images else 'rows'} of {size}"
     role = _ROLES.get(held_out.role, f"of {held_out.dataset}")

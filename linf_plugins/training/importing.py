@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from ..evaluation import EvalConfig, Evaluator, Results
-from ..layers.borrowing import choose_device
 from ..models.authors import Checkpoint
-from ..models.description import describe
+from ..models.description import set_description
 from ..models.pretrained import CLASS_NAMES
 from ..report import write_model_card, write_run_page
 from ..runs import Record, check_free, claim
 from ..runs.run import Run
 from ..runs.saved_model import write_model
 from ..utils.errors import UsageError
-from ..utils.options import spelled
-from ..utils.values import number, parsed, suggestion
+from ..utils.modules import choose_device
+from ..utils.options import as_flag
+from ..utils.values import did_you_mean, number, parse_value
 from .preparation import build_model
 from .presets import Settings, resolve
 from .results import TrainedRun
@@ -31,12 +31,12 @@ _OF_EVALUATION = ("data_dir", "dataset", "dataset_download", "class_map", "worke
 
 def _settings(checkpoint: Checkpoint, preset: Any, keep: float | None, flags: dict[str, Any]) -> Settings:
     if unknown := [name for name in flags if name not in FLAGS]:
-        raise UsageError(f"import_checkpoint: unknown key {unknown[0]!r}{suggestion(unknown[0], FLAGS)}")
+        raise UsageError(f"import_checkpoint: unknown key {unknown[0]!r}{did_you_mean(unknown[0], FLAGS)}")
     settings = resolve(preset, flags if preset else {"model": "linf_dist_base", "eps": None, **flags})
-    if missing := [spelled(name) for name in ("input_size", "mean", "std") if not getattr(settings.config, name)]:
+    if missing := [as_flag(name) for name in ("input_size", "mean", "std") if not getattr(settings.config, name)]:
         raise UsageError(f"the checkpoint does not describe its images: give --preset, or {', '.join(missing)}")
     kwargs = settings.config.model_kwargs or {}
-    keep = kwargs.get("keep", 1.0) if keep is None else parsed("keep", keep, number(1e-6, 1))
+    keep = kwargs.get("keep", 1.0) if keep is None else parse_value("keep", keep, number(1e-6, 1))
     family, sizes = "linf_dist" if keep == 1 else "linf_sortnet", checkpoint.sizes()
     return with_absolute_paths(settings).changed(
         model=f"{family}_hybrid_base" if checkpoint.is_hybrid else f"{family}_base",
@@ -74,12 +74,12 @@ def import_checkpoint(
     config, output = chosen.config, Path(chosen.config.output).expanduser()
     check_free(Run(output / (config.experiment or ".unnamed")))
     loaded = replace(build_model(chosen), name=theirs.path.name)
-    theirs.load_into(loaded.network)
-    loaded.network.to(choose_device(config.device)).eval()
+    theirs.load_into(loaded.model)
+    loaded.model.to(choose_device(config.device)).eval()
     names = CLASS_NAMES.get(trained_on or "")
     names = names if len(names or ()) == config.num_classes else None
     loaded = loaded.described(eps=config.eps, dataset=trained_on, label_names=names)
-    describe(loaded.network, loaded.description)
+    set_description(loaded.model, loaded.description)
     results, evaluator = Results(eps=config.eps, images=0), None
     if config.data_dir or config.dataset:
         evaluator = Evaluator(EvalConfig(**{key: getattr(config, key) for key in _OF_EVALUATION}))
@@ -89,10 +89,10 @@ def import_checkpoint(
         saved = chosen.changed(experiment=run.folder.name).as_dict()
         results |= {"imported_from": theirs.path.name, "loss_scale": theirs.loss_scale, "settings": saved}
         run.write_command(command)
-        write_model(run.folder, loaded.network, loaded.description)
+        write_model(run.folder, loaded.model, loaded.description)
         run.write_summary([])
         write_model_card(run.folder, results)
         run.write_results(results)
         run.write_args(saved, Record())  # after the results, or a killed import would look like training to be resumed
         write_run_page(run, replace(loaded, run=run), evaluator)
-    return TrainedRun(loaded.network, Results(run.results()), run.folder)
+    return TrainedRun(loaded.model, Results(run.results()), run.folder)

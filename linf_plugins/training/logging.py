@@ -89,7 +89,7 @@ class Logger:
 
     @contextmanager
     def tracking(self, settings: dict[str, Any], folder: Path, steps_done: int) -> Iterator[None]:
-        config = LoggingConfig() if self.console.quiet else LoggingConfig.picked_from(settings)
+        config = LoggingConfig() if self.console.quiet else LoggingConfig.from_mapping(settings)
         with ExitStack() as stack:
             if config.log_wandb:
                 self.trackers.append(stack.enter_context(_wandb(config, settings, folder)))

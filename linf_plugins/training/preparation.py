@@ -12,26 +12,26 @@ from torch import nn
 
 from ..certification import is_certifiable
 from ..data import Augmentation, Shard, Split, TrainLoader, eval_batches, match_classes, training_splits
-from ..data.classes import count_classes_in, names_in_order
+from ..data.classes import count_classes_in, ordered_class_names
 from ..data.readers.arrays import with_features
 from ..data.sizes import shape_for_a_new_model
 from ..loading import LoadedModel, ModelConfig, load_model
 from ..models import ChainNet
 from ..models.creation import architecture_of
 from ..models.description import is_from_timm
-from ..models.family import family_named
+from ..models.family import get_family
 from ..models.input_statistics import fit_normalization
-from ..models.pretrained import SAMPLE_NAME, is_for_the_sample
+from ..models.pretrained import SAMPLE_NAME, is_trained_on_fashion_mnist
 from ..utils.errors import UsageError
-from ..utils.options import check_needs, spelled
+from ..utils.options import as_flag, check_needs
 from .config import TrainConfig
 from .methods import METHODS, ClassificationConfig, Plan
 from .optimizers import create_optimizer
 from .presets import FLAGS, Settings
 from .stepper import Stepper
 
-_LEAST_UPDATES = 300
-_LEAST_BATCH = 16
+_MIN_UPDATES = 300
+_MIN_BATCH = 16
 _STATISTICS_EXAMPLES = 1024
 _RATE_OF_SGD = 0.03
 """No recipe gives AdamW so high a rate, for a timm model."""
@@ -57,21 +57,19 @@ def with_length(settings: Settings, train: Split, shard: Shard) -> Settings:
     examples = len(train) // (config.grad_accum_steps * (1 if train.streamed else shard.world_size))
     batch_size = config.batch_size
     if "batch_size" not in settings.chosen:
-        while batch_size > _LEAST_BATCH and config.epochs * (examples // batch_size) < _LEAST_UPDATES:
+        while batch_size > _MIN_BATCH and config.epochs * (examples // batch_size) < _MIN_UPDATES:
             batch_size //= 2
     if not (batch_size := min(batch_size, examples - examples % 2)):
         raise UsageError(f"{len(train)} training image(s) are too few for one update")
     settings = settings.changed(batch_size=batch_size)
-    settings = settings.with_defaults(epochs=max(config.epochs, math.ceil(_LEAST_UPDATES / (examples // batch_size))))
+    settings = settings.with_defaults(epochs=max(config.epochs, math.ceil(_MIN_UPDATES / (examples // batch_size))))
     return settings.with_defaults(val_interval=config.val_interval * (settings.config.epochs // config.epochs))
 
 
 def _with_peak_rate(settings: Settings, loaded: LoadedModel, processes: int) -> Settings:
     """`--lr`, or `--lr-base` as timm scales it."""
     config = settings.config
-    is_default_optimizer = (
-        "opt" not in settings.chosen and config.method != "certified" and is_from_timm(loaded.network)
-    )
+    is_default_optimizer = "opt" not in settings.chosen and config.method != "certified" and is_from_timm(loaded.model)
     if is_default_optimizer and (config.lr_base or config.lr) >= _RATE_OF_SGD and settings.chosen & {"lr", "lr_base"}:
         raise UsageError(
             f"a rate of {config.lr_base or config.lr:g} suits SGD, which is timm's default, but the default here is "
@@ -93,7 +91,7 @@ def _with_shape(settings: Settings, train: Split) -> Settings:
     if classes == 1:
         raise UsageError("the data has one class, and training needs two at least")
     settings = settings.changed(num_classes=classes)
-    if config.pretrained or config.input_size or not family_named(architecture_of(str(config.model))):
+    if config.pretrained or config.input_size or not get_family(architecture_of(str(config.model))):
         return settings
     channels, *sides = shape_for_a_new_model(train)
     if not sides:
@@ -108,13 +106,13 @@ def _with_shape(settings: Settings, train: Split) -> Settings:
 def build_model(settings: Settings, module: nn.Module | None = None, resumed_from: Path | None = None) -> LoadedModel:
     """A resumed run takes only its description from its checkpoint here. The trainer loads the rest."""
     config, kwargs = settings.config, {}
-    model_config, checkpoint = ModelConfig.picked_from(vars(config)), resumed_from or config.initial_checkpoint
+    model_config, checkpoint = ModelConfig.from_mapping(vars(config)), resumed_from or config.initial_checkpoint
     has_weights = config.pretrained or bool(config.initial_checkpoint) or module is not None
     if module is None:
         kwargs = {argument: getattr(config, name) for name, argument in _OF_BUILDING.items() if getattr(config, name)}
     elif name := next((name for name in _OF_BUILDING if getattr(config, name)), None):
-        raise UsageError(f"{type(module).__name__} is built already, so it takes no {spelled(name)}")
-    if isinstance(module, ChainNet) or (module is None and family_named(architecture_of(str(config.model)))):
+        raise UsageError(f"{type(module).__name__} is built already, so it takes no {as_flag(name)}")
+    if isinstance(module, ChainNet) or (module is None and get_family(architecture_of(str(config.model)))):
         statistics = {name: value for name in ("mean", "std") if (value := getattr(config, name))}
         if not (has_weights and settings.typed.keys() & statistics.keys()):  # if they were typed, they are refused
             model_config = replace(model_config, mean=None, std=None)
@@ -124,7 +122,7 @@ def build_model(settings: Settings, module: nn.Module | None = None, resumed_fro
     source = str(config.model) if module is None else module
     loaded = load_model(source, model_config, checkpoint, pretrained=has_weights and not resumed_from, **kwargs)
     if not resumed_from:
-        _start_head(loaded.network, config.head_init_scale, config.head_init_bias)
+        _start_head(loaded.model, config.head_init_scale, config.head_init_bias)
     return loaded
 
 
@@ -142,7 +140,7 @@ def _start_head(model: Any, scale: float | None, bias: float | None) -> None:
         head.bias.fill_(bias)
 
 
-def _as_the_weights_have_them(splits: list[Split], loaded: LoadedModel) -> list[Split]:
+def align_classes_with_model(splits: list[Split], loaded: LoadedModel) -> list[Split]:
     """Classes and columns that the model knows already keep their places. Otherwise the data's own order counts."""
     description, train = loaded.description, splits[0]
     if (features := train.feature_names) is not None:
@@ -167,26 +165,26 @@ def prepare(
     settings = with_length(settings, train, shard)
     settings = _with_shape(settings, train) if module is None else settings
     loaded = build_model(settings, module, resumed_from).sized_for(train)
-    loaded.network.to(device)
+    loaded.model.to(device)
 
     start = loaded.description
-    if train.dataset == SAMPLE_NAME and start.dataset and not is_for_the_sample(start):
+    if train.dataset == SAMPLE_NAME and start.dataset and not is_trained_on_fashion_mnist(start):
         raise UsageError(f"{loaded.name} was trained on {start.dataset}; give --data-dir or --dataset to train it on")
     if start.is_recorded:
         settings = settings.with_defaults(domain=start.domain, **({} if start.eps is None else {"eps": start.eps}))
     settings = _with_peak_rate(settings, loaded, shard.world_size)
     config = settings.config
     has_radius = config.eps is not None or settings.of_method.get("train_eps") or resumed_from
-    if config.method == "certified" and is_certifiable(loaded.network) and not has_radius:
+    if config.method == "certified" and is_certifiable(loaded.model) and not has_radius:
         raise UsageError("certified training needs a radius, and eps is empty; give --eps, such as 0.1 or 8/255")
 
-    train, held_out = (split.within(config.domain) for split in _as_the_weights_have_them([train, held_out], loaded))
+    train, held_out = (split.within(config.domain) for split in align_classes_with_model([train, held_out], loaded))
     classes = loaded.num_classes
     needed = len(train.names) if train.names else 0 if train.streamed else int(train.labels().max()) + 1
     if classes < needed:
         raise UsageError(f"the data has {needed:,} classes, by its names or its largest label, and the model {classes}")
-    names = train.names and names_in_order(dict(enumerate(train.names)), classes)
-    is_uncropped = config.train_crop_mode == "pad" and not is_certifiable(loaded.network) and not config.crop_pct
+    names = train.names and ordered_class_names(dict(enumerate(train.names)), classes)
+    is_uncropped = config.train_crop_mode == "pad" and not is_certifiable(loaded.model) and not config.crop_pct
     loaded = loaded.described(
         label_names=names,
         eps=config.eps,
@@ -197,10 +195,10 @@ def prepare(
         crop_pct=1.0 if is_uncropped else start.crop_pct,
         is_recorded=True,
     )
-    if isinstance(loaded.network, ChainNet) and not resumed_from:
-        sample = train.fair_sample(_STATISTICS_EXAMPLES)
+    if isinstance(loaded.model, ChainNet) and not resumed_from:
+        sample = train.representative_sample(_STATISTICS_EXAMPLES)
         batches = eval_batches(sample, loaded.description.data_config, _STATISTICS_EXAMPLES, device=device)
-        fit_normalization(loaded.network, next(batches)[0], config.eps or 0.0, config.domain)
+        fit_normalization(loaded.model, next(batches)[0], config.eps or 0.0, config.domain)
     return settings, loaded, train, held_out
 
 
@@ -223,7 +221,7 @@ def build_loader(config: TrainConfig, loaded: LoadedModel, train: Split, shard: 
 
 
 def build_stepper(settings: Settings, loaded: LoadedModel, steps: int = 1, world_size: int = 1) -> Stepper:
-    config, network, device = settings.config, loaded.network, loaded.device
+    config, network, device = settings.config, loaded.model, loaded.device
     network.to(memory_format=torch.channels_last if config.channels_last else torch.preserve_format)
     if config.grad_checkpointing:
         if not hasattr(network, "set_grad_checkpointing"):
@@ -232,7 +230,7 @@ def build_stepper(settings: Settings, loaded: LoadedModel, steps: int = 1, world
     if config.sync_bn and world_size > 1:
         convert_sync_batchnorm(network)
     method, values, extra = METHODS[str(config.method)], settings.as_dict(), config.method_kwargs or {}
-    criterion = ClassificationConfig.picked_from(values).create_criterion()
+    criterion = ClassificationConfig.from_mapping(values).create_criterion()
     plan = Plan(steps, criterion, tuple(loaded.description.input_size or ()))
     try:
         task = method.create(loaded.on_pixels.train(), plan, **{name: values[name] for name in method.flags} | extra)
@@ -254,17 +252,17 @@ def build_stepper(settings: Settings, loaded: LoadedModel, steps: int = 1, world
     return stepper
 
 
-def check_typed_have_a_use(settings: Settings, loaded: LoadedModel, settled: dict[str, Any]) -> None:
+def reject_unused_flags(settings: Settings, loaded: LoadedModel, settled: dict[str, Any]) -> None:
     """Once the method has `settled` what it decides itself."""
     config, typed = settings.config, settings.typed
     for name in typed.keys() & settled.keys():
         if typed[name] not in (None, settled[name]):
-            raise UsageError(f"{spelled(name)} {typed[name]} does not suit this model, which takes {settled[name]}")
+            raise UsageError(f"{as_flag(name)} {typed[name]} does not suit this model, which takes {settled[name]}")
     check_needs(FLAGS, typed, settings.as_dict() | settled)
     augmenting = [name for name in vars(Augmentation()) if typed.get(name) and name != "train_interpolation"]
     if augmenting and (config.no_aug or not loaded.description.takes_images):
-        raise UsageError(f"{spelled(augmenting[0])} is for images that are augmented, and these inputs are not")
+        raise UsageError(f"{as_flag(augmenting[0])} is for images that are augmented, and these inputs are not")
     info = get_optimizer_info(config.opt.lower().split("_")[-1])
     for name, is_taken in (("momentum", info.has_momentum), ("opt_betas", info.has_betas), ("opt_eps", info.has_eps)):
         if name in typed and not is_taken:
-            raise UsageError(f"--opt {config.opt} takes no {spelled(name)}")
+            raise UsageError(f"--opt {config.opt} takes no {as_flag(name)}")

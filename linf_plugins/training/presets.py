@@ -15,14 +15,14 @@ from ..models.creation import architecture_of
 from ..models.pretrained import SAMPLE_NAME
 from ..runs.run import read_settings
 from ..utils.errors import UsageError
-from ..utils.options import check_radius, parse_settings, spelled
-from ..utils.values import suggestion
+from ..utils.options import as_flag, check_radius, parse_settings
+from ..utils.values import did_you_mean
 from .config import StartConfig, TrainConfig
 from .methods import ADVERSARIES, METHODS, AdversaryConfig, CertifiedConfig, ClassificationConfig
 from .methods.certified_config import RELAXATIONS
 from .methods.defaults import defaults_for, is_meant_to_be_proved
 
-MAIN_JOB = "fashion-mnist-sample"
+DEFAULT_PRESET = "fashion-mnist-sample"
 FLAGS = TrainConfig.flags() | ClassificationConfig.flags() | CertifiedConfig.flags() | AdversaryConfig.flags()
 _FOLDER = Path(__file__).parent / "presets"
 _CHOICES_OF_PARTS = {"model", "method", "adversary", "loss", "relaxation"}
@@ -44,7 +44,7 @@ class Settings:
     @classmethod
     def of(cls, values: Values, module: nn.Module | None = None) -> "Settings":
         """Values for another method are left out."""
-        config = TrainConfig.picked_from(values)
+        config = TrainConfig.from_mapping(values)
         method = _method_for(config, str(config.model) if module is None else module)
         config = replace(config, method=method, adversary=method if method in ADVERSARIES else "none")
         names = [name for name in METHODS[method].settings if name not in TrainConfig.flags()]
@@ -94,7 +94,7 @@ def _layers(content: Mapping[Any, Any], origin: str, is_users: bool = False) -> 
     content, layers = {key: value for key, value in content.items() if key != "expect"}, []
     if (base := content.pop("base", None)) is not None:
         if base not in preset_names():
-            raise UsageError(f"{origin}: base {base!r} is not a preset{suggestion(str(base), preset_names())}")
+            raise UsageError(f"{origin}: base {base!r} is not a preset{did_you_mean(str(base), preset_names())}")
         layers = _read(base)
     sections = {name: content.pop(name) for name in RELAXATIONS if isinstance(content.get(name), dict)}
     layers.append(_Layer(parse_settings(FLAGS, content, origin), origin, is_users=is_users))
@@ -104,7 +104,7 @@ def _layers(content: Mapping[Any, Any], origin: str, is_users: bool = False) -> 
 def _read(preset: str | os.PathLike) -> list[_Layer]:
     is_ours = (name := os.fspath(preset)) in preset_names()
     if not (path := _FOLDER / f"{name}.yaml" if is_ours else Path(name).expanduser()).is_file():
-        raise UsageError(f"{name} is neither a preset nor a file{suggestion(name, preset_names())}")
+        raise UsageError(f"{name} is neither a preset nor a file{did_you_mean(name, preset_names())}")
     content, record = read_settings(path)
     return _layers(content, str(path), is_users=not is_ours and record is None)  # a run's args.yaml has every key
 
@@ -168,7 +168,7 @@ def resolve(preset: str | os.PathLike | None, flags: Values, module: nn.Module |
     defaults = defaults_for((name or "linf_dist_tiny") if module is None else module)
     below = [layer for content in defaults for layer in _layers(content, "the family's defaults")]
     if module is None and not name:
-        below += [_Layer({"model": "linf_dist_tiny"}, "train")] if preset else _read(MAIN_JOB)
+        below += [_Layer({"model": "linf_dist_tiny"}, "train")] if preset else _read(DEFAULT_PRESET)
     general = _merge(below + layers)
     relaxation = general.get("relaxation", CertifiedConfig.relaxation)
     values = _merge(below + layers, relaxation)
@@ -183,7 +183,7 @@ def resolve(preset: str | os.PathLike | None, flags: Values, module: nn.Module |
         typed = {key: value for key, value in written.items() if value is not None} | typed
     for key in typed.keys() - settings.as_dict().keys():
         if typed[key]:  # asking for none of something is never in vain
-            raise UsageError(f"the {settings.config.method} method takes no {spelled(key)}")
+            raise UsageError(f"the {settings.config.method} method takes no {as_flag(key)}")
     typed = {key: value for key, value in typed.items() if key in settings.as_dict()}
     return replace(settings, chosen=frozenset(_merge(layers, relaxation)), typed=typed)
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..data import Split
 from ..runs import Run
 from ..utils.errors import UsageError
-from ..utils.options import parse_settings, spelled
+from ..utils.options import as_flag, parse_settings
 from ..utils.values import is_path
 from .config import LoggingConfig, RunConfig, StartConfig
 from .presets import FLAGS, Settings, requested
@@ -36,7 +36,7 @@ def run_to_resume(resume: Any, preset: Any, flags: dict[str, Any]) -> Run:
             )
         run = Run(path.parent if path.is_file() else path)
     else:
-        config = RunConfig.picked_from(requested(preset, flags))
+        config = RunConfig.from_mapping(requested(preset, flags))
         run = Run(Path(config.output).expanduser() / config.experiment) if config.experiment else _latest(config.output)
     if not run.started:
         raise UsageError(f"there is no run of linf's to resume in {run.folder}")
@@ -78,10 +78,10 @@ def resumed_settings(run: Run, preset: Any, flags: dict[str, Any], objects: dict
         is_replaced = "model" in record.in_python and name in StartConfig.flags() and name not in flags
         if not (is_moot or is_replaced or _agrees(name, wanted[name], saved[name])):
             raise UsageError(
-                f"{spelled(name)} was {saved[name]} when the run started, and cannot become {wanted[name]}"
+                f"{as_flag(name)} was {saved[name]} when the run started, and cannot become {wanted[name]}"
             )
     if odd := [name for name in flags if name not in saved and wanted.get(name)]:
-        raise UsageError(f"the run's method, {settings.config.method}, takes no {spelled(odd[0])}")
+        raise UsageError(f"the run's method, {settings.config.method}, takes no {as_flag(odd[0])}")
     return settings.changed(**{name: wanted[name] for name in wanted.keys() & _MAY_CHANGE})
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..layers.sequential import has_relaxation
 from ..ops import denormals_flushed
-from ..utils.errors import UsageError, refusals_of
+from ..utils.errors import UsageError, as_usage_error
 from .methods import Task
 from .optimizers import learning_rate
 
@@ -85,7 +85,7 @@ class Stepper:
         return {**weights, "optimizer": self.optimizer.state_dict(), "amp_scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with refusals_of("the checkpoint does not fit the model"):
+        with as_usage_error("the checkpoint does not fit the model"):
             self.task.model.load_state_dict(state["state_dict"])
         self.task.load_task_state(state.get("task_state"))
         if self.task.has_ema():

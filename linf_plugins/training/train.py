@@ -19,10 +19,10 @@ from ..evaluation import EvalConfig, Evaluator, Results
 from ..loading import LoadedModel, Model, is_factory, load_model
 from ..models.creation import architecture_of
 from ..report import write_model_card, write_run_page
-from ..runs import FORMAT_VERSION, Record, Run, check_free, claim, held
+from ..runs import FORMAT_VERSION, Record, Run, check_free, claim, lock_run
 from ..runs.saved_model import write_model
 from ..utils.errors import UsageError
-from ..utils.values import Several, is_path, parsed, whole
+from ..utils.values import ListOf, integer, is_path, parse_value
 from . import resuming
 from .advice import advice_on_fit, training_accuracy
 from .config import RunConfig
@@ -96,7 +96,7 @@ def train(
         if run is None and not dry_run:  # before the slow preparations
             check_free(Run(Path(chosen.config.output).expanduser() / (chosen.config.experiment or ".unnamed")))
         if run and is_first and not (run.finished or dry_run):
-            stack.enter_context(held(run))
+            stack.enter_context(lock_run(run))
         if run and run.finished:
             return _finished_before(run, chosen, flags, objects, device, is_first)
         checkpoint = run.checkpoint() if run else None
@@ -170,7 +170,7 @@ def _claimed(trainer: Trainer, stack: ExitStack) -> Run:
 def _reloaded(run: Run, module: nn.Module | None, device: torch.device) -> LoadedModel:
     """The saved model, as `linf eval` would load it. A module that the run was given takes the weights in place."""
     loaded = load_model(run.model_path) if module is None else load_model(module, checkpoint=run.model_path)
-    loaded.network.to(device).eval()
+    loaded.model.to(device).eval()
     return replace(loaded, name=str(run.folder), run=run)
 
 
@@ -183,7 +183,7 @@ def _save_and_evaluate(
         write_model(run.folder, final, trainer.loaded.description)
         saved = _reloaded(run, module, trainer.loaded.device)
     else:  # its machine need not see the folder
-        trainer.loaded.network.eval().load_state_dict(final.state_dict())
+        trainer.loaded.model.eval().load_state_dict(final.state_dict())
         saved = replace(trainer.loaded, name=str(run.folder))
     results, _ = evaluator.run(saved, trainer.config.eps)
     if trainer.config.adversary != "none":
@@ -224,14 +224,14 @@ def _train_each_seed(
     model: Any, train_data: Any, val_data: Any, settings: dict[str, Any], others: dict[str, Any]
 ) -> Any:
     """The runs are EXPERIMENT-SEED. With `resume`, those that have begun go on, and the others start."""
-    seeds, resume = parsed("seed", settings["seed"], Several(whole(0))), others.pop("resume")
+    seeds, resume = parse_value("seed", settings["seed"], ListOf(integer(0))), others.pop("resume")
     if not seeds or len(set(seeds)) < len(seeds):
         raise UsageError(f"--seed takes different seeds, but got {seeds}")
     if isinstance(model, nn.Module):
         raise UsageError(
             "several seeds need a model's name: a module has its first weights already, and is trained in place"
         )
-    config = RunConfig.picked_from(requested(others["preset"], {**settings, "seed": seeds[0]}))
+    config = RunConfig.from_mapping(requested(others["preset"], {**settings, "seed": seeds[0]}))
     if resume and not (resume is True and config.experiment):
         raise UsageError("to resume several seeds, give --experiment and a bare --resume")
     if others["dry_run"]:

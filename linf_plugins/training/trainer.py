@@ -22,12 +22,12 @@ from ..data import Shard, Split
 from ..data.transfer import Batch
 from ..evaluation import EvalConfig, Evaluator
 from ..layers import MeanShift, recompute_means
-from ..layers.borrowing import evaluating
 from ..loading import LoadedModel
 from ..models.discrete_vit import check_encoder
 from ..runs import Run
 from ..runs.saved_model import config_for
 from ..utils.errors import UsageError
+from ..utils.modules import eval_mode
 from . import preparation
 from .best_epochs import BestEpochs, loss_and_top5
 from .distributed import fast_arithmetic
@@ -40,7 +40,7 @@ _MEAN_IMAGES = 4096
 """Training images that the running means are recomputed from."""
 PHASES = 10
 """A step's cost is measured in so many equal parts of a run."""
-_LEAST_REHEARSED = 500
+_MIN_REHEARSED = 500
 """A run of fewer steps is over before a rehearsal would pay."""
 
 
@@ -109,31 +109,31 @@ class Trainer:
         self.steps_per_epoch = len(self.loader) // config.grad_accum_steps
         self.steps = self.steps_per_epoch * config.total_epochs
         self.stepper = preparation.build_stepper(settings, loaded, self.steps, shard.world_size)
-        preparation.check_typed_have_a_use(settings, loaded, self.stepper.task.settled)
+        preparation.reject_unused_flags(settings, loaded, self.stepper.task.settled)
         self.stepper.task.check_loop(settings.typed, config.batch_size * shard.world_size)
         self.settings, self.config = settings.changed(**self.stepper.task.settled), config
-        self.labels = ClassificationConfig.picked_from(settings.of_method)
+        self.labels = ClassificationConfig.from_mapping(settings.of_method)
         self.mixup = self.labels.create_mixup(loaded.num_classes, config.batch_size)
         self.set_learning_rates = learning_rates(self.stepper.optimizer, config, config.epochs, self.steps_per_epoch)
         self.progress, self.has_final_weights = _Progress(), False
         if checkpoint:
             self._restore(checkpoint)
-        check_encoder(loaded.network)
+        check_encoder(loaded.model)
 
         how = EvalConfig(attacks=config.attacks, workers=config.workers, batch_size=config.validation_batch_size)
         self.evaluator = Evaluator(how, held_out, shard)
         self.validator = self.evaluator.changed(batch_size=how.batch_size or config.batch_size)
         self.best_epochs = BestEpochs.of(settings, held_out, certifies=self._check_evaluation())
-        self.saved_config = config_for(loaded.network, loaded.description)
+        self.saved_config = config_for(loaded.model, loaded.description)
 
     def _check_evaluation(self) -> bool:
         """Find a bad attack, file or label before training, and not after. Returns whether there will be proofs."""
-        with evaluating(self.loaded.network):
+        with eval_mode(self.loaded.model):
             pair = self.validator.pair(replace(self.loaded))
             self.evaluator.judge(pair, self.config.eps)
             batches = [images for n, (images, _) in enumerate(pair.batches()) if n == 0]
             self.validator.without_attacks().judge(pair, None).inspect(next(iter(batches), None), self.shard)
-            return not pair.loaded.why_no_proof and self.config.eps is not None
+            return not pair.loaded.why_not_certifiable and self.config.eps is not None
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint["steps"] != self.steps:
@@ -147,7 +147,7 @@ class Trainer:
     def fit(self, run: Run, logger: Logger) -> Any:
         """Train to the end, and return the bare model that the run keeps."""
         config, progress = self.config, self.progress
-        is_rehearsed = self.stepper.task.has_phases and self.steps - progress.step >= _LEAST_REHEARSED
+        is_rehearsed = self.stepper.task.has_phases and self.steps - progress.step >= _MIN_REHEARSED
         time_left = TimeLeft(self.rehearse() if is_rehearsed else [1.0], self.steps, progress.step)
         with self.arithmetic(), _deferred_interrupts() as stop, logger.progress(self.steps, progress.step) as advance:
             for epoch in range(progress.step // self.steps_per_epoch, config.total_epochs):
@@ -167,14 +167,14 @@ class Trainer:
                     if stopping:
                         raise KeyboardInterrupt
         final = self.stepper.task.averaged_model() if self.has_final_weights else self.exact_model()
-        self.loaded.network.zero_grad()
-        for layer in chain(final.modules(), self.loaded.network.modules()):
+        self.loaded.model.zero_grad()
+        for layer in chain(final.modules(), self.loaded.model.modules()):
             if isinstance(layer, MeanShift):
                 layer.synchronized = False
         return final.to(memory_format=torch.contiguous_format)
 
     def arithmetic(self) -> Any:
-        return fast_arithmetic(self.loaded.device.type == "cuda" and not is_certifiable(self.loaded.network))
+        return fast_arithmetic(self.loaded.device.type == "cuda" and not is_certifiable(self.loaded.model))
 
     def _is_due(self, interval: int | None) -> bool:
         return bool(interval and self.progress.step % interval == 0)
@@ -265,7 +265,7 @@ class Trainer:
         return row
 
     def validate(self, network: Any, validator: Evaluator) -> dict[str, float]:
-        pair, plain = validator.pair(replace(self.loaded, network=network)), validator.without_attacks()
+        pair, plain = validator.pair(replace(self.loaded, model=network)), validator.without_attacks()
         scores = plain.verdicts(pair, plain.judge(pair, self.config.eps)).percentages()
         if self.best_epochs.metric in ("loss", "top5"):
             scores |= loss_and_top5(pair)
@@ -280,9 +280,9 @@ class Trainer:
 
     def exact_model(self) -> Any:
         """A copy of the weights to be kept, in evaluation mode, with running means that belong to p = ∞."""
-        exact = replace(self.loaded, network=copy.deepcopy(self.stepper.task.averaged_model()))
+        exact = replace(self.loaded, model=copy.deepcopy(self.stepper.task.averaged_model()))
         batches = math.ceil(_MEAN_IMAGES / (self.config.batch_size * self.shard.world_size))
         recompute_means(
             exact.on_pixels, (images for images, _ in islice(self.loader.epoch(self.config.total_epochs), batches))
         )
-        return exact.network.to(memory_format=torch.contiguous_format)
+        return exact.model.to(memory_format=torch.contiguous_format)

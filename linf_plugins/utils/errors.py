@@ -24,12 +24,12 @@ class UsageError(ValueError):
 def _is_ours(error: BaseException) -> bool:
     """Whether the library that we called had called back into this package, and was not itself the one to object."""
     files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
-    called = files[2:]  # the first two frames are `refusals_of` and the function that uses it
+    called = files[2:]  # the first two frames are `as_usage_error` and the function that uses it
     return any(file.is_relative_to(_PACKAGE) for file in called) and "timm" not in files[-1].parts
 
 
 @contextmanager
-def refusals_of(what: str, *also: type[Exception]) -> Iterator[None]:
+def as_usage_error(what: str, *also: type[Exception]) -> Iterator[None]:
     """Around a library call that takes the user's values. timm and torch refuse them with exceptions of many types."""
     refusals: tuple[type[Exception], ...] = (AssertionError, RuntimeError, TypeError, ValueError, *also)
     try:

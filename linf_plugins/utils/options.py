@@ -5,7 +5,7 @@ from dataclasses import Field, dataclass, field, fields
 from typing import Any, Self
 
 from .errors import UsageError
-from .values import Parser, parsed, radius, suggestion
+from .values import Parser, did_you_mean, parse_value, radius
 
 
 def flag(default: Any, parse: Parser, help: str, *aliases: str, needs: str | None = None) -> Any:
@@ -13,7 +13,7 @@ def flag(default: Any, parse: Parser, help: str, *aliases: str, needs: str | Non
     return field(default=default, metadata={"parse": parse, "help": help, "aliases": aliases, "needs": needs})
 
 
-def spelled(name: str) -> str:
+def as_flag(name: str) -> str:
     """A field's name as a flag."""
     return f"--{name.replace('_', '-')}"
 
@@ -24,7 +24,7 @@ def field_name(key: Any) -> str:
 
 
 def _checked(entry: Field, value: Any, name: str) -> Any:
-    return None if value is None and entry.default is None else parsed(name, value, entry.metadata["parse"])
+    return None if value is None and entry.default is None else parse_value(name, value, entry.metadata["parse"])
 
 
 def parse_settings(known: Mapping[str, Field], values: Mapping[Any, Any], origin: str) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def parse_settings(known: Mapping[str, Field], values: Mapping[Any, Any], origin
     for key, value in values.items():
         name = field_name(key)
         if name not in known:
-            raise UsageError(f"{origin}: unknown key {key!r}{suggestion(name, known)}")
+            raise UsageError(f"{origin}: unknown key {key!r}{did_you_mean(name, known)}")
         if name in result:
             raise UsageError(f"{origin}: {name} is set twice")
         result[name] = _checked(known[name], value, f"{origin}: {key}")
@@ -47,9 +47,9 @@ def check_needs(known: Mapping[str, Field], typed: Collection[str], values: Mapp
             continue
         owner, _, choices = needs.partition("=")
         if choices and values.get(owner) not in choices.split("|"):
-            raise UsageError(f"{spelled(name)} is for {spelled(owner)} {choices}, and here that is {values.get(owner)}")
+            raise UsageError(f"{as_flag(name)} is for {as_flag(owner)} {choices}, and here that is {values.get(owner)}")
         if not any(values.get(each) for each in owner.split("|")):
-            raise UsageError(f"{spelled(name)} is for {' or '.join(map(spelled, owner.split('|')))}, which is not on")
+            raise UsageError(f"{as_flag(name)} is for {' or '.join(map(as_flag, owner.split('|')))}, which is not on")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Options:
         return options
 
     @classmethod
-    def picked_from(cls, values: Mapping[str, Any]) -> Self:
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         """From those of the values that are this class's."""
         return cls(**{name: values[name] for name in cls.flags() if name in values})
 
@@ -81,4 +81,4 @@ class Options:
 def check_radius(name: str, value: float | None, domain: Any) -> None:
     """In [0, 1], a radius above 1 was meant in other units. Elsewhere it may be anything."""
     if value is not None and domain is not None and list(domain) == [0, 1]:
-        parsed(name, value, radius)
+        parse_value(name, value, radius)

@@ -20,7 +20,7 @@ from .errors import UsageError
 Parser = Callable[[Any], Any]
 
 
-def parsed(name: str, value: Any, parse: Parser) -> Any:
+def parse_value(name: str, value: Any, parse: Parser) -> Any:
     """`parse(value)`, with an error that names the setting."""
     try:
         return parse(value)
@@ -28,12 +28,12 @@ def parsed(name: str, value: Any, parse: Parser) -> Any:
         raise UsageError(f"{name} is {reprlib.repr(value)}; {error}") from None
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), 1)
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def simplified(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Without case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
@@ -42,7 +42,7 @@ def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def listed(value: Any) -> list:
+def as_list(value: Any) -> list:
     """None, one value or several, as a list."""
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
@@ -52,7 +52,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def text(value: Any) -> str:
+def string(value: Any) -> str:
     value = _plain(value)
     if isinstance(value, bool | list | tuple | dict | None) or value == "":
         raise UsageError("expected some text")
@@ -76,7 +76,7 @@ def number(low: float = 0.0, high: float = math.inf, hint: str = "") -> Parser:
 
     def parse(value: Any) -> float:
         try:
-            top, slash, bottom = text(value).partition("/")
+            top, slash, bottom = string(value).partition("/")
             result = float(top) / float(bottom) if slash else float(top)
         except (ValueError, ZeroDivisionError):
             result = math.nan
@@ -87,7 +87,7 @@ def number(low: float = 0.0, high: float = math.inf, hint: str = "") -> Parser:
     return parse
 
 
-def whole(low: int, high: int | None = None) -> Parser:
+def integer(low: int, high: int | None = None) -> Parser:
     span = f"of at least {low}" if high is None else f"from {low} to {high:,}"
 
     def parse(value: Any) -> int:
@@ -125,7 +125,7 @@ def one_of(*choices: str) -> Choice:
 
 
 @dataclass(frozen=True)
-class Several:
+class ListOf:
     """A list, or words with spaces between them."""
 
     parse: Parser
@@ -134,7 +134,7 @@ class Several:
     def __call__(self, values: Any) -> list:
         values = _plain(values)
         if not isinstance(values, list | tuple | range):
-            values = text(values).split()
+            values = string(values).split()
         if self.count and len(values) != self.count:
             raise UsageError(f"expected {self.count} values")
         return [self.parse(value) for value in values]
@@ -153,7 +153,7 @@ def _literal(value: Any) -> Any:
 def keywords(values: Any) -> dict[str, Any]:
     """A mapping, or KEY=VALUE words as timm takes them."""
     if not isinstance(values, dict):
-        pairs = [word.split("=", 1) for word in Several(text)(values)]
+        pairs = [word.split("=", 1) for word in ListOf(string)(values)]
         if any(len(pair) != 2 for pair in pairs):
             raise UsageError("expected KEY=VALUE pairs")
         values = dict(pairs)
@@ -170,13 +170,13 @@ def value_range(value: Any) -> list[float] | None:
     """The least and the greatest value of an input, or None for no limits."""
     if value is None or value in ("none", ["none"]):
         return None
-    low, high = Several(number(-math.inf), 2)(value)
+    low, high = ListOf(number(-math.inf), 2)(value)
     if not low < high:
         raise UsageError("expected the least value and then the greatest, or none")
     return [low, high]
 
 
-share = number(0, 1)
+fraction = number(0, 1)
 radius = number(0, 1, " in pixel units, such as 0.1 or 8/255")
-side = whole(1, 8192)
+side = integer(1, 8192)
 """Of an image, in pixels."""

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from linf_plugins.certification import provable
+from linf_plugins.certification import propagation
 
 aten = torch.ops.aten
 READ_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero}
@@ -178,6 +178,6 @@ def install():
     for op in (aten.empty_strided.default, aten.empty.memory_format, aten.copy_.default):
         _library.impl(op, lambda *args, op=op, **kwargs: run(op, args, kwargs), "PrivateUse1")
     torch.Tensor.pin_memory = pinned
-    provable.PLAIN_TENSORS += (OnDevice,)
+    propagation.PLAIN_TENSORS += (OnDevice,)
     torch.autograd.set_multithreading_enabled(False)
     Factories().__enter__()

@@ -13,7 +13,7 @@ from torch import nn
 from linf_plugins import certified_radius, certify, with_normalization
 from linf_plugins.certification import Interval, propagate
 from linf_plugins.certification.margins import margin_bounds
-from linf_plugins.certification.provable import provable_layers
+from linf_plugins.certification.propagation import certifiable_layers
 from linf_plugins.certification.rules import RULES
 from linf_plugins.layers import (
     ClassSubset,
@@ -56,7 +56,7 @@ def test_bounds_contain_every_reachable_logit_and_margin(device, name, seed, eps
     box, logits = Interval.around(image, eps), model(within(image, eps))
     lower, upper = propagate(model, box)
     assert ((lower <= logits) & (logits <= upper)).all()
-    assert (margin_bounds(provable_layers(model), box, leader) <= logits[:, 1:2].double() - logits.double()).all()
+    assert (margin_bounds(certifiable_layers(model), box, leader) <= logits[:, 1:2].double() - logits.double()).all()
 
 
 @each_family

@@ -43,8 +43,8 @@ def fashion(tmp_path_factory):
     np.savez(root / "data.npz", x_test=pixels, y_test=labels)
     loaded, images = load_model(NAME), torch.from_numpy(pixels)[:, None] / 255
     (root / "model").mkdir()
-    write_model(root / "model", loaded.network, loaded.description)
-    proof = linf_plugins.certify(loaded.network.eval(), images, labels, 0.1)
+    write_model(root / "model", loaded.model, loaded.description)
+    proof = linf_plugins.certify(loaded.model.eval(), images, labels, 0.1)
     right, certified = int((proof.prediction.numpy() == labels).sum()), int(proof.certified.sum())
     forms = {
         "arrays": (pixels, labels),

@@ -5,7 +5,7 @@ from helpers import assert_same
 from safetensors.torch import load_file, save_file
 
 import linf_plugins
-from linf_plugins.models.weight_packing import unpacked
+from linf_plugins.models.weight_packing import unpack_state_dict
 
 
 def test_a_packed_matrix_by_hand():
@@ -17,7 +17,7 @@ def test_a_packed_matrix_by_hand():
     }
     whole = torch.tensor([[-1.0, 1, 2, 3, 4, 5, 6, 7, -2], [0, -3, 2, 3, 4, 5, 6, 7, 8]])
     assert_same(
-        unpacked(stored, torch.nn.ModuleDict({"a": torch.nn.Linear(9, 2)})),
+        unpack_state_dict(stored, torch.nn.ModuleDict({"a": torch.nn.Linear(9, 2)})),
         {"a.bias": torch.ones(2), "a.weight": whole},
     )
 

@@ -52,7 +52,7 @@ def interpreted_back_end(with_trials=False):
     from linf_plugins.ops import cuda
 
     operands._cpu_back_end = lambda: cuda
-    cuda._WORTH_UNROLLING, cuda.launching._LEAST_DEPTH = 0, 32
+    cuda._WORTH_UNROLLING, cuda.launching._MIN_DEPTH = 0, 32
     if not with_trials:
         first_use._passes = lambda *_: True
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about NaN and the logarithm of 0
@@ -136,7 +136,7 @@ def triton_ranks():
             above, below = high.double()[:, None] - weight.double(), weight.double() - low.double()[:, None]
             terms = above.maximum(below).clamp_min(0).topk(ranks).values.float()
             assert_same(result, (terms * torch.tensor(only_last)).sum(-1))
-    cuda.launching._LEAST_DEPTH = 192  # one list must now drop most of the chunks
+    cuda.launching._MIN_DEPTH = 192  # one list must now drop most of the chunks
     shares = {"coefficients": [0.7**rank for rank in range(10)]}
     x, weight = torch.randn(3, 190), torch.randn(5, 190)
     x[0, 8:16] += 20  # and here one chunk holds eight of the ranks

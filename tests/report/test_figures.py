@@ -42,7 +42,7 @@ def test_the_radius_curve_passes_through_the_measured_accuracies(distance_run):
 @torch.no_grad()
 def test_attention_is_the_class_tokens(vit_run):
     shown = sample(vit_run)
-    vit, (images, _) = shown.loaded.network, shown.first(2)
+    vit, (images, _) = shown.loaded.model, shown.first(2)
     tokens = vit.blocks[0].norm1(vit._pos_embed(vit.patch_embed(shown.model.module.normalize(images))))
     query, key, _ = vit.blocks[0].attn.qkv(tokens).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
     expected = (query @ key.mT / 8**0.5).softmax(-1).mean(1)[:, 0, 1:].reshape(2, 2, 2)

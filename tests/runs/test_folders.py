@@ -17,7 +17,7 @@ from helpers import error_of, linf, words, write_folders, write_idx
 
 import linf_plugins
 from linf_plugins import UsageError, evaluate
-from linf_plugins.runs import Record, Run, claim, held
+from linf_plugins.runs import Record, Run, claim, lock_run
 
 TINY = "--model-kwargs width=8 --epochs 1 --attacks none -j 0"
 RELEASED = Path(__file__).parent.parent / "release/baa8f7d"
@@ -59,7 +59,7 @@ def test_three_commands_at_once(small_data, named, statuses):
 
 def test_a_run_that_is_going_cannot_be_resumed(capsys):
     run = Run(Path(shutil.copytree(RELEASED / "certified-unfinished", "going")))
-    with held(run):
+    with lock_run(run):
         assert "another process is training" in error_of(capsys, "train --resume going")
 
 

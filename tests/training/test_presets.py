@@ -15,7 +15,7 @@ def test_every_preset_builds(name):
     settings = resolve(name, {"num_classes": 10, "pretrained": False})
     with torch.device("meta"):
         loaded = build_model(settings)
-    assert loaded.network.num_classes == 10 and timm.is_model(settings.config.model)
+    assert loaded.model.num_classes == 10 and timm.is_model(settings.config.model)
     assert settings.config.input_size in (None, list(loaded.description.input_size))
 
 

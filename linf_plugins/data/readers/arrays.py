@@ -10,8 +10,8 @@ from timm.utils import natural_key
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ...layers.logits import class_indices
-from ...utils.errors import UsageError, refusals_of
+from ...utils.errors import UsageError, as_usage_error
+from ...utils.logits import class_indices
 from ..config import DataConfig
 from ..images import scaled
 from ..split import Arrays, Split
@@ -24,7 +24,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
         return values.detach().cpu()
     if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
         values = [value.cpu().numpy() for value in values]
-    with refusals_of(f"{name} must be numbers in an array"):
+    with as_usage_error(f"{name} must be numbers in an array"):
         return torch.from_numpy(np.array(values))
 
 

@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from ...layers.logits import class_indices
 from ...utils.errors import UsageError
+from ...utils.logits import class_indices
 from ..config import DataConfig
 from ..images import Picture, check_range_is_used, from_pillow
 from ..split import Split, in_domain

@@ -6,7 +6,7 @@ from urllib.error import URLError
 from filelock import FileLock
 from torchvision import datasets
 
-from ...utils.errors import UsageError, refusals_of
+from ...utils.errors import UsageError, as_usage_error
 from ...utils.files import cache_folder
 
 _DOWNLOADED = {
@@ -37,6 +37,6 @@ def locate(name: str, data_dir: str | None) -> Path:
         return root / folder if (root / folder).is_dir() else root
     root.mkdir(parents=True, exist_ok=True)
     refusal = f"{name} is not in {root}, and could not be downloaded; give --data-dir with a copy. The cause"
-    with FileLock(root / f".{name}.lock"), refusals_of(refusal, URLError, EOFError):
+    with FileLock(root / f".{name}.lock"), as_usage_error(refusal, URLError, EOFError):
         kind(root, download=True)
     return root / folder

@@ -8,8 +8,8 @@ from urllib.error import URLError
 from timm.data import create_dataset
 from torch.utils.data import IterableDataset
 
-from ...utils.errors import UsageError, refusals_of
-from ..classes import locate_class_map, names_in_order, read_class_map
+from ...utils.errors import UsageError, as_usage_error
+from ..classes import locate_class_map, ordered_class_names, read_class_map
 from ..config import DataConfig
 from ..split import Split, Splits, role_of
 from .datasets import from_dataset
@@ -19,7 +19,7 @@ def _open(config: DataConfig, name: str, **stream: Any) -> Split:
     is_torchvisions = str(config.dataset).lower().startswith("torch/")  # timm gives those no class map
     class_map = None if is_torchvisions or not config.class_map else locate_class_map(config.class_map, config.data_dir)
     try:
-        with refusals_of(f"--dataset {config.dataset} cannot be opened", ImportError, KeyError, URLError):
+        with as_usage_error(f"--dataset {config.dataset} cannot be opened", ImportError, KeyError, URLError):
             items = create_dataset(
                 str(config.dataset),
                 config.data_dir,
@@ -35,7 +35,7 @@ def _open(config: DataConfig, name: str, **stream: Any) -> Split:
     split = Split(items) if isinstance(items, IterableDataset) else from_dataset(items, config)
     if numbers := getattr(getattr(items, "reader", None), "class_to_idx", None):
         names = {number: str(name) for name, number in numbers.items()}
-        split = replace(split, names=names_in_order(names))
+        split = replace(split, names=ordered_class_names(names))
     is_test = getattr(items, "train", None) is False  # timm's "validation" of these is their test set
     role = "test" if is_test else role_of(name)
     return replace(split, role=role, origin=f"{config.dataset}, {name}", is_mapped=bool(class_map), is_fixed=True)

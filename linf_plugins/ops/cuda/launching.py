@@ -13,7 +13,7 @@ from .packing import GROUP, PANEL, RUN
 
 _PROGRAMS = 512
 """About four for each multiprocessor of a large GPU."""
-_LEAST_DEPTH = 192
+_MIN_DEPTH = 192
 """A shorter part would spend its time on writing its results."""
 _REGISTERS = 255
 """All that a thread can have. Given no number, the assembler spills a few to fit one more program on the device."""
@@ -74,7 +74,7 @@ class Walk(NamedTuple):
 
 def count_parts(programs: int, depth: int) -> int:
     """Split the depth where the result is too small to fill the device, as a convolution's weight gradient is."""
-    return max(1, min(_PROGRAMS // programs, depth // _LEAST_DEPTH))
+    return max(1, min(_PROGRAMS // programs, depth // _MIN_DEPTH))
 
 
 def plan_walk(rows: int, columns: int, depth: int) -> Walk:

@@ -17,7 +17,7 @@ _IMAGES = 4
 @torch.no_grad()
 def attention(sample: Sample, images: Tensor) -> Tensor:
     """The class token's attention to each patch, or without one all tokens', averaged over heads."""
-    vit = sample.loaded.network
+    vit = sample.loaded.model
     if not isinstance(vit, VisionTransformer):
         raise UsageError(
             f"attention maps need a timm VisionTransformer, but {sample.loaded.name} is a {type(vit).__name__}"

@@ -14,7 +14,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
 from ...attacks import PyramidAttack
-from ...attacks.pyramid import one_or_each, scales_for
+from ...attacks.pyramid import per_level, scales_for
 from ...data import Shard
 from ...data.transfer import Batch
 from ...evaluation import Evaluator, ModelOnData
@@ -38,7 +38,9 @@ class Sample:
         pair = evaluator.pair(loaded)
         count = count or (_SMALL_IMAGES if pair.has_small_images else _LARGE_IMAGES)
         config = replace(pair.config, limit=min(count, pair.config.limit or count))
-        return cls(evaluator, replace(pair, split=pair.split.fair_sample(count), config=config, shard=Shard()))
+        return cls(
+            evaluator, replace(pair, split=pair.split.representative_sample(count), config=config, shard=Shard())
+        )
 
     @property
     def loaded(self) -> LoadedModel:
@@ -89,7 +91,7 @@ class Sample:
         if "pyramid" not in args.get("adversary", ""):
             return PyramidAttack(self.model, scales_for(min((self.loaded.description.input_size or ())[1:])))
         multipliers = [args.get("attack_strength", 1) * multiplier for multiplier in args["pyramid_multipliers"]]
-        limits, steps = one_or_each(args["pyramid_eps"]), args.get("attack_steps", 5)
+        limits, steps = per_level(args["pyramid_eps"]), args.get("attack_steps", 5)
         return PyramidAttack(self.model, args["pyramid_scales"], multipliers, limits, args["attack_alpha"], steps)
 
 

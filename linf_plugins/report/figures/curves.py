@@ -22,7 +22,7 @@ History = list[dict[str, float]]
 @torch.no_grad()
 def _radii(sample: Sample, batches: list[Batch]) -> Tensor:
     """−1 for a wrong prediction."""
-    if sample.loaded.why_no_proof:
+    if sample.loaded.why_not_certifiable:
         raise UsageError(f"{sample.loaded.name} has no certificates, so it has no certified radius to plot")
     images, labels = map(torch.cat, zip(*batches, strict=True))
     is_right = torch.cat([sample.model(batch).argmax(1) for batch, _ in batches]) == labels

@@ -7,18 +7,18 @@ from torch import Tensor, nn
 
 from ...certification import Interval
 from ...certification.margins import folded_margins
-from ...certification.rules import lacking, rules_for, training_boxes
+from ...certification.rules import first_without_rule, rules_for, training_boxes
 from ...utils.errors import UsageError
 
 
 def first_interval_layer(layers: Sequence[nn.Module]) -> int:
     """Where a box takes over from the Lipschitz bound. It never does if every layer is Lipschitz."""
-    if (not_lipschitz := lacking("gain", layers)) is None:
+    if (not_lipschitz := first_without_rule("gain", layers)) is None:
         return len(layers)
-    if lacking("training", layers) is None:
+    if first_without_rule("training", layers) is None:
         return 0
-    first = next(n for n, layer in enumerate(layers) if lacking("gain", [layer]) is not None)
-    if (unbounded := lacking("training", layers[first:])) is not None:
+    first = next(n for n, layer in enumerate(layers) if first_without_rule("gain", [layer]) is not None)
+    if (unbounded := first_without_rule("training", layers[first:])) is not None:
         raise UsageError(
             f"cannot train for certificates: from its first {type(not_lipschitz).__name__} on, the model is not "
             f"Lipschitz and needs interval bounds, but a {type(unbounded).__name__} has no rule for them in training"

@@ -17,16 +17,16 @@ from torch.optim import Optimizer
 from ...certification.rules import lipschitz_constant
 from ...layers import Distance, Ensemble, MeanShift, recompute_means
 from ...layers.domain import UNIT_RANGE, Domain
-from ...layers.logits import class_indices, without_unit_column
 from ...layers.sequential import has_relaxation
 from ...models import ChainNet
-from ...models.description import describe, description_of
+from ...models.description import get_description, set_description
 from ...models.input_statistics import fit_normalization, weight_sample
-from ...models.normalized import bare_model, without_wrappers
+from ...models.normalized import bare_model, unwrap_model
 from ...ops import denormals_flushed, lp_decay_direction
 from ...utils.errors import UsageError
-from ...utils.options import check_radius, parse_settings, spelled
-from ...utils.values import number, parsed, value_range, whole
+from ...utils.logits import class_indices, squeeze_labels
+from ...utils.options import as_flag, check_radius, parse_settings
+from ...utils.values import integer, number, parse_value, value_range
 from ..optimizers import OptimizerConfig, create_optimizer, learning_rate, with_scaled_rate
 from ..schedules import Tightening, learning_rates, warm_up
 from . import losses
@@ -99,19 +99,22 @@ class CertifiedTask(Task):
         **settings: Any,
     ) -> None:
         network = model.module if isinstance(model, DistributedDataParallel) else model
-        if without_wrappers(network) is not network:
+        if unwrap_model(network) is not network:
             raise UsageError("give CertifiedTask the model itself, and then call task.compile()")
         if isinstance(bare_model(network), Ensemble):
             raise UsageError("cannot train an ensemble for certificates; train its members apart, and then join them")
-        ends = parsed("domain", domain, value_range)
+        ends = parse_value("domain", domain, value_range)
         super().__init__(LogitsAndBounds(network.train(), ends))
-        self.domain, self.steps, self.step = ends, parsed("steps", steps, whole(1)), 0
+        self.domain, self.steps, self.step = ends, parse_value("steps", steps, integer(1)), 0
         given = parse_settings(CertifiedConfig.flags(), settings, "CertifiedTask")
         self.defaults = defaults_for(network)
         self.config = tuned(CertifiedConfig, self.defaults, given)
         if weight_decay is None:
             weight_decay = self._optimizer_config({}).weight_decay
-        self.weight_decay, self.eps = parsed("weight_decay", weight_decay, number()), parsed("eps", eps, number())
+        self.weight_decay, self.eps = (
+            parse_value("weight_decay", weight_decay, number()),
+            parse_value("eps", eps, number()),
+        )
         self.train_eps, self.loss = self._training_radius(self.eps), self._chosen_loss()
         self.scale.requires_grad_(self.loss == "scaled")
         self.relaxes = self.has_phases = has_relaxation(network) and self.config.relaxation != "none"
@@ -141,7 +144,7 @@ class CertifiedTask(Task):
 
     @property
     def bounds(self) -> Any:
-        return without_wrappers(self.trainable_module)
+        return unwrap_model(self.trainable_module)
 
     @property
     def network(self) -> nn.Module:
@@ -282,7 +285,7 @@ class CertifiedTask(Task):
         if joint_batch == 1 and any(isinstance(layer, MeanShift) for layer in self.model.modules()):
             raise UsageError("the mean shift leaves nothing of a batch of one; give a --batch-size of 2 or more")
         if unused := [name for name in ("layer_decay", "gp") if settings.get(name)]:
-            raise UsageError(f"the certified method takes no {spelled(unused[0])}")
+            raise UsageError(f"the certified method takes no {as_flag(unused[0])}")
         if settings.get("train_eps") is not None and "train_eps_factor" in settings:
             raise UsageError("--train-eps and --train-eps-factor each set the radius of training; give one")
 
@@ -318,7 +321,7 @@ class CertifiedTask(Task):
             class_indices(target, len(input), getattr(self.model, "num_classes", None))
         if not self.has_stepped and torch.is_grad_enabled():
             self._check_is_managed()
-        return super().forward(input, without_unit_column(target).long())
+        return super().forward(input, squeeze_labels(target).long())
 
     def _check_is_managed(self) -> None:
         weights, before = weight_sample(self.model), self._weights_before_any_step
@@ -392,8 +395,8 @@ class CertifiedTask(Task):
         for network in (self.network, *averages):
             inputs = (batch if isinstance(batch, Tensor) else batch[0] for batch in loader)
             recompute_means(network, (batch.to(self.device) for batch in inputs))
-        description = replace(description_of(self.network), eps=self.eps, domain=self.domain, dataset=None)
-        describe(self.model, description)
+        description = replace(get_description(self.network), eps=self.eps, domain=self.domain, dataset=None)
+        set_description(self.model, description)
         return self.network
 
 

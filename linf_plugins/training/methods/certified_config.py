@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...utils.errors import UsageError
 from ...utils.options import Options, flag
-from ...utils.values import boolean, number, one_of, share
+from ...utils.values import boolean, fraction, number, one_of
 
 RELAXATIONS = ("lp", "lse", "none")
 
@@ -18,16 +18,19 @@ class CertifiedConfig(Options):
     )
     train_eps: float | None = flag(None, number(), "the radius of training; by default --eps times --train-eps-factor")
     train_eps_factor: float = flag(1.0, number(), "see --train-eps")
-    eps_warmup: float = flag(0.0, share, "the share of the run over which the training radius grows from 0")
+    eps_warmup: float = flag(0.0, fraction, "the share of the run over which the training radius grows from 0")
     balance_classes: bool = flag(
         True, boolean, "weigh up the loss of a class that is less than half as common as another"
     )
     hinge_mix: float = flag(
-        1.0, share, "the hinge's weight on the worst class; the rest goes to the mean over classes", needs="loss=hinge"
+        1.0,
+        fraction,
+        "the hinge's weight on the worst class; the rest goes to the mean over classes",
+        needs="loss=hinge",
     )
     kappa: float = flag(
         0.5,
-        share,
+        fraction,
         "the interval loss's weight on the worst case; the rest goes to the clean loss",
         needs="loss=interval|crown-ibp",
     )
@@ -58,8 +61,8 @@ class CertifiedConfig(Options):
     lse_share: float = flag(
         1.0, number(0.01, 1), "the share of the tightening under log-sum-exp; ℓp takes the rest", needs="relaxation=lse"
     )
-    relaxed_fraction: float = flag(0.06, share, "the share of the run that stays at the first relaxation")
-    exact_fraction: float = flag(0.1, share, "the share of the run, at its end, at p = ∞")
+    relaxed_fraction: float = flag(0.06, fraction, "the share of the run that stays at the first relaxation")
+    exact_fraction: float = flag(0.1, fraction, "the share of the run, at its end, at p = ∞")
 
     def __post_init__(self) -> None:
         super().__post_init__()

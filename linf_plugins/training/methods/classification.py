@@ -8,7 +8,7 @@ from timm.loss import create_classification_loss
 
 from ...utils.errors import UsageError
 from ...utils.options import Options, flag
-from ...utils.values import Several, boolean, number, one_of, share, whole
+from ...utils.values import ListOf, boolean, fraction, integer, number, one_of
 
 
 @dataclass(frozen=True)
@@ -17,19 +17,25 @@ class ClassificationConfig(Options):
 
     mixup: float = flag(0.0, number(), "mixup's alpha")
     cutmix: float = flag(0.0, number(), "cutmix's alpha")
-    cutmix_minmax: list[float] | None = flag(None, Several(share, 2), "the range of cutmix's sides; it turns cutmix on")
-    mixup_off_epoch: int = flag(
-        0, whole(0), "stop mixup and cutmix after so many epochs; 0 for never", needs="mixup|cutmix|cutmix_minmax"
+    cutmix_minmax: list[float] | None = flag(
+        None, ListOf(fraction, 2), "the range of cutmix's sides; it turns cutmix on"
     )
-    mixup_prob: float = flag(1.0, share, "the chance of mixup or cutmix", needs="mixup|cutmix|cutmix_minmax")
-    mixup_switch_prob: float = flag(0.5, share, "the chance of cutmix, where both are on", needs="cutmix|cutmix_minmax")
+    mixup_off_epoch: int = flag(
+        0, integer(0), "stop mixup and cutmix after so many epochs; 0 for never", needs="mixup|cutmix|cutmix_minmax"
+    )
+    mixup_prob: float = flag(1.0, fraction, "the chance of mixup or cutmix", needs="mixup|cutmix|cutmix_minmax")
+    mixup_switch_prob: float = flag(
+        0.5, fraction, "the chance of cutmix, where both are on", needs="cutmix|cutmix_minmax"
+    )
     mixup_mode: str = flag(
         "batch", one_of("batch", "pair", "elem"), "what shares one mixing ratio", needs="mixup|cutmix|cutmix_minmax"
     )
     smoothing: float = flag(0.1, number(0, 0.999), "label smoothing")
     bce_loss: bool = flag(False, boolean, "sigmoid cross-entropy, for the adversary too")
     bce_sum: bool = flag(False, boolean, "sum that loss over the classes", needs="bce_loss")
-    bce_target_thresh: float | None = flag(None, share, "make its targets 1 above this, and else 0", needs="bce_loss")
+    bce_target_thresh: float | None = flag(
+        None, fraction, "make its targets 1 above this, and else 0", needs="bce_loss"
+    )
 
     @property
     def mixes(self) -> bool:

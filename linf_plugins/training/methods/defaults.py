@@ -12,9 +12,9 @@ from ...models.baselines import GROUP_SORT, RELU
 from ...models.containers import layers_of
 from ...models.creation import architecture_of
 from ...models.description import is_from_timm
-from ...models.family import Family, family_named, family_of
+from ...models.family import Family, family_of, get_family
 from ...models.linf_dist import HYBRID, PLAIN
-from ...models.normalized import bare_model, without_wrappers
+from ...models.normalized import bare_model, unwrap_model
 from ...utils.options import Options, field_name
 from .bounds import first_interval_layer
 from .certified_config import CertifiedConfig
@@ -42,8 +42,8 @@ def is_meant_to_be_proved(model: str | nn.Module) -> bool:
     """A net of distance layers is, even if some other layer of it has no rule."""
     if isinstance(model, str):
         architecture = architecture_of(model)
-        return bool(family_named(architecture)) or architecture.startswith("linf_ensemble")
-    return is_certifiable(without_wrappers(model)) or has_relaxation(model)
+        return bool(get_family(architecture)) or architecture.startswith("linf_ensemble")
+    return is_certifiable(unwrap_model(model)) or has_relaxation(model)
 
 
 def _nearest_family(model: nn.Module) -> Family | None:
@@ -58,9 +58,9 @@ def _nearest_family(model: nn.Module) -> Family | None:
 
 def defaults_for(model: str | nn.Module) -> Defaults:
     if isinstance(model, str):
-        family = family_named(architecture_of(model))
+        family = get_family(architecture_of(model))
     else:
-        family = family_of(bare_model(model)) or _nearest_family(without_wrappers(model))
+        family = family_of(bare_model(model)) or _nearest_family(unwrap_model(model))
     if family:
         return [_CERTIFIED, family.defaults]
     # timm's crops and flips are meant for photographs, and nothing says that a user's own module takes those.
@@ -72,4 +72,4 @@ def tuned(kind: type[Config], defaults: Defaults, given: Mapping[str, Any]) -> C
     chosen = [each["relaxation"] for each in (*defaults, given) if "relaxation" in each]
     relaxation = chosen[-1] if chosen else CertifiedConfig.relaxation
     layers = [layer for each in defaults for layer in (each, each.get(relaxation, {}))]
-    return kind.picked_from({field_name(key): value for layer in (*layers, given) for key, value in layer.items()})
+    return kind.from_mapping({field_name(key): value for layer in (*layers, given) for key, value in layer.items()})

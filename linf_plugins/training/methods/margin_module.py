@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ...certification import Interval
 from ...certification.rules import lipschitz_constant
 from ...layers import Distance, DistanceHead
-from ...layers.borrowing import device_of
 from ...layers.sequential import run_layers
 from ...models.containers import layers_of
+from ...utils.modules import device_of
 from .bounds import first_interval_layer, least_margins
 
 

@@ -14,13 +14,11 @@ from ...attacks import random_targets
 from ...attacks.base import ROUND_OFF
 from ...attacks.pyramid import cross_entropy, sigmoid_cross_entropy
 from ...layers import DualStatistics, Normalize
-from ...layers.borrowing import frozen, kept_modes, without_checkpointing
-from ...layers.logits import class_logits, logits_in, without_unit_column
-from ...layers.probing import count_classes
-from ...layers.randomness import MatchedRandomness
 from ...models.normalized import normalizes_input
 from ...utils.errors import UsageError
-from ...utils.values import number, parsed, share, whole
+from ...utils.logits import class_logits, count_classes, extract_logits, squeeze_labels
+from ...utils.modules import MatchedRandomness, freeze_parameters, preserve_modes, without_checkpointing
+from ...utils.values import fraction, integer, number, parse_value
 from ..schedules import rise_and_fall
 from .default_pyramid import LARGE_SIDE, pyramid_for
 from .task import Task
@@ -107,9 +105,15 @@ class PyramidTask(Task):
         )
         self.side = LARGE_SIDE  # until a batch shows it
         self.full_pyramid = self.pyramid_for(self.side)
-        self.weight, self.strength = parsed("weight", weight, number()), parsed("strength", strength, number())
-        self.warmup, self.cooldown = parsed("warmup", warmup, share), parsed("cooldown", cooldown, share)
-        self.total_steps, self.calls = parsed("total_steps", total_steps or 1, whole(1)), 0
+        self.weight, self.strength = (
+            parse_value("weight", weight, number()),
+            parse_value("strength", strength, number()),
+        )
+        self.warmup, self.cooldown = (
+            parse_value("warmup", warmup, fraction),
+            parse_value("cooldown", cooldown, fraction),
+        )
+        self.total_steps, self.calls = parse_value("total_steps", total_steps or 1, integer(1)), 0
         self.matched, self.random, self.targeted = matched, random, targeted
         self.universal = UniversalPyramid() if universal else None
         is_sigmoid = isinstance(self.criterion, BinaryCrossEntropy | nn.BCEWithLogitsLoss)
@@ -165,7 +169,7 @@ class PyramidTask(Task):
 
     def losses(self, images: Tensor, target: Tensor, one_backward: bool = False) -> Iterator[Tensor]:
         """With `one_backward`, the caller adds the losses up before it backpropagates."""
-        target, labels = _for_criterion(target), without_unit_column(target)
+        target, labels = _for_criterion(target), squeeze_labels(target)
         self._suit_pyramid_to(images)
         aim = self._aim(images, labels)
         masks = MatchedRandomness(images.device)
@@ -184,10 +188,10 @@ class PyramidTask(Task):
         has_settings = self.statistics.tensors or not self.matched
         plainly = without_checkpointing(self.model) if one_backward and has_settings else nullcontext()
         with self._adversarial_pass(masks), plainly:
-            yield self.weight * self._scored("adversarial", logits_in(module(adversarial)), target)
+            yield self.weight * self._scored("adversarial", extract_logits(module(adversarial)), target)
 
     def _scored(self, branch: str, logits: Tensor, target: Tensor) -> Tensor:
-        loss, labels = self.criterion(logits, target), without_unit_column(target)
+        loss, labels = self.criterion(logits, target), squeeze_labels(target)
         is_right = class_logits(logits.detach()).argmax(1) == (labels.argmax(1) if labels.ndim == 2 else labels)
         self.reported |= {f"{branch}_loss": loss.detach(), f"{branch}_accuracy": 100 * is_right.float().mean()}
         return loss
@@ -231,7 +235,7 @@ class PyramidTask(Task):
 
         def objective(perturbed: Tensor) -> Tensor:
             masks.rewind()
-            return aim(logits_in(self._local_module()(as_batch(perturbed))))
+            return aim(extract_logits(self._local_module()(as_batch(perturbed))))
 
         if self.universal is not None:
             return as_batch(self.universal.apply(self.pyramid, pixels))
@@ -240,12 +244,12 @@ class PyramidTask(Task):
             return as_batch(noisy)
         if first is not None and normalize is not None:
             first = first * normalize.scale
-        with self._adversarial_pass(masks, keep_statistics=False), frozen(self.model):
+        with self._adversarial_pass(masks, keep_statistics=False), freeze_parameters(self.model):
             return as_batch(self.pyramid.attack(objective, pixels, first)[0])
 
     @contextmanager
     def _adversarial_pass(self, masks: MatchedRandomness, keep_statistics: bool = True) -> Iterator[None]:
-        with masks.replay(), self.statistics.in_use(keep_statistics), kept_modes(self.model):
+        with masks.replay(), self.statistics.in_use(keep_statistics), preserve_modes(self.model):
             if not self.matched:
                 normalising = {module for module, _ in self.statistics.owners.values()}
                 for module in self.model.modules():
@@ -282,4 +286,4 @@ class PyramidTask(Task):
 
 def _for_criterion(target: Tensor) -> Tensor:
     """A column of floats is what a loss on one logit takes. A column of integers is class indices."""
-    return target if target.is_floating_point() else without_unit_column(target)
+    return target if target.is_floating_point() else squeeze_labels(target)

@@ -8,9 +8,9 @@ from timm.task import ClassificationTask
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
-from ...layers.borrowing import device_of
-from ...layers.logits import logits_in
-from ...models.normalized import bare_model, without_wrappers
+from ...models.normalized import bare_model, unwrap_model
+from ...utils.logits import extract_logits
+from ...utils.modules import device_of
 
 _STATE = "method_state."
 _EMA_MEMORY = 20
@@ -62,7 +62,7 @@ class Task(ClassificationTask):
     @property
     def network(self) -> nn.Module:
         """The model as it was given, without what compiles and distributes it."""
-        return without_wrappers(self.trainable_module)
+        return unwrap_model(self.trainable_module)
 
     @property
     def model(self) -> Any:
@@ -70,7 +70,7 @@ class Task(ClassificationTask):
         return bare_model(self.network)
 
     def logits(self, images: Tensor) -> Tensor:
-        self.reported["output"] = logits_in(self.trainable_module(images))
+        self.reported["output"] = extract_logits(self.trainable_module(images))
         return self.reported["output"]
 
     def losses(self, images: Tensor, target: Tensor) -> Iterator[Tensor]:

@@ -1,12 +1,38 @@
-"""From format version 1 to today's. Files are migrated as they are read, and stay as they are on disk."""
+"""Format versions and their migrations. A file is migrated as it is read, and is never rewritten."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from ..models import Description
-from ..models.family import family_named
+from ..models.family import get_family
 from ..models.pretrained import CLASS_NAMES, SAMPLE_NAME
+from ..utils import files
+from ..utils.errors import UsageError
 from ..utils.files import read_yaml
+
+FORMAT_VERSION = 2
+
+
+def as_json(content: dict[str, Any]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n"
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    files.write_text(path, as_json(content))
+
+
+def versioned(path: Path, content: Any) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+        raise UsageError(f"{path} was not written by linf: it has no format_version")
+    if content["format_version"] > FORMAT_VERSION:
+        raise UsageError(f"{path} has format version {content['format_version']}; upgrade linf-plugins to read it")
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return versioned(path, files.read_json(path))
+
 
 _IN_EVERY_FIRST_ARGS = {"adversary", "pixel_eps", "relaxed_fraction", "remode", "ce_end", "workers"}
 _AS_VERSION_1_RAN = {"head_lr": 1.0, "balance_classes": False}
@@ -59,14 +85,14 @@ def migrated_config(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     names = config.get("label_names")
     if dataset == SAMPLE_NAME and config.get("num_classes", 10) == 10:
         names = names or CLASS_NAMES["fashion-mnist"]
-    description = Description.picked_from({**cfg, **known, "dataset": dataset, "label_names": names})
+    description = Description.from_mapping({**cfg, **known, "dataset": dataset, "label_names": names})
     return {**config, "pretrained_cfg": cfg | description.as_pretrained_cfg()}
 
 
 def args_of_unfinished_run(folder: Path) -> dict[str, Any]:
     """What describes the weights in a run of version 1 that has no `config.json` yet, in the terms of timm's args."""
     args = _first_args(folder)
-    if family_named(str(args.get("model")).partition(".")[0]):  # its mean and std are inside the model
+    if get_family(str(args.get("model")).partition(".")[0]):  # its mean and std are inside the model
         return args | {"mean": None, "std": None}
     if args.get("train_crop_mode") == "pad":
         return args | {"crop_pct": args["crop_pct"] or 1.0}

@@ -1,4 +1,4 @@
-"""Logits and labels, out of the forms that models and loaders give them in."""
+"""Convert model outputs to logits, and labels to class indices."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..utils.errors import UsageError
-from .borrowing import dtype_of
+from .errors import UsageError, as_usage_error
+from .modules import dtype_of, eval_mode
 
 
-def logits_in(output: Any) -> Tensor:
+def extract_logits(output: Any) -> Tensor:
     """A tensor itself, the `logits` of a mapping or a transformers output, or the first of a tuple."""
     found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     if isinstance(found, tuple | list) and found:
@@ -22,7 +22,7 @@ def logits_in(output: Any) -> Tensor:
 
 def class_logits(output: Any) -> Tensor:
     """(batch, classes). A single logit z speaks for class 1, and becomes (0, z)."""
-    logits = logits_in(output)
+    logits = extract_logits(output)
     if logits.ndim == 1 or logits.shape[1:] == (1,):
         logits = logits.reshape(-1, 1)
         return torch.cat([torch.zeros_like(logits), logits], 1)
@@ -43,14 +43,14 @@ class ClassLogits(nn.Module):
         return logits + 0 * x.flatten(1)[:, :1] if x.requires_grad else logits
 
 
-def without_unit_column(labels: Tensor) -> Tensor:
+def squeeze_labels(labels: Tensor) -> Tensor:
     """Labels of shape (N, 1), as MedMNIST and Keras have them, as (N,)."""
     return labels[:, 0] if labels.shape[1:] == (1,) else labels
 
 
 def class_indices(labels: Any, count: int, classes: int | None = None) -> Tensor:
     """One int64 for each of `count` inputs, or an error. The labels are read, so a GPU is waited for."""
-    labels = without_unit_column(torch.as_tensor(labels))
+    labels = squeeze_labels(torch.as_tensor(labels))
     if labels.shape != (count,) or (labels.is_floating_point() and not torch.equal(labels, labels.round())):
         raise UsageError(
             f"expected one class index for each of {count} images, but labels are {labels.dtype} {tuple(labels.shape)}"
@@ -60,3 +60,12 @@ def class_indices(labels: Any, count: int, classes: int | None = None) -> Tensor
         allowed = f"lie in 0 to {classes - 1}" if classes else "not be negative"
         raise UsageError(f"labels must {allowed}, but range over {int(labels.min())} to {int(labels.max())}")
     return labels
+
+
+def count_classes(model: nn.Module, inputs: Tensor) -> int:
+    """From a pass over the first input, which changes nothing."""
+    refusal = f"the model does not take {inputs.dtype} inputs of shape {tuple(inputs.shape[1:])}"
+    with torch.no_grad(), eval_mode(model), as_usage_error(refusal):
+        output = model(inputs[:1].to(dtype_of(model), copy=True))
+    torch.clear_autocast_cache()  # or a training pass could reuse these casts of the weights, which have no gradient
+    return class_logits(output).shape[1]

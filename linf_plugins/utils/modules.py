@@ -1,4 +1,4 @@
-"""Ways to borrow a model and leave it as it was, after an exception too."""
+"""Inspect a module, and change its mode, device or random state temporarily."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,13 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..utils.errors import UsageError
+from .errors import UsageError
 
 
 @contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
+def freeze_parameters(model: nn.Module) -> Iterator[None]:
     """Inside, no weight gradient is computed, prepared for or left behind."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in trained:
@@ -26,7 +26,7 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def kept_modes(model: nn.Module) -> Iterator[None]:
+def preserve_modes(model: nn.Module) -> Iterator[None]:
     """Restore each module's own mode. A blanket `train()` would wake modules that were frozen in evaluation mode."""
     modes = [(module, module.training) for module in model.modules()]
     try:
@@ -37,8 +37,8 @@ def kept_modes(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    with kept_modes(model):
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    with preserve_modes(model):
         model.eval()
         yield
 
@@ -91,3 +91,34 @@ def without_checkpointing(model: nn.Module) -> Iterator[None]:
     finally:
         for module in switched:
             module.grad_checkpointing = True
+
+
+class MatchedRandomness:
+    """Rewinds the generators to where they stood when it was made, so that the same calls draw the same numbers."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.start = self._states()
+
+    def _states(self) -> tuple[Tensor, Tensor | None]:
+        if self.device.type in ("cpu", "meta"):
+            return torch.get_rng_state(), None
+        return torch.get_rng_state(), torch.get_device_module(self.device).get_rng_state(self.device)
+
+    def _restore(self, on_cpu: Tensor, on_device: Tensor | None) -> None:
+        torch.set_rng_state(on_cpu)
+        if on_device is not None:
+            torch.get_device_module(self.device).set_rng_state(on_device, self.device)
+
+    def rewind(self) -> None:
+        self._restore(*self.start)
+
+    @contextmanager
+    def replay(self) -> Iterator[None]:
+        """Afterwards the generators go on from where they were, so that later draws are new."""
+        latest = self._states()
+        self.rewind()
+        try:
+            yield
+        finally:
+            self._restore(*latest)
