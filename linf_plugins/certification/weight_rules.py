@@ -89,8 +89,8 @@ def one_for_each_pair(layer: Dense, output: Tensor) -> int:
 _register_dense = partial(register_layer, flops=one_for_each_pair, plain=PlainDense)
 _register_dense(Dense, _dense_interval, training=_training, affine=Dense.affine)
 _register_dense(DenseConv, partial(over_patches, _dense_interval), training=_conv_training, transposed=_conv_transposed)
-_register_distance(
-    UnitDense, _distance_interval, drift=_unit_drift, gain=unit_gain, training=_training, affine=UnitDense.affine
+_register_dense(
+    UnitDense, _dense_interval, drift=_unit_drift, gain=unit_gain, training=_training, affine=UnitDense.affine
 )
 
 
