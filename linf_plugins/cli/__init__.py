@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import inspect
 import io
 import shlex
 import sys
@@ -15,7 +16,7 @@ from ..evaluation import BrokenCertificate
 from ..utils.errors import UsageError
 from ..utils.system import keep_freed_memory
 from ..version import __version__
-from . import bench, check, compare, ensemble, eval, export, import_, plot, presets, train
+from . import evaluation, info, models, train
 from .flags import Parser, with_radii_joined
 
 __all__ = ["main", "parse_flags"]
@@ -28,23 +29,28 @@ def _say(kind: str, message: Any) -> None:
     print(f"linf: {kind}:", " ".join(str(message).split()), file=sys.stderr)
 
 
-def _parser() -> Parser:
+def _build_parser(selected: str | None) -> Parser:
+    """Return a parser that lists every command, but has only the flags of the selected one."""
     parser = Parser(prog="linf", description="Certified ℓ∞-dist nets and pyramid adversarial training.")
     parser.add_argument("--version", action="version", version=f"linf-plugins {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, eval, compare, plot, presets, ensemble, import_, export, check, bench):
-        name = command.__name__.rpartition(".")[2].removesuffix("_")
-        summary = str(command.__doc__).splitlines()[0]
-        subparser = commands.add_parser(
-            name, help=summary, description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = {"train": (train.add_flags, train.run), **evaluation.COMMANDS, **models.COMMANDS, **info.COMMANDS}
+    for name, (add_flags, run) in commands.items():
+        description = inspect.getdoc(run) or inspect.getdoc(inspect.getmodule(run)) or ""
+        subparser = subparsers.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        command.add_flags(subparser)
-        subparser.set_defaults(_run=command.run, _parser=subparser)
+        if name == selected:
+            add_flags(subparser)
+        subparser.set_defaults(_run=run, _parser=subparser)
     return parser
 
 
 def _parsed(words: Sequence[str]) -> tuple[Callable[[dict[str, Any], str], None], dict[str, Any]]:
-    args, unknown = _parser().parse_known_args(with_radii_joined(words))
+    args, unknown = _build_parser(words[0] if words else None).parse_known_args(with_radii_joined(words))
     flags = vars(args)
     run, parser = flags.pop("_run"), flags.pop("_parser")
     if unknown:
