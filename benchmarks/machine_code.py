@@ -17,7 +17,7 @@ import torch
 from machine_code_reader import compile_launches, count_launch, registers_and_spills
 
 from linf_plugins.bench.timing import Row
-from linf_plugins.cli.bench import print_part
+from linf_plugins.cli.info import print_part
 from linf_plugins.ops.back_end import Route, Saved, Wanted
 from linf_plugins.ops.cuda import decay, elementwise, finite, intervals, ranking, repair
 from linf_plugins.ops.cuda.launching import TILES, forced_tile
