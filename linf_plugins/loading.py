@@ -1,4 +1,4 @@
-"""`load_model`: the only code that turns a name, a folder, a checkpoint, a factory or a module into a model."""
+"""`open_model`: the only code that turns a name, a folder, a checkpoint, a factory or a module into a model."""
 
 import hashlib
 import importlib
@@ -231,7 +231,7 @@ def _overridden(description: Description, model: nn.Module, config: ModelConfig,
     return replace(description, input_size=size, **given)
 
 
-def load_model(
+def open_model(
     source: Model, config: ModelConfig | None = None, checkpoint: Any = None, pretrained: bool = True, **kwargs: Any
 ) -> LoadedModel:
     """A model with its own weights, or those of `checkpoint`, and their description.
