@@ -9,7 +9,7 @@ from PIL import Image
 
 from linf_plugins.cli import main
 from linf_plugins.data import DataConfig, SplitConfig, open_data, training_splits
-from linf_plugins.loading import load_model
+from linf_plugins.loading import open_model
 from linf_plugins.training.preparation import build_stepper
 from linf_plugins.training.presets import FLAGS, Settings, resolve
 
@@ -128,7 +128,7 @@ def settings_of(preset, **flags):
 
 def stepper_of(model, world_size=1, **settings):
     """For images of 3 × 8 × 8. A timm model is behind a normalisation by 0.5 and 0.5."""
-    loaded = load_model(model)
+    loaded = open_model(model)
     if not getattr(model, "normalizes_input", False):
         loaded = loaded.described(input_size=(3, 8, 8), mean=[0.5] * 3, std=[0.5] * 3)
     return build_stepper(Settings.of(settings, model), loaded, world_size=world_size)

@@ -11,7 +11,7 @@ from ..layers import Concat, Ensemble, Residual
 from ..layers.branches import Branches, mean_in_order
 from ..layers.plain import PlainBranches
 from ..models.containers import layers_of
-from ..models.saved_ensemble import EnsembleNet
+from ..models.ensemble import EnsembleNet
 from .bounds import TINY, UNIT, Drift, Interval, largest_in_row
 from .propagation import propagate_layers
 from .rules import is_reproducible, lipschitz_constant, plain_copy, register_layer, rules_for, training_boxes

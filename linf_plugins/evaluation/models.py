@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data import SplitConfig, eval_batches, training_splits
-from ..loading import LoadedModel, Model, ModelConfig, is_factory, load_model, saved_path
+from ..loading import LoadedModel, Model, ModelConfig, is_factory, open_model, saved_path
 from ..models.description import is_from_timm
 from ..models.pretrained import is_trained_on_fashion_mnist
 from ..utils.errors import UsageError
@@ -67,7 +67,7 @@ def load_models(models: Sequence[Model], checkpoint: Any, config: EvalConfig) ->
         ready = []
         for n, model in enumerate(models):
             own = shared if n in takers or n in checkpoints else replace(shared, **dict.fromkeys(_OF_BARE_MODELS))
-            loaded = load_model(model, own, checkpoints.get(n))
+            loaded = open_model(model, own, checkpoints.get(n))
             _check_weights(loaded, bool(loaded.files))
             is_own = isinstance(model, nn.Module) and not config.device
             stack.enter_context(

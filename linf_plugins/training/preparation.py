@@ -15,7 +15,7 @@ from ..data import Augmentation, Shard, Split, TrainLoader, eval_batches, match_
 from ..data.classes import count_classes_in, ordered_class_names
 from ..data.readers.arrays import with_features
 from ..data.sizes import shape_for_a_new_model
-from ..loading import LoadedModel, ModelConfig, load_model
+from ..loading import LoadedModel, ModelConfig, open_model
 from ..models import ChainNet
 from ..models.creation import architecture_of
 from ..models.description import is_from_timm
@@ -120,7 +120,7 @@ def build_model(settings: Settings, module: nn.Module | None = None, resumed_fro
             kwargs |= statistics
     torch.manual_seed(config.seed)
     source = str(config.model) if module is None else module
-    loaded = load_model(source, model_config, checkpoint, pretrained=has_weights and not resumed_from, **kwargs)
+    loaded = open_model(source, model_config, checkpoint, pretrained=has_weights and not resumed_from, **kwargs)
     if not resumed_from:
         _start_head(loaded.model, config.head_init_scale, config.head_init_bias)
     return loaded

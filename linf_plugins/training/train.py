@@ -16,7 +16,7 @@ from ..data import Shard, training_splits
 from ..data.classes import locate_class_map
 from ..data.opening import with_data
 from ..evaluation import EvalConfig, Evaluator, Results
-from ..loading import LoadedModel, Model, is_factory, load_model
+from ..loading import LoadedModel, Model, is_factory, open_model
 from ..models.creation import architecture_of
 from ..report import write_model_card, write_run_page
 from ..runs import FORMAT_VERSION, Record, Run, check_free, claim, lock_run
@@ -169,7 +169,7 @@ def _claimed(trainer: Trainer, stack: ExitStack) -> Run:
 
 def _reloaded(run: Run, module: nn.Module | None, device: torch.device) -> LoadedModel:
     """The saved model, as `linf eval` would load it. A module that the run was given takes the weights in place."""
-    loaded = load_model(run.model_path) if module is None else load_model(module, checkpoint=run.model_path)
+    loaded = open_model(run.model_path) if module is None else open_model(module, checkpoint=run.model_path)
     loaded.model.to(device).eval()
     return replace(loaded, name=str(run.folder), run=run)
 

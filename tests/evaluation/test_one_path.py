@@ -16,7 +16,7 @@ import linf_plugins
 from linf_plugins import UsageError, evaluate, train
 from linf_plugins.evaluation.journal import Journal
 from linf_plugins.layers import Ensemble
-from linf_plugins.loading import load_model
+from linf_plugins.loading import open_model
 from linf_plugins.runs import Run, read_json
 from linf_plugins.runs.saved_model import write_model
 
@@ -41,7 +41,7 @@ def fashion(tmp_path_factory):
             folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / f"{n}.png")
     np.savez(root / "data.npz", x_test=pixels, y_test=labels)
-    loaded, images = load_model(NAME), torch.from_numpy(pixels)[:, None] / 255
+    loaded, images = open_model(NAME), torch.from_numpy(pixels)[:, None] / 255
     (root / "model").mkdir()
     write_model(root / "model", loaded.model, loaded.description)
     proof = linf_plugins.certify(loaded.model.eval(), images, labels, 0.1)

@@ -7,7 +7,7 @@ from helpers import assert_same, error_of, linf
 
 import linf_plugins
 from linf_plugins.evaluation import EvalConfig, Evaluator
-from linf_plugins.loading import load_model
+from linf_plugins.loading import open_model
 from linf_plugins.report import figures
 from linf_plugins.report.figures.attention import attention
 from linf_plugins.report.figures.frequency import NOISE_RMS, band_noise, spectrum
@@ -15,7 +15,7 @@ from linf_plugins.report.figures.levels import examples
 
 
 def sample(run):
-    return figures.Sample.of(Evaluator(EvalConfig(workers=0)), load_model(run))
+    return figures.Sample.of(Evaluator(EvalConfig(workers=0)), open_model(run))
 
 
 @pytest.mark.parametrize("figure", ["radius", "examples", "training", "pyramid", "attention", "fourier", "noise"])
