@@ -23,10 +23,16 @@ from .normalized import Normalized, bare_model, normalizes_input, unwrap_model
 _NOTE = "linf_plugins: "
 _DATA_CONFIG = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 DESCRIPTION_KEYS = (*_DATA_CONFIG, "label_names", "notes")
-_IN_THE_NOTE = ("input_size", "eps", "domain", "dataset", "pixel_max", "feature_names")
+_IN_THE_NOTE = ("input_size", "eps", "domain", "dataset", "pixel_max", "feature_names", "training_data", "plugins")
 
 
-@dataclass(frozen=True)
+def _parse_record(entry: object) -> dict:
+    if not isinstance(entry, dict):
+        raise UsageError("expected a list of JSON objects")
+    return entry
+
+
+@dataclass(frozen=True, repr=False)
 class Description(Options):
     """None stands for what is not known."""
 
@@ -42,11 +48,17 @@ class Description(Options):
     dataset: str | None = flag(None, string, "the name of the data that it was trained on")
     pixel_max: float | None = flag(None, number(), "the value of white in that data")
     feature_names: Sequence[str] | None = flag(None, ListOf(str), "the columns of the table that it was trained on")
+    training_data: Sequence[dict] | None = flag(None, ListOf(_parse_record), "a record of each training set")
+    plugins: Sequence[str] = flag((), ListOf(string), "the plugin modules that were imported when it was trained")
     is_recorded: bool = flag(False, boolean, "whether this package wrote it; if not, timm's defaults stand in")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_radius("eps", self.eps, self.domain)
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name != "training_data")
+        return f"Description({', '.join(shown)})"
 
     @property
     def data_config(self) -> dict[str, Any]:

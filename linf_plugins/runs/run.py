@@ -28,6 +28,7 @@ class Record:
     in_python: Sequence[str] = ()
     """Which of `model`, `train_data` and `val_data` were given as objects."""
     data_fingerprint: str | None = None
+    plugins: Sequence[str] = ()
 
 
 def read_settings(path: Path) -> tuple[dict[str, Any], Record | None]:
