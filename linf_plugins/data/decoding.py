@@ -1,28 +1,32 @@
-"""From a split's items to batches of one size: uint8 pixels, or the user's own floats."""
+"""Turn the items of a split into batches of one size."""
 
 import os
 import random
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from timm.data import create_transform
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose
 from torchvision.transforms.functional import rgb_to_grayscale
 
 from ..utils.errors import UsageError, as_usage_error
-from .augment import eval_transform
 from .images import Picture, as_pillow, from_pillow, is_finer_than_eight_bits
-from .split import Arrays, Split
-from .transfer import Batch
+from .split import Arrays, Batch, Split
 
 _GRACE_SECONDS = 60
+
+
+def eval_transform(config: dict[str, Any]) -> Callable:
+    """From a PIL image to uint8 pixels, resized and cropped as the timm data config says."""
+    return create_transform(**config, normalize=False)
 
 
 def seed_all(*key: int, device: torch.device | None = None) -> None:
@@ -167,3 +171,62 @@ def sized(split: Split, config: dict[str, Any], batches: list[np.ndarray], worke
     if is_ready(split, config):
         return (sliced(split.items, split.positions(indices)) for indices in batches)
     return decoded(split.items, Prepare.for_evaluation(config), [((), split.positions(at)) for at in batches], workers)
+
+
+LARGEST_NATIVE = 64
+"""Images with no longer side are used at their own size."""
+_USUAL_SIDE = 32
+
+
+def _shape(image: Picture) -> tuple[int, int, int]:
+    """An image whose colours are all grey has one channel."""
+    pixels = image.movedim(0, 2).numpy() if isinstance(image, Tensor) else np.atleast_3d(np.asarray(image))
+    return 3 if np.ptp(pixels[..., :3], axis=2).any() else 1, pixels.shape[0], pixels.shape[1]
+
+
+def _usual_shape(split: Split) -> tuple[int, Sequence[int] | None]:
+    """The channels, and the height and width that most images have, if there is such a size."""
+    shapes = [_shape(image) for image, _ in split.examples(256)]
+    sizes = [shape[1:] for shape in shapes]
+    usual = max(sorted(set(sizes)), key=sizes.count)
+    return max(shape[0] for shape in shapes), usual if 2 * sizes.count(usual) >= len(sizes) else None
+
+
+def shape_for_a_new_model(split: Split) -> tuple[int, ...]:
+    """The images' own where they are small and alike, or are arrays, and otherwise 32 × 32."""
+    if split.shape:
+        return split.shape
+    channels, sides = _usual_shape(split)
+    return (channels, *sides) if sides and max(sides) <= LARGEST_NATIVE else (channels, _USUAL_SIDE, _USUAL_SIDE)
+
+
+def own_shape(split: Split, side: int | None = None) -> tuple[int, ...]:
+    """For a model that does not say what it takes: the images' own shape, or `side` pixels square."""
+    if split.shape:
+        return (split.shape[0], side, side) if side and len(split.shape) == 3 else split.shape
+    channels, sides = _usual_shape(split)
+    if side:
+        return channels, side, side
+    if not sides:
+        raise UsageError("the images differ in size, and the model does not say which it takes; give --img-size")
+    return channels, *sides
+
+
+def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A copy from ordinary memory would wait for all the device's pending work. One from pinned memory does not."""
+    if not tensor.is_cpu or torch.device(device).type in ("cpu", "mps"):  # Apple's GPUs have no pinned memory
+        return tensor.to(device)
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+
+
+def prefetch(batches: Iterable[Batch], device: torch.device | str) -> Iterator[Batch]:
+    """Each batch is on its way to the device before the one before it is used."""
+    if torch.device(device).type == "cpu":
+        yield from batches
+        return
+    waiting: list[Batch] = []
+    for images, labels in batches:
+        waiting.append((to_device(images, device), to_device(labels, device)))
+        if len(waiting) == 2:
+            yield waiting.pop(0)
+    yield from waiting

@@ -14,11 +14,23 @@ from torch import Tensor
 from torchvision.transforms import Compose
 
 from ..utils.errors import UsageError
-from .augment import Augmentation, eval_transform
-from .decoding import Prepare, as_floats, decoded, is_ready, joined, seed_all, sized, sliced, streamed
+from .augment import AugmentationConfig, augment_batch, image_transform, resize_config
+from .decoding import (
+    Prepare,
+    as_floats,
+    decoded,
+    eval_transform,
+    is_ready,
+    joined,
+    prefetch,
+    seed_all,
+    sized,
+    sliced,
+    streamed,
+    to_device,
+)
 from .readers.datasets import Batches
-from .split import Arrays, Split
-from .transfer import Batch, prefetch, to_device
+from .split import Arrays, Batch, Split
 
 IN_MEMORY_BYTES = 2 << 30
 
@@ -95,7 +107,7 @@ class TrainLoader:
         self,
         split: Split,
         config: dict[str, Any],
-        augmentation: Augmentation,
+        augmentation: AugmentationConfig,
         batch_size: int,
         *,
         classes: int | None = None,
@@ -103,8 +115,8 @@ class TrainLoader:
         device: torch.device | str = "cpu",
         workers: int = 0,
         shard: Shard | None = None,
-        repeats: float = 1,
     ) -> None:
+        repeats = augmentation.aug_repeats or 1
         if repeats != 1 and split.streamed:
             raise UsageError("--aug-repeats needs a dataset that can be indexed, and not a streamed one")
         if isinstance(split.items, Batches):
@@ -115,7 +127,7 @@ class TrainLoader:
         self.repeats, self.classes = repeats, classes
         self.config, self.augmentation, self.batch_size = config, augmentation, batch_size
         self.seed, self.device, self.workers, self.shard = seed, torch.device(device), workers, shard or Shard()
-        self.resizing, self.on_image = augmentation.resizing(config), augmentation.on_image(config)
+        self.resizing, self.on_image = resize_config(augmentation, config), image_transform(augmentation, config)
         self.split, self.resident = split, None
         if not self.resizing or split.streamed:
             return
@@ -173,4 +185,4 @@ class TrainLoader:
         """Batches from number `start` on. Each reseeds the global generators, for mixup and dropout too."""
         for n, (pixels, labels) in enumerate(self._on_device(epoch, start), start):
             seed_all(self.seed, epoch, n, self.shard.rank, 1, device=self.device)
-            yield self.augmentation.on_batch(as_floats(pixels), self.config), labels
+            yield augment_batch(self.augmentation, as_floats(pixels), self.config), labels

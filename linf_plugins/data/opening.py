@@ -1,20 +1,38 @@
-"""From a path, a dataset's name or a Python object to splits."""
+"""Open a path, a named dataset or a Python object, and choose its splits."""
 
-from dataclasses import replace
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision.transforms.functional import to_tensor
 
 from ..utils.errors import UsageError
-from ..utils.values import is_path
+from ..utils.options import flag
+from ..utils.values import fraction, integer, is_path, string
 from . import readers
-from .classes import apply_class_map, locate_class_map, match_classes
-from .config import DataConfig, SplitConfig
-from .split import TEST, TRAIN, VALIDATION, Split, Splits
+from .classes import apply_class_map, count_classes_in, locate_class_map, match_classes
+from .images import as_pillow
+from .split import TEST, TRAIN, VALIDATION, DataConfig, Split, Splits
 
 DEFAULT_HOLDOUT = 0.1
+
+
+@dataclass(frozen=True)
+class SplitConfig(DataConfig):
+    """What a run trains on, and what it is evaluated on."""
+
+    val_data_dir: str | None = flag(None, string, "the images to evaluate on, if they are not under --data-dir")
+    train_split: str | None = flag(None, string, "the split to train on")
+    val_split: str | None = flag(None, string, "the split to evaluate on; by default validation, or else test")
+    holdout: float = flag(0.0, fraction, "evaluate on this share of the training images instead, for tuning")
+    train_subset: int | None = flag(None, integer(2), "train on only so many images, the same for every seed")
+    train_num_samples: int | None = flag(None, integer(1), "the length of a streamed dataset", needs="dataset")
 
 
 def with_data(settings: dict[str, Any], data: Any) -> dict[str, Any]:
@@ -89,3 +107,51 @@ def training_splits(config: SplitConfig, train_data: Any = None, val_data: Any =
     elif train.names:
         held_out = match_classes(held_out, train.names, len(train.names), "the training data")
     return [_fixed_subset(train, config.train_subset) if config.train_subset else train, held_out]
+
+
+class _Transformed(Dataset):
+    def __init__(self, split: Split, transform: Callable) -> None:
+        self.split, self.transform, self.targets = split, transform, split.labels().tolist()
+        self.classes = list(split.names or map(str, range(count_classes_in(split) or 0)))
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        image, _ = self.split.items[int(self.split.positions(np.asarray(index)))]
+        if not (isinstance(image, Tensor) and image.is_floating_point()):
+            image = self.transform(as_pillow(image))
+        elif self.transform is not to_tensor:
+            image = self.transform(image)
+        return image, self.targets[index]
+
+
+def load_dataset(
+    data_dir: str | os.PathLike | None = None,
+    *,
+    train: bool = True,
+    dataset: str | None = None,
+    transform: Callable = to_tensor,
+    **settings: Any,
+) -> Dataset:
+    """The images that `train` would read, as a torch `Dataset` for your own loop.
+
+    Args:
+        data_dir: A path in any layout that `--data-dir` takes. By default the packaged sample of Fashion-MNIST.
+        train: Whether to take the training images, or the held-out ones.
+        dataset: A dataset's name, as for `--dataset`.
+        transform: From a PIL image to an input. By default a float tensor in [0, 1]. Images of more than 8 bits are
+            such tensors already.
+        **settings: Any other flag in the group "data" of `linf train --help`, such as `pixel_max=4095`.
+
+    Example:
+        >>> image, label = linf_plugins.load_dataset(train=False)[0]
+        >>> image.shape, label
+        (torch.Size([1, 28, 28]), 9)
+    """
+    config = SplitConfig.from_keywords({"data_dir": data_dir, "dataset": dataset, **settings}, "load_dataset")
+    split = training_splits(config, batch_size=1, seed=0)[0 if train else 1]
+    if split.streamed:
+        split.items.transform = transform
+        return split.items
+    return _Transformed(split, transform)

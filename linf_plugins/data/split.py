@@ -13,6 +13,9 @@ from torch.utils.data import IterableDataset
 
 from ..layers.domain import Domain
 from ..utils.errors import UsageError
+from ..utils.options import Options, flag
+from ..utils.system import usable_cores
+from ..utils.values import boolean, integer, number, one_of, string
 
 TRAIN = ("train", "training")
 VALIDATION = ("val", "validation", "valid", "eval", "evaluation")
@@ -21,6 +24,22 @@ WHOLE = "whole"
 """The one part of data that is not divided."""
 SPLIT_NAMES = TRAIN + VALIDATION + TEST
 _ROUND_OFF = 1e-5
+PYTHON_ONLY = ("label_column",)
+"""Settings that have no command-line flag, because the command line reads no tables."""
+Batch = tuple[Tensor, Tensor]
+_DEFAULT_WORKERS = min(4, usable_cores() // 2)
+
+
+@dataclass(frozen=True)
+class DataConfig(Options):
+    data_dir: str | None = flag(None, string, "class folders, an .npz file, or IDX or CIFAR files")
+    dataset: str | None = flag(None, string, "mnist, fashion-mnist or cifar10, or a timm dataset such as hfds/NAME")
+    dataset_download: bool = flag(False, boolean, "download the timm dataset", needs="dataset")
+    class_map: str | None = flag(None, string, "a file with the classes' names, one on each line, in the logits' order")
+    pixel_max: float | None = flag(None, number(1), "the value of white in integer pixels, such as 4095 for 12 bits")
+    channels: str | None = flag(None, one_of("first", "last"), "where an array's channels are, if its shape is unclear")
+    label_column: str | None = flag(None, string, "a DataFrame's labels; by default label, target, class or y")
+    workers: int = flag(_DEFAULT_WORKERS, integer(0, 1024), "processes that decode images", "-j")
 
 
 def in_domain(inputs: Tensor, domain: Any) -> Tensor:
@@ -161,6 +180,14 @@ class Splits:
     read_any: Callable[[str], Split] | None = None
     """For data whose parts cannot be listed."""
     finish: Callable[[Split], Split] = lambda split: split
+    corruptions: Sequence[str] = ()
+    """The corruptions in a corrupted copy of a test set. Its splits are named like `fog/3`."""
+
+    def corrupted(self, severities: Sequence[int]) -> Iterator[tuple[str, int, Split]]:
+        """Yield the corruption, the severity and the split for each part of a corrupted copy."""
+        for name in self.corruptions:
+            for severity in severities:
+                yield name, severity, self.get(f"{name}/{severity}", ())
 
     def _read(self, name: str) -> Split:
         split = self.readers[name]()

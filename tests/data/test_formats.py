@@ -14,7 +14,7 @@ from torchvision.datasets import CIFAR10
 import linf_plugins
 from linf_plugins import UsageError
 from linf_plugins.data import Split, match_classes
-from linf_plugins.data.readers import npz
+from linf_plugins.data.readers import files
 from linf_plugins.runs import Run, read_json
 
 TINY = "train --epochs 2 -b 16 --model-kwargs width=64 -j 0 --attacks none"
@@ -72,7 +72,7 @@ def test_a_truncated_or_huge_archive_is_refused(capsys, monkeypatch):
     np.savez("whole.npz", **KERAS)
     Path("cut.npz").write_bytes(Path("whole.npz").read_bytes()[:5000])
     assert "cut.npz is truncated" in error_of(capsys, TINY, "--data-dir cut.npz")
-    monkeypatch.setattr(npz, "MAX_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_NPZ_BYTES", 1000)
     assert "32 GiB" in error_of(capsys, TINY, "--data-dir whole.npz")
 
 

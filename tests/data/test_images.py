@@ -12,7 +12,7 @@ from PIL import Image
 from timm.data import create_transform
 
 from linf_plugins import UsageError
-from linf_plugins.data import Augmentation, TrainLoader
+from linf_plugins.data import AugmentationConfig, TrainLoader
 from linf_plugins.data.decoding import seed_all
 from linf_plugins.data.images import as_pillow, read_image
 
@@ -84,7 +84,7 @@ def test_no_aug_is_timms():
     Image.fromarray(np.random.default_rng(0).integers(256, size=(30, 50, 3), dtype=np.uint8)).save("data/ant/0.png")
     split = evaluation_split("data").subset(np.array([0, 0]))
     config = {"input_size": (3, 16, 16), "crop_pct": 0.9, "interpolation": "bicubic", "mean": (0,), "std": (1,)}
-    images, _ = next(TrainLoader(split, config, Augmentation("none", train_interpolation="random"), 2).epoch(0))
+    images, _ = next(TrainLoader(split, config, AugmentationConfig(no_aug=True), 2).epoch(0))
     theirs = create_transform((3, 16, 16), True, no_aug=True, interpolation="random", normalize=False)
     assert_same(images[0], theirs(split.items[0][0]) / 255)
 

@@ -3,9 +3,15 @@ import torch
 from helpers import assert_same, splits
 from torch.nn import functional as F
 
-from linf_plugins.data import Augmentation, Shard, TrainLoader, eval_batches
+from linf_plugins.data import AugmentationConfig, Shard, TrainLoader, eval_batches
+from linf_plugins.data.augment import augment_batch
 
 CONFIG = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear", "mean": (0.5,), "std": (0.5,)}
+
+
+def only(**settings):
+    """Return a config with no augmentation but the given one."""
+    return AugmentationConfig(**{"train_crop_mode": "pad", "hflip": 0, "color_jitter": 0, **settings})
 
 
 @pytest.fixture
@@ -18,14 +24,14 @@ def test_crops_and_flips_are_every_window_of_the_padded_image(mode, padding):
     image = torch.rand(1, 1, 8, 8)
     padded = F.pad(image, [1] * 4, padding)[0]
     windows = [padded[:, top : top + 8, left : left + 8] for top in range(3) for left in range(3)]
-    crops = Augmentation(crop_pad=1, pad_mode=mode, hflip=0.5).on_batch(image.expand(500, -1, -1, -1), CONFIG)
+    crops = augment_batch(only(crop_pad=1, pad_mode=mode, hflip=0.5), image.expand(500, -1, -1, -1), CONFIG)
     assert_same(crops.unique(dim=0), torch.stack(windows + [window.flip(2) for window in windows]).unique(dim=0))
 
 
 @pytest.mark.parametrize("chance", [0, 0.4, 1])
 def test_crop_prob_leaves_the_other_images_centred(chance):
     image = torch.rand(1, 1, 8, 8)
-    crops = Augmentation(crop_pad=1, crop_prob=chance).on_batch(image.expand(4000, -1, -1, -1), CONFIG)
+    crops = augment_batch(only(crop_pad=1, crop_prob=chance), image.expand(4000, -1, -1, -1), CONFIG)
     moved = (crops != image).flatten(1).any(1).float().mean()
     assert moved == pytest.approx(chance * 8 / 9, abs=0.03)  # one random window in nine is the central one
 
@@ -35,17 +41,17 @@ def test_a_crop_pct_trains_on_random_windows_and_tests_on_the_centre(train):
     whole, centre = (next(eval_batches(train, size, 128))[0] for size in (CONFIG, config))
     assert_same(centre, whole[..., 1:7, 1:7])
     windows = whole.unfold(2, 6, 1).unfold(3, 6, 1).reshape(-1, 36)
-    crops = next(TrainLoader(train, config, Augmentation(), 128).epoch(0))[0].flatten(1)
+    crops = next(TrainLoader(train, config, only(), 128).epoch(0))[0].flatten(1)
     assert len(((crops[:, None] == windows).all(-1).nonzero()[:, 1] % 9).unique()) == 9
 
 
 @pytest.mark.parametrize(
     "augmentation",
     [
-        Augmentation(crop_pad=2, hflip=0.5),
-        Augmentation(warp=1.0),
-        Augmentation(aa="rand-m9-n2", reprob=1),
-        Augmentation("rrc", color_jitter=0.4),
+        only(crop_pad=2, hflip=0.5),
+        only(warp=1.0),
+        only(aa="rand-m9-n2", reprob=1),
+        only(train_crop_mode="rrc", color_jitter=0.4),
     ],
 )
 def test_batches_depend_only_on_their_place(train, augmentation):
@@ -56,14 +62,14 @@ def test_batches_depend_only_on_their_place(train, augmentation):
 
 
 def test_shards_split_the_joint_batch(train):
-    halves = [next(TrainLoader(train, CONFIG, Augmentation(), 8, shard=Shard(rank, 2)).epoch(0))[0] for rank in (0, 1)]
-    assert_same(torch.cat(halves), next(TrainLoader(train, CONFIG, Augmentation(), 16).epoch(0))[0])
+    halves = [next(TrainLoader(train, CONFIG, only(), 8, shard=Shard(rank, 2)).epoch(0))[0] for rank in (0, 1)]
+    assert_same(torch.cat(halves), next(TrainLoader(train, CONFIG, only(), 16).epoch(0))[0])
 
 
 def test_a_warp_moves_pixels_smoothly_and_creates_no_new_values():
     rows, columns = torch.meshgrid(torch.arange(64.0), torch.arange(48.0), indexing="ij")
     coordinates = torch.stack([rows, columns]).expand(500, 2, 64, 48)
-    warped = Augmentation(warp=2.0).on_batch(coordinates, {"input_size": (2, 64, 48)})
+    warped = augment_batch(only(warp=2.0), coordinates, {"input_size": (2, 64, 48)})
     displacement = warped - coordinates
     assert_same(warped, warped.round())
     assert displacement[:, :, 21, 16].std() == pytest.approx(2.0, rel=0.1)  # at a control point

@@ -7,8 +7,7 @@ import torch
 from helpers import assert_same, evaluation_split, splits, toy_images, write_folders, write_idx
 from PIL import Image
 
-from linf_plugins.data import eval_batches
-from linf_plugins.data.sizes import shape_for_a_new_model
+from linf_plugins.data import eval_batches, shape_for_a_new_model
 
 GREY = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear"}
 

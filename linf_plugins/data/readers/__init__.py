@@ -6,12 +6,18 @@ from typing import Any
 
 from ...models.pretrained import CLASS_NAMES, SAMPLE_NAME
 from ...utils.errors import UsageError
-from ..config import DataConfig
-from ..split import SPLIT_NAMES, WHOLE, Split, Splits
-from . import arrays, cifar, datasets, downloads, folders, idx, npz, timm_datasets
+from ..split import SPLIT_NAMES, WHOLE, DataConfig, Split, Splits
+from . import arrays, corruptions, datasets, files, folders, named
 
 SAMPLE = Path(__file__).parents[1] / "sample"
-_OF_PATHS = (idx.read, folders.read_divided, cifar.read, npz.read, folders.read_whole)
+_OF_PATHS = (
+    corruptions.read_corrupted,
+    files.read_idx,
+    folders.read_divided,
+    files.read_cifar,
+    files.read_npz,
+    folders.read_whole,
+)
 _OF_OBJECTS = (arrays.read_table, arrays.read_pair, datasets.read)
 
 
@@ -32,7 +38,7 @@ def from_path(path: Path, config: DataConfig) -> Splits:
     if not (path.is_dir() or (path.is_file() and path.suffix.lower() == ".npz")):
         problem = "is not a folder or an .npz file" if path.exists() else "does not exist"
         raise UsageError(f"the data folder {path} {problem}")
-    found = (read(path, config) for read in (_OF_PATHS if path.is_dir() else [npz.read]))
+    found = (read(path, config) for read in (_OF_PATHS if path.is_dir() else [files.read_npz]))
     return _named(next(filter(None, found)), name_of(path))
 
 
@@ -42,9 +48,9 @@ def sample() -> Splits:
 
 def by_name(config: DataConfig, **stream: Any) -> Splits:
     name = str(config.dataset)
-    if name in downloads.DATASETS:
-        return _named(from_path(downloads.locate(name, config.data_dir), config), name, CLASS_NAMES.get(name))
-    return _named(timm_datasets.read(config, **stream), name)
+    if name in named.DATASETS:
+        return _named(from_path(named.locate(name, config.data_dir), config), name, CLASS_NAMES.get(name))
+    return _named(named.read_timm(config, **stream), name)
 
 
 def from_python(data: Any, config: DataConfig) -> Splits:

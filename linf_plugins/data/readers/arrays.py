@@ -12,9 +12,8 @@ from torch.utils.data import TensorDataset
 
 from ...utils.errors import UsageError, as_usage_error
 from ...utils.logits import class_indices
-from ..config import DataConfig
 from ..images import scaled
-from ..split import Arrays, Split
+from ..split import Arrays, DataConfig, Split
 
 _LABEL_COLUMNS = ("label", "target", "class", "y")
 

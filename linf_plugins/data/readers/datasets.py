@@ -14,10 +14,8 @@ from torch.utils import data as torch_data
 
 from ...utils.errors import UsageError
 from ...utils.logits import class_indices
-from ..config import DataConfig
 from ..images import Picture, check_range_is_used, from_pillow
-from ..split import Split, in_domain
-from ..transfer import Batch
+from ..split import Batch, DataConfig, Split, in_domain
 from .arrays import as_inputs, as_tensor, numbered, read_pair
 
 

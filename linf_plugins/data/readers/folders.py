@@ -1,8 +1,9 @@
-"""Folders of images, one for each class, and the flat folders of ImageNet and Tiny-ImageNet."""
+"""Read folders of images."""
 
+import csv
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +15,9 @@ from PIL import Image
 from timm.utils import natural_key
 
 from ...utils.errors import UsageError
-from ..config import DataConfig
+from ...utils.files import read_text
 from ..images import Picture, check_range_is_used, has_sixteen_bits, is_image, read_image
-from ..split import SPLIT_NAMES, TRAIN, WHOLE, Split, Splits, role_of
-from . import kaggle
+from ..split import SPLIT_NAMES, TRAIN, WHOLE, DataConfig, Split, Splits, role_of
 
 _ANNOTATIONS = "val_annotations.txt"
 
@@ -104,7 +104,7 @@ def _annotated(root: Path) -> dict[str, list[str]]:
 
 
 def _solution_for(root: Path) -> Path | None:
-    return None if subfolders(root) else kaggle.solution_for(root)
+    return None if subfolders(root) else solution_for(root)
 
 
 def _is_labelled(root: Path) -> bool:
@@ -136,7 +136,7 @@ def read_split(root: Path, config: DataConfig) -> Split:
     ):
         classes = _annotated(root)
     elif solution := _solution_for(root):
-        classes = kaggle.sorted_into_classes(images_under(root), solution)
+        classes = sorted_into_classes(images_under(root), solution)
     else:
         classes = _class_folders(root)
     if not classes:
@@ -160,8 +160,8 @@ def _other_readers(root: Path, config: DataConfig) -> dict[str, partial[Split]]:
 
 def read_divided(root: Path, config: DataConfig) -> Splits | None:
     """`train/`, `val/` and `test/`. If none of them has labels, `test` may be the name of a class."""
-    if (root / kaggle.SPLITS).is_dir():
-        root = root / kaggle.SPLITS
+    if (root / SPLITS).is_dir():
+        root = root / SPLITS
     while len(inner := subfolders(root)) == 1 and _split_folders(inner[0]).keys() & set(TRAIN):
         root = inner[0]  # an archive often unpacks into one folder of its own name
     named = _split_folders(root)
@@ -172,3 +172,49 @@ def read_divided(root: Path, config: DataConfig) -> Splits | None:
 
 def read_whole(root: Path, config: DataConfig) -> Splits:
     return Splits(str(root), _other_readers(root, config) | {WHOLE: partial(read_split, root, config)})
+
+
+SOLUTION = "LOC_val_solution.csv"
+SPLITS = Path("ILSVRC", "Data", "CLS-LOC")
+"""Where Kaggle's download has `train/` and `val/`."""
+_MEBIBYTES = 16
+
+
+def solution_for(folder: Path) -> Path | None:
+    """It lies in the folder, beside it, or at the top of Kaggle's download."""
+    if folder.name.lower().startswith(("test", "train")):
+        return None
+    folder = folder.absolute()
+    places = [folder, *folder.parents[: len(SPLITS.parts) + 1]]
+    return next((place / SOLUTION for place in places if (place / SOLUTION).is_file()), None)
+
+
+def _labels(solution: Path) -> dict[str, str]:
+    """A row's prediction is a WordNet id and a box, for each object."""
+    labels: dict[str, str] = {}
+    lines = read_text(solution, _MEBIBYTES).lower().splitlines()
+    header = re.fullmatch(r'"?imageid"?([,;\t]) ?"?predictionstring"?\1*', lines[0].strip() if lines else "")
+    if not header:
+        raise UsageError(f"{solution} has no header with the columns ImageId and PredictionString in its first line")
+    for line, cells in enumerate(csv.reader(lines[1:], delimiter=header[1]), 2):
+        if not "".join(cells).strip():
+            continue
+        image, words = cells[0].strip(), " ".join(cells[1:]).split()
+        classes = {word for word in words if re.fullmatch(r"n\d{8}", word)}
+        if not image or len(classes) != 1:
+            raise UsageError(f"{solution}, line {line}: expected an image's name, and one class such as n01440764")
+        (label,) = classes
+        if labels.setdefault(Path(image).stem.lower(), label) != label:
+            raise UsageError(f"{solution}, line {line}: {image} has a second class")
+    return labels
+
+
+def sorted_into_classes(images: Iterable[str], solution: Path) -> dict[str, list[str]]:
+    """Every image needs a row. A row needs no image, so a part of the set can be read."""
+    labels = _labels(solution)
+    classes: dict[str, list[str]] = {}
+    for image in images:
+        if not (label := labels.get(Path(image).stem.lower())):
+            raise UsageError(f"{solution} is truncated, or is for other images: it has no row for {image}")
+        classes.setdefault(label, []).append(image)
+    return dict(sorted(classes.items()))

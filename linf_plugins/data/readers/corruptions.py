@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from ..utils.errors import UsageError
-from .augment import eval_transform
-from .classes import locate_class_map
-from .config import DataConfig
-from .images import as_pillow
-from .opening import open_data
-from .sizes import LARGEST_NATIVE
-from .split import Split
+from ...utils.errors import UsageError
+from ..decoding import LARGEST_NATIVE, eval_transform
+from ..images import as_pillow
+from ..split import DataConfig, Split, Splits
+from .arrays import from_arrays
+from .folders import read_split
 
 ALEXNET_ERRORS = {
     "gaussian_noise": 0.886428,
@@ -66,28 +64,40 @@ def _array(path: Path) -> np.ndarray:
         raise UsageError(f"{path} is truncated, or is not a plain NumPy array: {error}") from error
 
 
-def read_stored(places: dict[str, Path], severities: Sequence[int], config: DataConfig) -> Corrupted:
-    config = replace(config, class_map=config.class_map and str(locate_class_map(config.class_map, config.data_dir)))
-    for name, place in places.items():
-        for severity in severities:
-            if place.is_dir():
-                yield name, severity, open_data(place / str(severity), config).for_evaluation()
-                continue
-            pixels, labels = _array(place), _array(place.with_name("labels.npy"))
-            count = len(pixels) // len(SEVERITIES)
-            if (
-                pixels.dtype != np.uint8
-                or pixels.ndim not in (3, 4)
-                or len(pixels) % len(SEVERITIES)
-                or labels.shape not in ((count,), (len(pixels),))
-            ):
-                raise UsageError(
-                    f"{place} must hold five severities of uint8 images, and labels.npy a label for each, "
-                    f"but they are {pixels.dtype} {pixels.shape} and {labels.shape}"
-                )
-            part = slice((severity - 1) * count, severity * count)
-            arrays = pixels[part], labels if len(labels) == count else labels[part]
-            yield name, severity, replace(open_data(arrays, config).for_evaluation(), shape=None)
+def _read_severity(path: Path, severity: int, config: DataConfig) -> Split:
+    if path.is_dir():
+        if not (path / str(severity)).is_dir():
+            raise UsageError(f"the data folder {path / str(severity)} does not exist")
+        return read_split(path / str(severity), config)
+    pixels = _array(path)
+    labels = _array(path.with_name("labels.npy"))
+    count = len(pixels) // len(SEVERITIES)
+    if (
+        pixels.dtype != np.uint8
+        or pixels.ndim not in (3, 4)
+        or len(pixels) % len(SEVERITIES)
+        or labels.shape not in ((count,), (len(pixels),))
+    ):
+        raise UsageError(
+            f"{path} must hold five severities of uint8 images, and labels.npy a label for each, "
+            f"but they are {pixels.dtype} {pixels.shape} and {labels.shape}"
+        )
+    part = slice((severity - 1) * count, severity * count)
+    split = from_arrays(pixels[part], labels if len(labels) == count else labels[part], config)
+    return replace(split, shape=None)
+
+
+def read_corrupted(root: Path, config: DataConfig) -> Splits | None:
+    """Return a split for each corruption and severity, or None if `root` is not a corrupted copy."""
+    paths = stored_corruptions(str(root))
+    if not paths:
+        return None
+    readers = {
+        f"{name}/{severity}": partial(_read_severity, path, severity, config)
+        for name, path in paths.items()
+        for severity in SEVERITIES
+    }
+    return Splits(str(root), readers, corruptions=tuple(paths))
 
 
 def _corrupt() -> Callable[..., np.ndarray]:

@@ -1,18 +1,53 @@
-"""The datasets that timm's `--dataset` names."""
+"""Open the datasets that `--dataset` names: those of the presets, and timm's."""
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.error import URLError
 
+from filelock import FileLock
 from timm.data import create_dataset
 from torch.utils.data import IterableDataset
+from torchvision import datasets
 
 from ...utils.errors import UsageError, as_usage_error
+from ...utils.files import cache_folder
 from ..classes import locate_class_map, ordered_class_names, read_class_map
-from ..config import DataConfig
-from ..split import Split, Splits, role_of
+from ..split import DataConfig, Split, Splits, role_of
 from .datasets import from_dataset
+
+_DOWNLOADED = {
+    "mnist": (datasets.MNIST, "MNIST"),
+    "fashion-mnist": (datasets.FashionMNIST, "FashionMNIST"),
+    "cifar10": (datasets.CIFAR10, datasets.CIFAR10.base_folder),
+}
+"""torchvision's class, and the folder that it makes."""
+_LAYOUTS = {
+    "imagenet": "train/WNID/*.JPEG and val/WNID/*.JPEG, or Kaggle's download as it unpacks",
+    "imagenet-21k": "WNID/*.JPEG",
+    "tiny-imagenet": "train/WNID/images/*.JPEG, val/images/*.JPEG and val/val_annotations.txt",
+}
+DATASETS = (*_DOWNLOADED, *_LAYOUTS)
+
+
+def locate(name: str, data_dir: str | None) -> Path:
+    """The dataset's folder: `data_dir` or torchvision's folder in it, or else in the cache, after a download."""
+    root = Path(data_dir).expanduser() if data_dir else cache_folder("datasets")
+    if name in _LAYOUTS:
+        if not (data_dir or (root / name).is_dir()):
+            raise UsageError(
+                f"{name} cannot be downloaded. Give --data-dir, or make {root / name}: a folder with {_LAYOUTS[name]}"
+            )
+        return root if data_dir else root / name
+    kind, folder = _DOWNLOADED[name]
+    if data_dir and root.exists() and (root.is_file() or any(root.iterdir())):
+        return root / folder if (root / folder).is_dir() else root
+    root.mkdir(parents=True, exist_ok=True)
+    refusal = f"{name} is not in {root}, and could not be downloaded; give --data-dir with a copy. The cause"
+    with FileLock(root / f".{name}.lock"), as_usage_error(refusal, URLError, EOFError):
+        kind(root, download=True)
+    return root / folder
 
 
 def _open(config: DataConfig, name: str, **stream: Any) -> Split:
@@ -48,7 +83,7 @@ def _held_out(config: DataConfig) -> Split:
         return _open(config, "test")
 
 
-def read(config: DataConfig, train_split: str | None = None, **stream: Any) -> Splits:
+def read_timm(config: DataConfig, train_split: str | None = None, **stream: Any) -> Splits:
     if not config.data_dir and str(config.dataset).lower().startswith(("torch/", "wds/")):
         raise UsageError(f"--dataset {config.dataset} needs a --data-dir to keep its files in")
 
