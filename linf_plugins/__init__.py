@@ -11,7 +11,7 @@ with pause_garbage_collection():
     from .bench import benchmark, check
     from .certification import Proof, certified_radius, certify
     from .cli import main, parse_flags
-    from .data.load_dataset import load_dataset
+    from .data import load_dataset
     from .ensembling import ensemble
     from .evaluation import BrokenCertificate, evaluate
     from .exporting import export, to_plain_torch

@@ -16,8 +16,7 @@ from timm.data import resolve_input_data_config
 from torch import Tensor, nn
 
 from .certification.propagation import why_not_certifiable
-from .data import Split
-from .data.sizes import own_shape
+from .data import Split, own_shape
 from .layers import MeanShift
 from .models import Description
 from .models.creation import architecture_of, create_model, has_fixed_size

@@ -15,7 +15,7 @@ from helpers import settings_of
 
 import linf_plugins
 from linf_plugins.cli import main
-from linf_plugins.data.readers import SAMPLE, downloads
+from linf_plugins.data.readers import SAMPLE, named
 from linf_plugins.evaluation import ATTACKS
 from linf_plugins.training.methods import METHODS
 
@@ -31,7 +31,7 @@ def blocks(page):
 @pytest.fixture
 def small_downloads(monkeypatch):
     """A preset's dataset is the packaged sample."""
-    monkeypatch.setattr(downloads, "locate", lambda name, data_dir: Path(data_dir or SAMPLE))
+    monkeypatch.setattr(named, "locate", lambda name, data_dir: Path(data_dir or SAMPLE))
 
 
 @pytest.mark.parametrize(

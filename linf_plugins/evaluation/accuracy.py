@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ..certification import certify
-from ..data import Shard
-from ..data.transfer import Batch
+from ..data import Batch, Shard
 from ..layers.domain import Domain
 from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError

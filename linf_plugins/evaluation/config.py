@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..data import DataConfig
-from ..data.corruptions import SEVERITIES
+from ..data.readers.corruptions import SEVERITIES
 from ..loading import ModelConfig
 from ..utils.errors import UsageError
 from ..utils.options import Options, flag

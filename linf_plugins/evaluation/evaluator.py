@@ -13,11 +13,20 @@ from timm.data import infer_imagenet_subset
 from torch import nn
 
 from ..certification import is_certifiable
-from ..data import Shard, Split, SplitConfig, corruptions, eval_batches, match_classes, open_data, training_splits
+from ..data import (
+    Batch,
+    Shard,
+    Split,
+    SplitConfig,
+    corruptions,
+    eval_batches,
+    match_classes,
+    open_data,
+    training_splits,
+)
 from ..data.classes import locate_class_map
 from ..data.readers.arrays import with_features
 from ..data.split import TEST, VALIDATION
-from ..data.transfer import Batch
 from ..layers import ClassSubset
 from ..layers.sequential import has_relaxation
 from ..loading import LoadedModel
@@ -199,7 +208,7 @@ class Evaluator:
         config = self.config
         if config.attacks not in (None, [], ["none"]) or config.corrupt:
             raise UsageError(f"{config.data_dir} holds corrupted images, which take neither --attacks nor --corrupt")
-        parts = corruptions.read_stored(places, sorted(set(config.severities)), config)
+        parts = open_data(None, config).corrupted(sorted(set(config.severities)))
         first = next(parts)
         loaded = loaded.sized_for(first[2]).described(crop_pct=1.0)  # they are cropped already
         pairs = ((name, severity, self.pair(loaded, split)) for name, severity, split in chain([first], parts))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from ..data.corruptions import ALEXNET_ERRORS, SEVERITIES
+from ..data.readers.corruptions import ALEXNET_ERRORS, SEVERITIES
 from .accuracy import Verdicts
 from .attacks import ATTACKS, PGD_STEPS
 

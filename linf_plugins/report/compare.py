@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..data.corruptions import stored_corruptions
 from ..data.opening import with_data
+from ..data.readers.corruptions import stored_corruptions
 from ..evaluation import ATTACKS, EvalConfig, Evaluator
 from ..evaluation.cost import costs
 from ..evaluation.models import load_models

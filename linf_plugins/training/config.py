@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..data import SplitConfig
+from ..data import AugmentationConfig, SplitConfig
 from ..evaluation.config import attack_names
 from ..loading import ModelConfig
-from ..utils.errors import UsageError
 from ..utils.options import Options, flag
 from ..utils.values import Choice, ListOf, boolean, fraction, integer, keywords, number, one_of, string, value_range
 from .methods import ADVERSARIES, METHODS
@@ -102,44 +101,7 @@ class LoggingConfig(Options):
 
 
 @dataclass(frozen=True)
-class AugmentationConfig(Options):
-    no_aug: bool = flag(False, boolean, "no crops, flips, colour changes or erasing")
-    train_crop_mode: str = flag(
-        "rrc", one_of("pad", "rrc", "rkrc", "rkrr"), "pad is a random window of the padded image; the others are timm's"
-    )
-    crop_pad: int = flag(0, integer(0, 256), "pixels of padding on each side")
-    crop_prob: float = flag(1.0, fraction, "the chance that pad's window is random, and not the central one")
-    pad_mode: str = flag("edge", one_of("edge", "zeros"), "what the padding holds", needs="crop_pad")
-    warp: float = flag(0.0, number(0, 256), "the standard deviation, in pixels, of a smooth random warp")
-    scale: list[float] | None = flag(
-        None, ListOf(number(), 2), "the range of a random crop's area", needs="train_crop_mode=rrc|rkrc|rkrr"
-    )
-    ratio: list[float] | None = flag(
-        None, ListOf(number(), 2), "the range of a random crop's aspect", needs="train_crop_mode=rrc|rkrc|rkrr"
-    )
-    hflip: float = flag(0.5, fraction, "the chance of a horizontal flip")
-    vflip: float = flag(0.0, fraction, "the chance of a vertical flip")
-    color_jitter: float = flag(0.4, number(), "the strength of colour jitter; --aa turns it off")
-    color_jitter_prob: float | None = flag(
-        None, fraction, "the chance of colour jitter; by default always", needs="color_jitter"
-    )
-    grayscale_prob: float = flag(0.0, fraction, "the chance of turning an image grey")
-    gaussian_blur_prob: float = flag(0.0, fraction, "the chance of blurring it")
-    aug_repeats: float = flag(0.0, number(), "draw each image so many times in a row; an epoch keeps its length")
-    aa: str | None = flag(None, string, "a RandAugment or AutoAugment policy, such as rand-m9-n2")
-    train_interpolation: str = flag("random", one_of("random", "bilinear", "bicubic"), "resizing in training")
-    reprob: float = flag(0.0, fraction, "the chance of random erasing")
-    remode: str = flag("pixel", one_of("pixel", "rand", "const"), "what erasing fills in", needs="reprob")
-    recount: int = flag(1, integer(1, 1000), "the most erased blocks", needs="reprob")
-
-
-@dataclass(frozen=True)
 class TrainConfig(SplitConfig, StartConfig, RunConfig, LoggingConfig, OptimizerConfig, AugmentationConfig):
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if 0 < self.aug_repeats < 1:
-            raise UsageError("--aug-repeats must be 0 for none, or at least 1")
-
     @property
     def total_epochs(self) -> int:
         """As in timm, only some schedules are followed by the cooldown."""

@@ -11,10 +11,18 @@ from timm.optim import get_optimizer_info
 from torch import nn
 
 from ..certification import is_certifiable
-from ..data import Augmentation, Shard, Split, TrainLoader, eval_batches, match_classes, training_splits
+from ..data import (
+    IMAGE_AUGMENTATIONS,
+    Shard,
+    Split,
+    TrainLoader,
+    eval_batches,
+    match_classes,
+    shape_for_a_new_model,
+    training_splits,
+)
 from ..data.classes import count_classes_in, ordered_class_names
 from ..data.readers.arrays import with_features
-from ..data.sizes import shape_for_a_new_model
 from ..loading import LoadedModel, ModelConfig, open_model
 from ..models import ChainNet
 from ..models.creation import architecture_of
@@ -203,20 +211,16 @@ def prepare(
 
 
 def build_loader(config: TrainConfig, loaded: LoadedModel, train: Split, shard: Shard) -> TrainLoader:
-    augmentation = Augmentation(**{name: getattr(config, name) for name in vars(Augmentation())})
-    if config.no_aug or not loaded.description.takes_images:
-        augmentation = Augmentation("none", train_interpolation=config.train_interpolation)
     return TrainLoader(
         train,
         loaded.description.data_config,
-        augmentation,
+        config,
         config.batch_size,
         classes=loaded.num_classes,
         seed=config.seed,
         device=loaded.device,
         workers=config.workers,
         shard=shard,
-        repeats=config.aug_repeats or 1,
     )
 
 
@@ -259,7 +263,7 @@ def reject_unused_flags(settings: Settings, loaded: LoadedModel, settled: dict[s
         if typed[name] not in (None, settled[name]):
             raise UsageError(f"{as_flag(name)} {typed[name]} does not suit this model, which takes {settled[name]}")
     check_needs(FLAGS, typed, settings.as_dict() | settled)
-    augmenting = [name for name in vars(Augmentation()) if typed.get(name) and name != "train_interpolation"]
+    augmenting = [name for name in IMAGE_AUGMENTATIONS if typed.get(name)]
     if augmenting and (config.no_aug or not loaded.description.takes_images):
         raise UsageError(f"{as_flag(augmenting[0])} is for images that are augmented, and these inputs are not")
     info = get_optimizer_info(config.opt.lower().split("_")[-1])

@@ -9,7 +9,7 @@ from typing import Any
 import timm
 from torch import nn
 
-from ..data.readers.downloads import DATASETS
+from ..data import DATASETS
 from ..loading import saved_path
 from ..models.creation import architecture_of
 from ..models.pretrained import SAMPLE_NAME

@@ -18,8 +18,7 @@ from timm.utils import distribute_bn
 from torch import distributed
 
 from ..certification import is_certifiable
-from ..data import Shard, Split
-from ..data.transfer import Batch
+from ..data import Batch, Shard, Split
 from ..evaluation import EvalConfig, Evaluator
 from ..layers import MeanShift, recompute_means
 from ..loading import LoadedModel

@@ -14,7 +14,7 @@ from timm.data import ImageNetInfo
 from torch.nn import functional as F
 
 from linf_plugins import compare
-from linf_plugins.data.corruptions import ALEXNET_ERRORS, corrupt_on_the_fly
+from linf_plugins.data.readers.corruptions import ALEXNET_ERRORS, corrupt_on_the_fly
 from linf_plugins.runs import read_json
 
 WNIDS = [ImageNetInfo().label_names()[n] for n in (1, 2, 4)]

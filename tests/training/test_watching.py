@@ -12,7 +12,7 @@ from helpers import error_of, linf, tiny_vit, toy_tensors
 from torch.nn import functional as F
 
 import linf_plugins
-from linf_plugins.data import Augmentation, DataConfig, TrainLoader, open_data
+from linf_plugins.data import AugmentationConfig, DataConfig, TrainLoader, open_data
 from linf_plugins.runs import Run
 from linf_plugins.training import trainer
 
@@ -139,7 +139,7 @@ def test_aug_repeats_draws_a_third_of_the_images_three_times():
         open_data((torch.rand(24, 2), torch.arange(24)), DataConfig()).for_evaluation(),
         {"input_size": (2,), "crop_pct": 1.0},
     )
-    loader = TrainLoader(split, config, Augmentation(), 6, repeats=3)
+    loader = TrainLoader(split, config, AugmentationConfig(no_aug=True, aug_repeats=3), 6)
     assert np.unique([labels for _, labels in loader.epoch(0)], return_counts=True)[1].tolist() == [3] * 8
 
 

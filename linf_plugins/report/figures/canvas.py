@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from ...attacks import PyramidAttack
 from ...attacks.pyramid import per_level, scales_for
-from ...data import Shard
-from ...data.transfer import Batch
+from ...data import Batch, Shard
 from ...evaluation import Evaluator, ModelOnData
 from ...evaluation.accuracy import Judge
 from ...loading import LoadedModel

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from torch import Tensor
 
 from ...certification import certified_radius
-from ...data.transfer import Batch
+from ...data import Batch
 from ...evaluation.results import radius_text
 from ...loading import LoadedModel
 from ...utils.errors import UsageError
