@@ -14,11 +14,11 @@ from .output import print_table
 
 
 def add_presets_flags(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Add nothing, because this command has no flags of its own."""
 
 
 def run_presets(flags: dict[str, Any], command: str) -> None:
-    """List the presets, with the figure to expect from each, and whose it is."""
+    """List the presets, with the accuracy to expect from each and its source."""
     rows = [
         [
             row["name"],
@@ -30,16 +30,18 @@ def run_presets(flags: dict[str, Any], command: str) -> None:
         ]
         for row in presets()
     ]
-    print_table(["preset", "data", "model", "ε", "epochs", "accuracy to expect, %"], rows, justify="left")
+    print_table(["preset", "data", "model", "ε", "epochs", "expected accuracy, %"], rows, justify="left")
 
 
 def add_check_flags(parser: argparse.ArgumentParser) -> None:
     add_fields(parser, [FLAGS["device"]])
-    add_flag(parser, "--json", parse=output_file, metavar="FILE", help="write the results here, for a bug report")
+    add_flag(
+        parser, "--json", parse=output_file, metavar="FILE", help="write the results to this file, for a bug report"
+    )
 
 
 def run_check(flags: dict[str, Any], command: str) -> None:
-    """Try every kernel, two short runs and a proof under attack on this device."""
+    """Test this device: run every kernel, train briefly, and attack a certificate."""
     results = check(**flags)
     rows = [
         [name, "passed" if outcome["passed"] else "FAILED", f"{outcome['seconds']:.0f} s", outcome["detail"]]
@@ -55,12 +57,12 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
         "parts", nargs="*", default=[], metavar="PART", help=f"any of {', '.join(PARTS)}; by default all"
     )
     add_fields(parser, [FLAGS["device"]])
-    add_flag(parser, "--threads", parse=integer(1), help="by default torch's")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, only to see that it runs")
-    add_flag(parser, "--json", parse=output_file, metavar="FILE", help="write the results here")
+    add_flag(parser, "--threads", parse=integer(1), help="the number of CPU threads; by default torch's")
+    parser.add_argument("--quick", action="store_true", help="use tiny sizes, to test that the benchmark runs")
+    add_flag(parser, "--json", parse=output_file, metavar="FILE", help="write the results to this file")
 
 
-def _cell(value: str | float | None) -> str:
+def _format_cell(value: str | float | None) -> str:
     if value is None:
         return "–"
     if isinstance(value, str):
@@ -69,16 +71,17 @@ def _cell(value: str | float | None) -> str:
 
 
 def print_part(part: dict[str, Any]) -> None:
+    """Print one part of a benchmark as a table, leaving out empty columns."""
     rows = part["rows"]
     columns = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-    print_table(columns, ([_cell(row[key]) for key in columns] for row in rows), part["title"])
+    print_table(columns, ([_format_cell(row[key]) for key in columns] for row in rows), part["title"])
     print()
 
 
 def run_bench(flags: dict[str, Any], command: str) -> None:
-    """Check the kernels, then time them and whole steps beside their peers.
+    """Check the kernels, then time them and whole training steps against alternatives.
 
-    Each time is a median. Run nothing else meanwhile.
+    Each time is a median. Keep the machine otherwise idle while it runs.
     """
     results = benchmark(on_part=print_part, **flags)
     print(f"{results['machine']}. The kernels agree with the float64 reference.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..utils.progress import duration
+from ..utils.system import duration
 from .trainer import PHASES, Trainer
 
 _SECONDS_OF_STEPS = 20

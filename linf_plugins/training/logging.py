@@ -11,7 +11,7 @@ from rich.progress import TextColumn
 
 from ..utils.errors import UsageError
 from ..utils.files import write_text
-from ..utils.progress import duration, progress_bar, status_console
+from ..utils.system import duration, progress_bar, status_console
 from .config import LoggingConfig
 
 Callback = Callable[[dict[str, float]], object]

@@ -1,1 +1,1 @@
-"""Errors, files, and the parsing of settings."""
+"""Helpers that every other subpackage may use: errors, files, modules, the process, and the parsing of settings."""

@@ -1,4 +1,4 @@
-"""A user's mistake, told apart from a bug of ours."""
+"""The exception for a user's mistake, as opposed to a bug in this package."""
 
 import traceback
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 class UsageError(ValueError):
-    """A mistake in an argument, a flag or a file. The message names the cause.
+    """Raised for a mistake in an argument, a flag or a file. The message names the cause and the fix.
 
     The `linf` command prints it as one line. An exception of another type is a bug, and keeps its traceback.
 
@@ -21,22 +21,27 @@ class UsageError(ValueError):
     """
 
 
-def _is_ours(error: BaseException) -> bool:
-    """Whether the library that we called had called back into this package, and was not itself the one to object."""
+def _raised_by_this_package(error: BaseException) -> bool:
+    """Return True if the library had called back into this package, and the error did not come from timm."""
     files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
-    called = files[2:]  # the first two frames are `as_usage_error` and the function that uses it
+    called = files[2:]  # The first two frames are `as_usage_error` and the function that uses it.
     return any(file.is_relative_to(_PACKAGE) for file in called) and "timm" not in files[-1].parts
 
 
 @contextmanager
 def as_usage_error(what: str, *also: type[Exception]) -> Iterator[None]:
-    """Around a library call that takes the user's values. timm and torch refuse them with exceptions of many types."""
-    refusals: tuple[type[Exception], ...] = (AssertionError, RuntimeError, TypeError, ValueError, *also)
+    """Convert the exceptions with which timm and torch reject a user's values into `UsageError`.
+
+    Args:
+        what: The start of the message, which says what failed.
+        *also: Further exception types to convert.
+    """
+    converted: tuple[type[Exception], ...] = (AssertionError, RuntimeError, TypeError, ValueError, *also)
     try:
         yield
     except UsageError:
         raise
-    except refusals as error:
-        if _is_ours(error):
+    except converted as error:
+        if _raised_by_this_package(error):
             raise
         raise UsageError(f"{what}: {error}") from error

@@ -1,4 +1,4 @@
-"""Reading small files with errors that name them, and writing files all at once or not at all."""
+"""Read small files with errors that name them, and write files atomically."""
 
 import csv
 import glob
@@ -10,6 +10,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,14 @@ MAX_YAML_BYTES = 64 << 10
 
 
 def cache_folder(name: str) -> Path:
-    """A folder under the user's cache folder. It need not exist yet, and may not be writable."""
+    """Return a folder inside the user's cache folder. It may not exist yet, and may not be writable."""
     home = os.path.expanduser("~")  # noqa: PTH111, as Path.home() raises for a user with no home
     return Path(os.environ.get("XDG_CACHE_HOME") or Path("/", home, ".cache"), "linf_plugins", name)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Write to the path that this yields. `path` then changes all at once, or not at all. An OSError names it."""
+    """Yield a temporary path to write to, and move it to `path` on success. An `OSError` names `path`."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield partial
@@ -39,48 +40,54 @@ def atomic(path: Path) -> Iterator[Path]:
         raise OSError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
-            for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):  # a killed process's too
+            # This also removes the temporary files of a process that was killed while writing.
+            for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
                 leftover.unlink()
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a binary file atomically."""
     with atomic(path) as partial:
         partial.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    """Bytes of a file name that are not UTF-8 are written as escapes."""
+    """Write a UTF-8 file atomically. Undecodable bytes, as in some file names, are written as escapes."""
     write_bytes(path, text.encode("utf-8", "backslashreplace"))
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run some text as a formula."""
+def _escape_formula(cell: object) -> object:
+    """Prefix an apostrophe to text that a spreadsheet would otherwise evaluate as a formula."""
     return f"'{cell}" if isinstance(cell, str) and re.match(r"[\t\r]|\s*[-=+@]", cell) else cell
 
 
-def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
-    """A column for every key of any row."""
+def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """Format rows as CSV, with a column for every key that occurs in any row."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(map(_as_text, columns))
-    writer.writerows([_as_text(row.get(key)) for key in columns] for row in rows)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_escape_formula, columns))
+    writer.writerows([_escape_formula(row.get(key)) for key in columns] for row in rows)
     return text.getvalue()
 
 
 def check_size(path: Path, mebibytes: int) -> None:
+    """Raise `UsageError` if a file is larger than the given size."""
     if path.stat().st_size > mebibytes << 20:
         raise UsageError(f"{path} is larger than the {mebibytes} MiB that such a file may have")
 
 
 def read_text(path: Path, mebibytes: int) -> str:
+    """Return the contents of a UTF-8 file that is at most the given size."""
     check_size(path, mebibytes)
     try:
         return path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not in UTF-8; save it so ({error})") from error
+        raise UsageError(f"{path} is not in UTF-8; save it with that encoding ({error})") from error
 
 
-def read_json(path: Any, kind: type = dict) -> Any:
+def read_json(path: Path | Traversable, kind: type = dict) -> Any:
+    """Return the contents of a JSON file, whose top-level value must have the type `kind`."""
     try:
         content = json.loads(path.read_bytes())
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
@@ -91,19 +98,20 @@ def read_json(path: Any, kind: type = dict) -> Any:
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
-    """A file of settings: a preset, or a run's `args.yaml`."""
+    """Return the settings in a YAML file, such as a preset or a run's `args.yaml`."""
     if path.stat().st_size > MAX_YAML_BYTES:
         raise UsageError(f"{path} is larger than the 64 KiB that a file of settings may have")
     text = path.read_bytes()
     try:
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):  # a few can stand for gigabytes
+        # A few nested aliases can expand to gigabytes.
+        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
             raise yaml.YAMLError("aliases are not supported")
         content = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:  # a date such as 2026-13-01 is a ValueError
+    except (yaml.YAMLError, RecursionError, ValueError) as error:  # A date such as 2026-13-01 raises ValueError.
         raise UsageError(f"{path} is truncated, or is not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold lines such as 'epochs: 8'")
     for key, count in Counter(str(key.value) for key, _ in getattr(yaml.compose(text), "value", ())).items():
-        if count > 1:  # PyYAML would keep the last
+        if count > 1:  # PyYAML would silently keep the last value.
             raise UsageError(f"{path}: {key} is set twice")
     return content

@@ -14,7 +14,7 @@ from .errors import UsageError
 
 @contextmanager
 def freeze_parameters(model: nn.Module) -> Iterator[None]:
-    """Inside, no weight gradient is computed, prepared for or left behind."""
+    """Turn off `requires_grad` temporarily, so that a backward pass computes and stores no weight gradients."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in trained:
         parameter.requires_grad_(False)
@@ -27,7 +27,7 @@ def freeze_parameters(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def preserve_modes(model: nn.Module) -> Iterator[None]:
-    """Restore each module's own mode. A blanket `train()` would wake modules that were frozen in evaluation mode."""
+    """Restore each submodule's mode on exit. Calling `train()` would also switch those kept in evaluation mode."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         yield
@@ -38,18 +38,20 @@ def preserve_modes(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put a model in evaluation mode temporarily."""
     with preserve_modes(model):
         model.eval()
         yield
 
 
 def device_of(model: nn.Module) -> torch.device:
+    """Return the device of a model's first parameter or buffer, or torch's default device if it has none."""
     return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 @cache
 def has_float64(device: torch.device) -> bool:
-    """Apple's GPUs, for one, have none."""
+    """Return True if the device supports float64, which Apple's GPUs do not."""
     try:
         torch.zeros(1, dtype=torch.float64, device=device)
     except (RuntimeError, TypeError):
@@ -57,21 +59,43 @@ def has_float64(device: torch.device) -> bool:
     return True
 
 
-def choose_device(name: str | None) -> torch.device:
+def default_device() -> str:
+    """Return the name of the device to use when the user names none."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """Return the named or default device, after checking that it can run a kernel."""
+    name = name or default_device()
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(1, device=device)
+        device = torch.device(name)
+        # Allocating memory is not enough: that succeeds even on a GPU for which torch has no kernels.
+        torch.ones(1, device=device).add(1).item()
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise UsageError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
+        if "no kernel image" in str(error):
+            raise UsageError(_unsupported_gpu_message(torch.device(name))) from error
+        reason = str(error).partition("\n")[0]
+        raise UsageError(f"--device {name} cannot be used: {reason}") from error
     return device
 
 
+def _unsupported_gpu_message(device: torch.device) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)} (sm_{major}{minor}), "
+        f"only for {', '.join(torch.cuda.get_arch_list())}; install a build of torch that supports this GPU "
+        "(see https://pytorch.org/get-started), or use --device cpu"
+    )
+
+
 def dtype_of(model: nn.Module) -> torch.dtype:
+    """Return the type of a model's first floating-point parameter, or float32 if it has none."""
     return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
 
 
 @contextmanager
 def on_device(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Move a model to a device temporarily."""
     before = device_of(model)
     try:
         model.to(device)
@@ -82,7 +106,7 @@ def on_device(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def without_checkpointing(model: nn.Module) -> Iterator[None]:
-    """timm's models keep the switch in an attribute of this name, on themselves or on their stages."""
+    """Turn off gradient checkpointing temporarily. timm stores that switch on a model or on its stages."""
     switched: list[Any] = [module for module in model.modules() if getattr(module, "grad_checkpointing", False)]
     for module in switched:
         module.grad_checkpointing = False
@@ -94,7 +118,7 @@ def without_checkpointing(model: nn.Module) -> Iterator[None]:
 
 
 class MatchedRandomness:
-    """Rewinds the generators to where they stood when it was made, so that the same calls draw the same numbers."""
+    """Record the state of the random generators, so that later calls can draw the same numbers again."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -111,11 +135,12 @@ class MatchedRandomness:
             torch.get_device_module(self.device).set_rng_state(on_device, self.device)
 
     def rewind(self) -> None:
+        """Reset the generators to the recorded state."""
         self._restore(*self.start)
 
     @contextmanager
     def replay(self) -> Iterator[None]:
-        """Afterwards the generators go on from where they were, so that later draws are new."""
+        """Rewind the generators temporarily. On exit they return to their latest state, so later draws are new."""
         latest = self._states()
         self.rewind()
         try:
