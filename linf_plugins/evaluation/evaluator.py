@@ -32,7 +32,7 @@ from ..layers.sequential import has_relaxation
 from ..loading import LoadedModel
 from ..models.pretrained import is_trained_on_fashion_mnist
 from ..utils.errors import UsageError
-from ..utils.progress import progress_bar, status_console
+from ..utils.system import progress_bar, status_console
 from ..utils.values import is_path
 from .accuracy import Judge, Verdicts
 from .attacks import ATTACKS, skipped_by_autoattack
