@@ -1,65 +1,14 @@
 """Certified ℓ∞-dist nets and pyramid adversarial training for timm and torchattacks.
 
-Importing the package registers its models and its attacks. It compiles nothing.
+Importing the package registers its models with timm and its attacks with torchattacks. The public names are listed in
+`__init__.pyi`, and everything else is imported when it is first used.
 """
 
-from .utils.system import pause_garbage_collection  # before torch
+import lazy_loader
+
+from .utils.system import pause_garbage_collection  # this module must be imported before torch
 
 with pause_garbage_collection():
-    from . import extend, layers
-    from .attacks import PyramidAttack, RelaxedPGD
-    from .bench import benchmark, check
-    from .certification import Proof, certified_radius, certify
-    from .cli import main, parse_flags
-    from .data import load_dataset
-    from .ensembling import ensemble
-    from .evaluation import BrokenCertificate, evaluate
-    from .exporting import export, to_plain_torch
-    from .models import VQEncoder, with_normalization
-    from .ops import linf_distance_bounds, lp_distance, lse_distance
-    from .packing import pack_weights
-    from .report import compare, plot
-    from .training.importing import import_checkpoint
-    from .training.methods.certified import CertifiedTask
-    from .training.methods.pyramid import PyramidTask
-    from .training.presets import presets
-    from .training.results import TrainedRun
-    from .training.train import train
-    from .utils.errors import UsageError
-    from .version import __version__
+    from . import attacks, models  # noqa: F401
 
-__all__ = [
-    "BrokenCertificate",
-    "CertifiedTask",
-    "Proof",
-    "PyramidAttack",
-    "PyramidTask",
-    "RelaxedPGD",
-    "TrainedRun",
-    "UsageError",
-    "VQEncoder",
-    "__version__",
-    "benchmark",
-    "certified_radius",
-    "certify",
-    "check",
-    "compare",
-    "ensemble",
-    "evaluate",
-    "export",
-    "extend",
-    "import_checkpoint",
-    "layers",
-    "linf_distance_bounds",
-    "load_dataset",
-    "lp_distance",
-    "lse_distance",
-    "main",
-    "pack_weights",
-    "parse_flags",
-    "plot",
-    "presets",
-    "to_plain_torch",
-    "train",
-    "with_normalization",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

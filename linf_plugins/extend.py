@@ -1,7 +1,8 @@
-"""What a package of your own needs in order to add a layer, a family of models, a training method or an attack."""
+"""The names that a plugin needs to add a layer, a model family, a training method or an attack."""
 
 from .certification import Interval
 from .certification.bounds import Drift
+from .certification.layer_check import check_layer
 from .certification.rules import register_layer
 from .evaluation.attacks import register_attack
 from .models import ChainNet
@@ -14,6 +15,7 @@ __all__ = [
     "Drift",
     "Interval",
     "Task",
+    "check_layer",
     "default_cfg",
     "register_attack",
     "register_family",

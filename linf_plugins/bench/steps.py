@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from ..certification import certify
+from ..certification import prove
 from ..data import DataConfig, eval_batches, open_data
 from ..layers import Distance
 from ..models.creation import create_model
@@ -136,7 +136,7 @@ def time_proofs(device: torch.device, batch: int, width: int, rounds: int) -> li
             torch.zeros(batch, dtype=torch.int64, device=device),
         )
         seconds = median_seconds(
-            {"forward": partial(model, images), "proof": partial(certify, model, images, labels, 0.1)}, device, rounds
+            {"forward": partial(model, images), "proof": partial(prove, model, images, labels, 0.1)}, device, rounds
         )
         rows.append(
             {

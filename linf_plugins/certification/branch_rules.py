@@ -13,37 +13,33 @@ from ..layers.plain import PlainBranches
 from ..models.containers import layers_of
 from ..models.ensemble import EnsembleNet
 from .bounds import TINY, UNIT, Drift, Interval, largest_in_row
-from .propagation import propagate_layers
-from .rules import is_reproducible, lipschitz_constant, plain_copy, register_layer, rules_for, training_boxes
+from .propagation import propagate_drift, propagate_layers
+from .rules import is_reproducible, lipschitz_constant, plain_copy, register_layer, training_boxes
 
 
 def _roundings(layer: Branches) -> int:
-    """How many UNITs of the mean of the members' sizes bound the mean's error.
+    """Bound the error of the members' mean, in multiples of `UNIT` times the mean of their magnitudes.
 
-    A term meets a rounding for each other term, one in 1 / n and one in the product. Twice that covers the
-    higher-order terms, and the bound's own arithmetic in float64.
+    A term is rounded once for each other term, once in 1 / n and once in the product. Twice that count covers the
+    higher-order terms and the float64 arithmetic of the bound itself.
     """
     return 2 * (len(layer.members) + 1)
 
 
-def copy_of(box: Interval) -> Interval:
-    return Interval(box.lower.clone(), box.upper.clone())
+def _member_boxes(layer: Branches, box: Interval) -> list[Interval]:
+    return [propagate_layers(layers_of(member), box.clone()) for member in layer.members]
 
 
-def _boxes(layer: Branches, box: Interval) -> list[Interval]:
-    return [propagate_layers(layers_of(member), copy_of(box)) for member in layer.members]
-
-
-def _combined(layer: Branches, boxes: list[Interval]) -> Interval:
+def _combine(layer: Branches, boxes: list[Interval]) -> Interval:
     return Interval(*map(layer.combine, zip(*boxes, strict=True)))
 
 
 def _interval(layer: Branches, box: Interval) -> Interval:
-    return _combined(layer, _boxes(layer, box))
+    return _combine(layer, _member_boxes(layer, box))
 
 
 def _in_training(layer: Branches, box: Interval) -> Interval:
-    return _combined(layer, [training_boxes(layers_of(member), box)[-1] for member in layer.members])
+    return _combine(layer, [training_boxes(layers_of(member), box)[-1] for member in layer.members])
 
 
 def _gain(combine: Callable[[list[float]], float], layer: Branches) -> float:
@@ -51,37 +47,32 @@ def _gain(combine: Callable[[list[float]], float], layer: Branches) -> float:
 
 
 def rounding_of_mean(layer: Branches, box: Interval) -> Tensor:
-    """How far each computed logit may lie from the exact mean of the members' computed logits."""
-    size = mean_in_order([each.magnitude().double() for each in _boxes(layer, box)])
+    """Bound the distance from each computed logit to the exact mean of the members' computed logits."""
+    size = mean_in_order([each.magnitude().double() for each in _member_boxes(layer, box)])
     return _roundings(layer) * (UNIT * size + TINY)
 
 
 def _member_drift(member: nn.Module, drift: Drift) -> Drift:
-    """From a layer that is not Lipschitz on, the offset is infinite, and proves nothing."""
-    drift = drift._replace(value=drift.value.clone())
-    for layer in layers_of(member):
-        if rule := rules_for(layer).drift:
-            drift = rule(layer, drift)
-        else:
-            drift = drift._replace(value=layer(drift.value), offset=drift.offset + torch.inf)
-    return drift
+    return propagate_drift(layers_of(member), drift._replace(value=drift.value.clone()))
 
 
 def _drift_of_mean(layer: Branches, drift: Drift) -> Drift:
-    """Outputs may cancel, so the error is a share of the members' size, here and at the moved input."""
-    members, roundings = [_member_drift(member, drift) for member in layer.members], _roundings(layer)
-    share, size = roundings * UNIT, mean_in_order([largest_in_row(member.value) for member in members])
+    """Return the drift of a mean. Its terms may cancel, so its error is relative to the members' magnitudes."""
+    members = [_member_drift(member, drift) for member in layer.members]
+    roundings = _roundings(layer)
+    relative_error = roundings * UNIT
+    size = mean_in_order([largest_in_row(member.value) for member in members])
     moved = drift._replace(
-        slope=sum(member.slope for member in members) / len(members) * (1 + share),
-        offset=mean_in_order([member.offset for member in members]) * (1 + share)
-        + 2 * (share * size + roundings * TINY),
+        slope=sum(member.slope for member in members) / len(members) * (1 + relative_error),
+        offset=mean_in_order([member.offset for member in members]) * (1 + relative_error)
+        + 2 * (relative_error * size + roundings * TINY),
         reach=torch.stack([member.reach for member in members]).amin(0),
     )
     return moved.exact(mean_in_order([member.value for member in members]))
 
 
 def _drift_of_selection(layer: Branches, drift: Drift) -> Drift:
-    """Each value is one member's, unrounded. A median, too, moves no further than the member that moves most."""
+    """Return the drift of a concatenation or a median, which moves no further than the member that moves most."""
     members = [_member_drift(member, drift) for member in layer.members]
     moved = drift._replace(
         slope=max(member.slope for member in members),
@@ -95,7 +86,7 @@ def _drift_of_ensemble(layer: Ensemble, drift: Drift) -> Drift:
     if not layer.median:
         return _drift_of_mean(layer, drift)
     moved = _drift_of_selection(layer, drift)
-    return moved.rounded(moved.value, times=2)  # of an even count, the middle two are added and halved
+    return moved.rounded(moved.value, times=2)  # for an even count, the middle two are added and halved
 
 
 _register = partial(

@@ -1,4 +1,4 @@
-"""All that is known about each type of layer, in one entry. A type without one has no proof."""
+"""The registry of rules. Each type of layer has one entry, and a type without one cannot be certified."""
 
 import copy
 import math
@@ -19,7 +19,7 @@ IntervalRule = Callable[[Any, Interval], Interval]
 
 @dataclass(frozen=True)
 class Rules:
-    """The fields are the arguments of `register_layer`."""
+    """The rules for one type of layer. See `register_layer` for the fields."""
 
     interval: IntervalRule
     drift: Callable[[Any, Drift], Drift] | None
@@ -31,7 +31,8 @@ class Rules:
     transposed: Callable[[Any, Tensor, torch.Size], tuple[Tensor, Tensor]] | None
     plain: Callable[[Any], nn.Module]
     reproducible: Callable[[Any], bool] | None
-    methods: dict[str, Any]
+    methods: dict[str, object]
+    """The methods that the type had when it was registered. A proof is refused if one has been replaced since."""
 
 
 RULES: dict[type, Rules] = {}
@@ -57,16 +58,18 @@ def register_layer(
     plain: Callable[[Any], nn.Module] = copy.deepcopy,
     reproducible: Callable[[Any], bool] | None = None,
 ) -> None:
-    """Let `certify` prove networks that hold a new type of layer. A proof is only as sound as these rules.
+    """Register the rules for a new type of layer, so that networks that contain it can be trained and certified.
+
+    A proof is only as sound as these rules. Test them with `check_layer`.
 
     Args:
         kind: The exact type. Subclasses do not inherit its rules.
-        interval: `(layer, box) -> Interval`. It must hold every value that the layer computes in float32, rounding
+        interval: `(layer, box) -> Interval`. It must contain every value that the layer computes in float32, rounding
             included, for any input in the box.
         drift: `(layer, drift) -> Drift`, for a Lipschitz layer. If every layer has one, a forward pass proves a radius.
-        gain: `(layer) -> float`, the Lipschitz constant in ℓ∞ that training should reckon with.
+        gain: `(layer) -> float`, the Lipschitz constant in ℓ∞. Training computes the margin that it needs from it.
         training: `(layer, box) -> Interval`, differentiable, which may ignore rounding. Training needs this or `gain`.
-        flops: `(layer, output) -> int`, the multiply-adds or the like behind an output. By default none.
+        flops: `(layer, output) -> int`, the multiply-adds needed for an output. Without it, FLOPs are unknown.
         affine: `(layer, dtype) -> (weight, bias)`, for a layer that computes as `Dense` does.
         lines: `(layer, box) -> (lower slope, upper slope, upper offset)`: for CROWN-IBP, a line through 0 below an
             activation, and a line above it.
@@ -80,66 +83,72 @@ def register_layer(
         >>> class Clip(torch.nn.Module):
         ...     def forward(self, x):
         ...         return x.clamp(-1, 1)
-        >>> def through_ends(layer, box):  # right for a layer that never decreases, also after rounding
+        >>> def through_ends(layer, box):  # sound for a layer that is monotone, also after rounding
         ...     return Interval(layer(box.lower), layer(box.upper))
         >>> register_layer(Clip, through_ends, drift=lambda layer, d: d.exact(layer(d.value)), gain=lambda layer: 1)
     """
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-        raise UsageError(f"rules belong to a subclass of nn.Module, not to {kind!r}")
+        raise UsageError(f"rules can be registered only for a subclass of nn.Module, but got {kind!r}")
     if kind in RULES:
-        raise UsageError(f"{kind.__name__} has rules already")
+        raise UsageError(f"{kind.__name__} already has rules")
     RULES[kind] = Rules(
         interval, drift, gain, training, flops, affine, lines, transposed, plain, reproducible, methods_of(kind)
     )
 
 
 def rules_for(layer: nn.Module) -> Rules:
+    """Return the rules for the exact type of the layer, or raise an error that suggests a fix."""
     kind = type(layer)
     if kind in RULES:
         return RULES[kind]
     if kind in _SUBSTITUTES:
-        cure = f"use linf_plugins.layers.{_SUBSTITUTES[kind]} in its place"
+        fix = f"use linf_plugins.layers.{_SUBSTITUTES[kind]} in its place"
     elif any(layer.children()):
-        cure = "its forward may run anything, so put the layers in a linf_plugins.layers.Sequential"
+        fix = "its forward may run anything, so put the layers in a linf_plugins.layers.Sequential"
         leaves = (part for part in layer.modules() if not any(part.children()) and layers_of(part))
-        if unknown := [type(part).__name__ for part in leaves if type(part) not in RULES]:
-            cure = f"nor has its {unknown[0]}, and {cure}"
+        unknown = [type(part).__name__ for part in leaves if type(part) not in RULES]
+        if unknown:
+            fix = f"its {unknown[0]} has none either, and {fix}"
     else:
-        cure = "linf_plugins.extend.register_layer adds one"
-    raise UsageError(f"cannot certify a model that contains a {kind.__name__}, which has no sound bound; {cure}")
+        fix = "linf_plugins.extend.register_layer adds one"
+    raise UsageError(f"cannot certify a model that contains a {kind.__name__}, which has no sound bound; {fix}")
 
 
 def first_without_rule(rule: str, layers: Sequence[nn.Module]) -> nn.Module | None:
-    """The first layer that has no such rule, also inside a branch."""
+    """Return the first layer, including those inside branches, that does not have the named rule."""
     for layer in layers:
         if not getattr(rules_for(layer), rule):
             return layer
-        if (
-            inner := first_without_rule(rule, [part for member in members_of(layer) for part in layers_of(member)])
-        ) is not None:
+        branch_layers = [part for member in members_of(layer) for part in layers_of(member)]
+        inner = first_without_rule(rule, branch_layers)
+        if inner is not None:
             return inner
     return None
 
 
 def lipschitz_constant(layers: Sequence[nn.Module]) -> float:
+    """Return the product of the gains of those layers that have one."""
     return math.prod(gain(layer) for layer in layers if (gain := rules_for(layer).gain))
 
 
 def training_boxes(layers: Sequence[nn.Module], box: Interval) -> list[Interval]:
-    """The input's box, and then each layer's output's."""
+    """Return the input box followed by differentiable bounds on the output of each layer."""
     boxes = [box]
     for layer in layers:
-        if not (rule := rules_for(layer).training):
+        rule = rules_for(layer).training
+        if not rule:
             raise UsageError(f"a {type(layer).__name__} has no rule for interval bounds in training")
         boxes.append(rule(layer, boxes[-1]))
     return boxes
 
 
 def is_reproducible(model: nn.Module) -> bool:
+    """Return True if IEEE 754 fixes every bit of the model's output."""
     return all((rule := rules_for(layer).reproducible) and rule(layer) for layer in layers_of(model))
 
 
 def plain_copy(model: nn.Module) -> nn.Module:
+    """Return a copy of the model that uses only torch's own operations."""
     return nn.Sequential(*(rules_for(layer).plain(layer) for layer in layers_of(model)))
 
 
@@ -152,5 +161,8 @@ def unit_gain(layer: nn.Module) -> float:
 
 
 def through_ends(layer: nn.Module, box: Interval) -> Interval:
-    """Rounded subtraction, addition and multiplication are monotone, so a layer made of them needs no slack."""
+    """Bound a monotone layer by running it on both ends of the box.
+
+    Rounded addition, subtraction and multiplication are monotone too, so the bounds need no error term.
+    """
     return Interval(layer(box.lower), layer(box.upper))

@@ -2,12 +2,12 @@
 
 import math
 from functools import partial
-from typing import Any
 
 from timm.layers import DropPath
 from torch import Size, Tensor, nn
 
 from ..layers import ClassSubset, GroupSort, MeanShift, Normalize, Pool, Standardize
+from ..layers.mean_shift import VARIANCE_EPS
 from ..layers.plain import PlainShift
 from ..utils.errors import UsageError
 from .bounds import TINY, UNIT, Drift, Interval, largest_in_row, round_down, round_up
@@ -17,7 +17,7 @@ _TANH_ERROR = 2.0**-20
 """Twice an error of 8 units in the last place. Maths libraries keep within 2, but need not be monotone."""
 
 
-def no_rounding(layer: nn.Module, drift: Drift) -> Drift:
+def _no_rounding(layer: nn.Module, drift: Drift) -> Drift:
     return drift.exact(layer(drift.value))
 
 
@@ -39,6 +39,11 @@ def _normalize_drift(layer: Normalize, drift: Drift) -> Drift:
     return centred.rounded(centred.value * layer.scale, _largest_scale(layer))
 
 
+def _standardize_gain(layer: Standardize) -> float:
+    """Return the largest scale. Training has no such bound, so the ablation treats the layer as 1-Lipschitz."""
+    return 1.0 if layer.training else float((layer.running_var + VARIANCE_EPS).rsqrt().max())
+
+
 def _tanh(layer: nn.Tanh, box: Interval) -> Interval:
     return Interval(box.lower.tanh() - _TANH_ERROR, box.upper.tanh() + _TANH_ERROR)
 
@@ -48,8 +53,9 @@ def _relu_in_training(layer: nn.ReLU, box: Interval) -> Interval:
 
 
 def _relu_lines(layer: nn.ReLU, box: Interval) -> tuple[Tensor, Tensor, Tensor]:
-    """Above, the chord. Below, whichever of 0 and the identity is nearer to it."""
-    low, high = box.lower.clamp_max(0), box.upper.clamp_min(0)
+    """Bound ReLU from above by its chord, and from below by 0 or the identity, whichever is nearer to the chord."""
+    low = box.lower.clamp_max(0)
+    high = box.upper.clamp_min(0)
     chord = high / (high - low).clamp_min(1e-12)
     return (chord > 0.5).to(chord.dtype), chord, -chord * low
 
@@ -61,64 +67,65 @@ def _same_slopes(layer: nn.Module, slopes: Tensor, shape: Size) -> tuple[Tensor,
 _register = partial(register_layer, gain=unit_gain, reproducible=always)
 
 for kind in (ClassSubset, GroupSort):
-    _register(kind, through_ends, drift=no_rounding, training=through_ends)
+    _register(kind, through_ends, drift=_no_rounding, training=through_ends)
 
 for kind in (nn.Flatten, nn.Unflatten):  # type: ignore[assignment]
-    _register(kind, through_ends, drift=no_rounding, training=through_ends, transposed=_same_slopes)
+    _register(kind, through_ends, drift=_no_rounding, training=through_ends, transposed=_same_slopes)
 
-# At inference these do nothing. In training, the two ends of a box would meet different masks.
+# At inference these do nothing. In training, the two ends of a box would get different masks.
 for kind in (nn.Dropout, nn.Dropout1d, nn.Dropout2d, DropPath):  # type: ignore[assignment]
-    _register(kind, through_ends, drift=no_rounding, plain=nn.Identity)
+    _register(kind, through_ends, drift=_no_rounding, plain=nn.Identity)
 
 _register(MeanShift, through_ends, drift=_one_rounding, plain=PlainShift)
-_register(Standardize, through_ends, plain=PlainShift)  # the ablation trains it as if it were Lipschitz
+_register(Standardize, through_ends, gain=_standardize_gain, plain=PlainShift)
 _register(Normalize, _normalize, drift=_normalize_drift, gain=_largest_scale, training=_normalize)
-_register(nn.ReLU, through_ends, drift=no_rounding, training=_relu_in_training, lines=_relu_lines)
+_register(nn.ReLU, through_ends, drift=_no_rounding, training=_relu_in_training, lines=_relu_lines)
 register_layer(nn.Tanh, _tanh, gain=unit_gain, training=through_ends)
 
 
 _MAX_TERMS = 2**20
 
 
-def _roundings(layer: Any, x: Tensor) -> int:
-    """How many UNITs of the mean of |x| bound the error of a mean, summed in any order.
+def _roundings(layer: nn.Module, x: Tensor) -> int:
+    """Bound the error of average pooling in any order, in multiples of `UNIT` times the mean of |x|.
 
-    A term meets a rounding for each other term, and two in the division. Twice that covers the higher-order terms,
-    and the bound's own arithmetic in float64.
+    A term is rounded once for each other term, and twice in the division. Twice that count covers the higher-order
+    terms and the float64 arithmetic of the bound itself.
     """
     if getattr(layer, "divisor_override", None):
         raise UsageError("cannot certify average pooling with a divisor_override, which is no longer an average")
     terms = math.prod(x.shape[1:][-2:])  # an adaptive window may be the whole map
-    if kernel := getattr(layer, "kernel_size", None):
+    kernel = getattr(layer, "kernel_size", None)
+    if kernel:
         terms = kernel**2 if isinstance(kernel, int) else max(kernel) ** 2
     if terms > _MAX_TERMS:
         raise UsageError(f"cannot certify average pooling over more than {_MAX_TERMS:,} values")
     return 2 * (terms + 2)
 
 
-def _average(layer: nn.Module, box: Interval) -> Interval:
+def _average_interval(layer: nn.Module, box: Interval) -> Interval:
     error = _roundings(layer, box.lower) * (UNIT * layer(box.magnitude().double()) + TINY)
     return Interval(round_down(layer(box.lower.double()) - error), round_up(layer(box.upper.double()) + error))
 
 
 def _average_drift(layer: nn.Module, drift: Drift) -> Drift:
-    """Terms may cancel, so the error is a share of the inputs' size, here and at the moved input."""
+    """Return the drift of average pooling. Its terms may cancel, so its error is relative to the inputs' magnitude."""
     roundings = _roundings(layer, drift.value)
-    share = roundings * UNIT
-    error = 2 * (share * largest_in_row(drift.value) + roundings * TINY)
-    moved = drift._replace(slope=drift.slope * (1 + share), offset=drift.offset * (1 + share) + error)
+    relative_error = roundings * UNIT
+    error = 2 * (relative_error * largest_in_row(drift.value) + roundings * TINY)
+    moved = drift._replace(slope=drift.slope * (1 + relative_error), offset=drift.offset * (1 + relative_error) + error)
     return moved.exact(layer(drift.value))
 
 
 def _pool_drift(layer: Pool, drift: Drift) -> Drift:
-    return _average_drift(layer, drift) if layer.mode == "mean" else no_rounding(layer, drift)
+    return _average_drift(layer, drift) if layer.mode == "mean" else _no_rounding(layer, drift)
 
 
 # A sum in a fixed order is monotone after rounding, so the ends of a box need no error term.
 register_layer(Pool, through_ends, drift=_pool_drift, gain=unit_gain, training=through_ends, reproducible=always)
 
 for kind in (nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d):  # type: ignore[assignment]
-    register_layer(kind, through_ends, drift=no_rounding, gain=unit_gain, training=through_ends, reproducible=always)
+    register_layer(kind, through_ends, drift=_no_rounding, gain=unit_gain, training=through_ends, reproducible=always)
 
 for kind in (nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d):  # type: ignore[assignment]
-    register_layer(kind, _average, drift=_average_drift, gain=unit_gain, training=through_ends)
+    register_layer(kind, _average_interval, drift=_average_drift, gain=unit_gain, training=through_ends)

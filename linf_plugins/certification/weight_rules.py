@@ -42,18 +42,18 @@ def _dense_interval(layer: Dense, box: Interval) -> Interval:
     error = sum_error(weight.shape[1])
     middle = centre @ weight.T + bias
     spread = (radius + error * (centre.abs() + radius)) @ weight.abs().T + error * bias.abs()
-    return Interval((middle - spread).float(), (middle + spread).float())  # the layer's own last, monotone, rounding
+    return Interval((middle - spread).float(), (middle + spread).float())  # the layer's final rounding is monotone
 
 
-def _training(layer: Dense, box: Interval) -> Interval:
+def _dense_training(layer: Dense, box: Interval) -> Interval:
     weight, bias = layer.affine(box.lower.dtype)
     centre = F.linear((box.upper + box.lower) / 2, weight, bias)
     radius = F.linear((box.upper - box.lower) / 2, weight.abs())
     return Interval(centre - radius, centre + radius)
 
 
-def over_patches(rule: IntervalRule, layer: DenseConv | DistanceConv, box: Interval) -> Interval:
-    """A convolution's bounds, from the rule of the fully connected layer that it applies to each patch."""
+def _conv_interval(rule: IntervalRule, layer: DenseConv | DistanceConv, box: Interval) -> Interval:
+    """Bound a convolution by applying the rule of its fully connected layer to each patch."""
     lower, upper = rule(layer, Interval(layer.patches(box.lower), layer.patches(box.upper)))
     return Interval(lower.movedim(-1, 1), upper.movedim(-1, 1))
 
@@ -66,7 +66,7 @@ def _conv_training(layer: DenseConv, box: Interval) -> Interval:
 
 
 def _conv_transposed(layer: DenseConv, slopes: Tensor, shape: Size) -> tuple[Tensor, Tensor]:
-    """The slopes over the input are the gradient that those over the output would send back."""
+    """Turn linear functions of the output into functions of the input, which is the convolution's backward pass."""
     filters, bias = layer.filters(slopes.dtype)
     batch, functions, _ = slopes.shape
     rows = (shape[1] + 2 * layer.padding - layer.kernel_size[0]) // layer.stride + 1
@@ -76,21 +76,23 @@ def _conv_transposed(layer: DenseConv, slopes: Tensor, shape: Size) -> tuple[Ten
 
 
 def _unit_drift(layer: UnitDense, drift: Drift) -> Drift:
-    # The float64 sums err by a share of the inputs' size, and the rows' norms exceed 1 by at most as much.
+    # The error of a float64 sum is relative to the inputs' magnitude. The same bound covers row norms that exceed 1.
     error = sum_error(layer.weight.shape[1])
     size = largest_in_row(drift.value) + layer.bias.abs().max()
     return drift._replace(offset=drift.offset + error * size).rounded(layer(drift.value), 1 + 2 * error)
 
 
-def one_for_each_pair(layer: Dense, output: Tensor) -> int:
+def _flops(layer: Dense, output: Tensor) -> int:
     return layer.in_features * output.numel()
 
 
-_register_dense = partial(register_layer, flops=one_for_each_pair, plain=PlainDense)
-_register_dense(Dense, _dense_interval, training=_training, affine=Dense.affine)
-_register_dense(DenseConv, partial(over_patches, _dense_interval), training=_conv_training, transposed=_conv_transposed)
+_register_dense = partial(register_layer, flops=_flops, plain=PlainDense)
+_register_dense(Dense, _dense_interval, training=_dense_training, affine=Dense.affine)
 _register_dense(
-    UnitDense, _dense_interval, drift=_unit_drift, gain=unit_gain, training=_training, affine=UnitDense.affine
+    DenseConv, partial(_conv_interval, _dense_interval), training=_conv_training, transposed=_conv_transposed
+)
+_register_dense(
+    UnitDense, _dense_interval, drift=_unit_drift, gain=unit_gain, training=_dense_training, affine=UnitDense.affine
 )
 
 
@@ -107,14 +109,14 @@ def _distance_interval(layer: Distance, box: Interval) -> Interval:
 
 
 def _roundings(layer: Distance) -> int:
-    """The largest of rounded differences is the largest difference, rounded once.
+    """Count the roundings in a distance. The maximum of rounded differences is the maximum difference, rounded once.
 
-    SortNet adds those of its weighted mean. They count double, which also covers denormal products.
+    SortNet adds the roundings of its weighted mean. They count double, which also covers subnormal products.
     """
     return 1 if layer.keep == 1 else 2 * (1 + weighted_mean_roundings(len(layer.coefficients)))
 
 
-def _drift(layer: Distance, drift: Drift) -> Drift:
+def _distance_drift(layer: Distance, drift: Drift) -> Drift:
     return drift.rounded(layer(drift.value), times=_roundings(layer))
 
 
@@ -131,12 +133,12 @@ def _head_drift(layer: DistanceHead, drift: Drift) -> Drift:
 _register_distance = partial(
     register_layer,
     gain=unit_gain,
-    flops=one_for_each_pair,
+    flops=_flops,
     plain=PlainDistance,
     reproducible=lambda layer: layer.keep == 1,
 )
-_register_distance(Distance, _distance_interval, drift=_drift)
-_register_distance(SortedDistance, _distance_interval, drift=_drift)
-_register_distance(DistanceConv, partial(over_patches, _distance_interval), drift=_drift)
+_register_distance(Distance, _distance_interval, drift=_distance_drift)
+_register_distance(SortedDistance, _distance_interval, drift=_distance_drift)
+_register_distance(DistanceConv, partial(_conv_interval, _distance_interval), drift=_distance_drift)
 _register_distance(DistanceHead, _head_interval, drift=_head_drift)
 _register_distance(SortedDistanceHead, _head_interval, drift=_head_drift)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from ..certification import certify
+from ..certification import prove
 from ..data import Batch, Shard
 from ..layers.domain import Domain
 from ..layers.sequential import has_relaxation
@@ -179,7 +179,7 @@ class Judge:
     def _settle(self, verdicts: Verdicts, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Add the batch's verdicts before any attack. Returns which images are correct, and which certified."""
         if "certified" in verdicts.flags:
-            predictions, certified, radii = certify(self.model, images, labels, self.eps, self.domain)
+            predictions, certified, radii = prove(self.model, images, labels, self.eps, self.domain)
             verdicts.radii += radii.tolist()
         else:
             predictions, certified = _predictions(self.model, images), torch.zeros_like(labels, dtype=torch.bool)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..certification import certify
+from ..certification import prove
 from ..certification.rules import rules_for
 from ..layers.branches import members_of
 from ..loading import LoadedModel
@@ -61,6 +61,6 @@ def proof_seconds(model: nn.Module, images: Tensor, labels: Tensor, eps: float |
     times = []
     for _ in range(2):
         start = time.perf_counter()
-        certify(model, images, labels, eps, domain).certified.cpu()
+        prove(model, images, labels, eps, domain).certified.cpu()
         times.append(time.perf_counter() - start)
     return min(times) / len(images)

@@ -1,6 +1,6 @@
 """Layers that run several networks on one input, and combine their outputs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,26 +13,62 @@ from .tracing import exact_if_traced, refuse_torchscript
 
 
 def mean_in_order(values: Sequence[Tensor]) -> Tensor:
-    """Sums from the left, and one product. Each step is monotone after rounding, and the same on every back end."""
+    """Return the mean, summed from the left. Each step is monotone after rounding, and the same on every device."""
     return sum(values[1:], values[0]) * (1 / len(values))
 
 
+def _sorting_network(count: int) -> Iterator[tuple[int, int]]:
+    """Yield the pairs that Batcher's odd-even merge sort compares, O(n log² n) in all."""
+    run = 1
+    while run < count:
+        gap = run
+        while gap:
+            for start in range(gap % run, count - gap, 2 * gap):
+                for low in range(start, min(start + gap, count - gap)):
+                    if low // (2 * run) == (low + gap) // (2 * run):
+                        yield low, low + gap
+            gap //= 2
+        run *= 2
+
+
+def _median_network(count: int) -> list[tuple[int, int, bool, bool]]:
+    """Return the comparisons that the median depends on, each with whether its minimum and its maximum are needed."""
+    needed = {(count - 1) // 2, count // 2}
+    steps = []
+    for low, high in list(_sorting_network(count))[::-1]:
+        if low in needed or high in needed:
+            steps.append((low, high, low in needed, high in needed))
+            needed |= {low, high}
+    return steps[::-1]
+
+
 def median_of(values: Sequence[Tensor]) -> Tensor:
-    """For an even count, the mean of the middle two. Minima and maxima pass NaN on, where `sort` would hide it."""
-    ordered, middle = list(values), len(values) // 2
-    for end in reversed(range((len(ordered) - 1) // 2, len(ordered))):  # a bubble sort, down to the middle
-        for n in range(end):
-            ordered[n], ordered[n + 1] = ordered[n].minimum(ordered[n + 1]), ordered[n].maximum(ordered[n + 1])
-    return ordered[middle] if len(ordered) % 2 else mean_in_order(ordered[middle - 1 : middle + 1])
+    """Return the elementwise median, which for an even count is the mean of the middle two.
+
+    It uses only minima and maxima. They propagate NaN, which `sort` would hide, and verifiers can bound them.
+    """
+    ordered = list(values)
+    for low, high, needs_minimum, needs_maximum in _median_network(len(values)):
+        first = ordered[low]
+        second = ordered[high]
+        if needs_minimum:
+            ordered[low] = first.minimum(second)
+        if needs_maximum:
+            ordered[high] = first.maximum(second)
+    middle = len(values) // 2
+    return ordered[middle] if len(values) % 2 else mean_in_order(ordered[middle - 1 : middle + 1])
 
 
 def _check_shapes(layer: nn.Module, outputs: Sequence[Tensor]) -> None:
-    if not isinstance(outputs[0], fx.Proxy) and len(shapes := {tuple(each.shape) for each in outputs}) > 1:
+    if isinstance(outputs[0], fx.Proxy):
+        return
+    shapes = {tuple(output.shape) for output in outputs}
+    if len(shapes) > 1:
         raise UsageError(f"the branches of {type(layer).__name__} must agree in shape, but give {sorted(shapes)}")
 
 
 def shared_label_names(members: Iterable[nn.Module]) -> list[str] | None:
-    """The names of the members' classes, where any has them. A logit must mean the same class in all."""
+    """Return the members' class names, if any member has them. Raise unless all have them in the same order."""
     configs = (getattr(part, "pretrained_cfg", {}) for member in members for part in member.modules())
     named = [list(config["label_names"]) for config in configs if config.get("label_names")]
     for names in named:
@@ -42,7 +78,7 @@ def shared_label_names(members: Iterable[nn.Module]) -> list[str] | None:
 
 
 class Branches(nn.Module):
-    """The mean of its members' outputs, unless a subclass combines them otherwise."""
+    """Run several members on one input, and take the mean of their outputs. A subclass may override `combine`."""
 
     relaxable = True
     __prepare_scriptable__ = refuse_torchscript
@@ -54,18 +90,18 @@ class Branches(nn.Module):
             raise UsageError(f"{type(self).__name__} needs at least one member")
 
     def combine(self, outputs: Sequence[Tensor]) -> Tensor:
-        """It never decreases where an output grows, so it combines the ends of intervals too."""
+        """Combine the members' outputs. This must be monotone, because it also combines the ends of intervals."""
         _check_shapes(self, outputs)
         return mean_in_order(outputs)
 
     def forward(self, x: Tensor, **relaxation: Any) -> Tensor:
         x, relaxation = exact_if_traced(x, relaxation)
-        # Copies, since a member may work in place.
+        # Each member gets a copy, because it may work in place.
         return self.combine([run_layers([member], x.clone(), relaxation) for member in self.members])
 
 
 class Residual(Branches):
-    """(x + block(x)) / 2, which is 1-Lipschitz if the block is.
+    """Compute (x + block(x)) / 2, which is 1-Lipschitz if the block is.
 
     Args:
         block: Layers whose output has the shape of their input.
@@ -80,7 +116,7 @@ class Residual(Branches):
 
 
 class Concat(Branches):
-    """Its branches' outputs side by side, as features or as channels. It is 1-Lipschitz if they are.
+    """Concatenate the outputs of several branches, as features or as channels. It is 1-Lipschitz if they are.
 
     Args:
         *branches: Layers that take the same input. Their outputs may differ only in the number of channels.
@@ -101,14 +137,14 @@ class Concat(Branches):
 
 
 class Ensemble(Branches):
-    """The mean or the median of its members' logits. It can be proved if they can, and is 1-Lipschitz if they are.
+    """Take the mean or the median of several networks' logits. It is certifiable, or 1-Lipschitz, if they all are.
 
-    Train the members apart. `linf_plugins.ensemble` makes one that can be saved.
+    Train the members separately. `linf_plugins.ensemble` builds an ensemble that can be saved.
 
     Args:
         members: Networks that take the same inputs, and have the same classes.
-        median: Take each class's median, in which a majority outvotes the rest. The members' logits must lie at one
-            level, as `linf_plugins.ensemble` leaves them.
+        median: Take the median of each logit, so that a majority outvotes the rest. The members' logits must not
+            differ by a constant offset, which `linf_plugins.ensemble` removes.
 
     Example:
         >>> both = Ensemble([DistanceHead(4, 3), DistanceHead(4, 3)]).eval()
@@ -130,10 +166,10 @@ class Ensemble(Branches):
 
 
 def members_of(layer: nn.Module) -> list[nn.Module]:
-    """None, for a layer without branches."""
+    """Return the branches of a layer, or an empty list if it has none."""
     return list(layer.members) if isinstance(layer, Branches) else []
 
 
 def nets_by_prefix(model: nn.Module) -> dict[str, nn.Module]:
-    """An ensemble's members, or else the model itself, under the prefix that their weights' names have."""
+    """Return an ensemble's members, or else the model itself, each under the prefix of its state dict keys."""
     return {f"members.{n}.": member for n, member in enumerate(members_of(model))} or {"": model}

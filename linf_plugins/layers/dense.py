@@ -16,16 +16,16 @@ from .tracing import leaf, refuse_torchscript
 
 
 class Dense(nn.Module):
-    """The linear layer to use in place of `nn.Linear`, whose rounding a proof cannot know.
+    """A linear layer that can be certified. Use it in place of `nn.Linear`, whose rounding error is not specified.
 
     Its weights are scaled by 1/√in_features, so that it can share the distance layers' learning rate.
-    Inference sums in float64 and rounds once. Neither autocast nor TF32 touches float64, so whatever the user has
-    switched on, the result stays within the error that the proofs allow for.
+    Inference sums in float64 and rounds once. Autocast and TF32 do not affect float64, so the result stays within the
+    error that the proofs allow for even when they are enabled.
 
     Args:
         in_features: The size of an input.
         out_features: The size of an output.
-        init_std: The spread of the first weights, before they are scaled.
+        init_std: The standard deviation of the initial weights, before they are scaled.
 
     Example:
         >>> Dense(64, 10)(torch.randn(5, 64)).shape
@@ -37,12 +37,12 @@ class Dense(nn.Module):
     def __init__(self, in_features: int, out_features: int, init_std: float = 1.0) -> None:
         super().__init__()
         self.in_features, self.out_features = matrix_shape(in_features, out_features)
-        spread = parse_value("init_std", init_std, number())
-        self.weight = nn.Parameter(spread * torch.randn(self.out_features, self.in_features))
+        std = parse_value("init_std", init_std, number())
+        self.weight = nn.Parameter(std * torch.randn(self.out_features, self.in_features))
         self.bias = nn.Parameter(torch.zeros(self.out_features))
 
     def affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The matrix and the bias that the layer applies."""
+        """Return the matrix and the bias that the layer applies."""
         return self.weight.to(dtype) * self.in_features**-0.5, self.bias.to(dtype)
 
     @leaf
@@ -60,10 +60,10 @@ class Dense(nn.Module):
 
 
 class DenseConv(Dense):
-    """The convolution to use in place of `nn.Conv2d`: a `Dense` layer over each zero-padded patch.
+    """A convolution that can be certified, in place of `nn.Conv2d`. It applies `Dense` to each zero-padded patch.
 
     A row of weights is a flattened (C, H, W) filter. Inference multiplies the patches by them in float64, since a
-    library's convolution may take a route, such as Winograd's, whose rounding a proof cannot know.
+    library's convolution may use an algorithm, such as Winograd's, whose rounding error is not specified.
 
     Args:
         in_channels: The channels of an input.
@@ -89,11 +89,12 @@ class DenseConv(Dense):
     ) -> None:
         self.in_channels = check_size("in_channels", in_channels)
         self.kernel_size = tuple(check_size("kernel_size", side) for side in to_2tuple(kernel_size))
-        self.stride, self.padding = check_size("stride", stride), parse_value("padding", padding, integer(0))
+        self.stride = check_size("stride", stride)
+        self.padding = parse_value("padding", padding, integer(0))
         super().__init__(self.in_channels * math.prod(self.kernel_size), out_channels, init_std)
 
     def filters(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The weight and the bias, as `F.conv2d` takes them."""
+        """Return the weight and the bias in the form that `F.conv2d` expects."""
         weight, bias = self.affine(dtype)
         return weight.unflatten(1, (self.in_channels, *self.kernel_size)), bias
 

@@ -12,26 +12,27 @@ from .shapes import matrix_shape, patches_of
 from .tracing import leaf, refuse_torchscript
 
 _SORTED_TERMS = 10
-_ROWS_FOR_EACH_MASK = 32
+_INPUTS_PER_MASK = 32
 
 
 def _random_mask(x: Tensor, keep: float) -> Tensor:
-    groups = (x.shape[0] + _ROWS_FOR_EACH_MASK - 1) // _ROWS_FOR_EACH_MASK
+    groups = (x.shape[0] + _INPUTS_PER_MASK - 1) // _INPUTS_PER_MASK
     draws = torch.rand(groups, *x.shape[1:], device=x.device)
-    return (draws < keep).repeat_interleave(_ROWS_FOR_EACH_MASK, 0)[: x.shape[0]]
+    return (draws < keep).repeat_interleave(_INPUTS_PER_MASK, 0)[: x.shape[0]]
 
 
 class Distance(nn.Module):
-    """The distance from the input to each row of weights. It is 1-Lipschitz in ℓ∞, and needs no activation.
+    """Compute the ℓ∞ distance from the input to each row of weights. It is 1-Lipschitz, and needs no activation.
 
-    `layer(x)` is exact. For training, `layer(x, p=8)` takes the ℓp distance, and `layer(x, temperature=2)` the
-    log-sum-exp one.
+    `layer(x)` is exact. For training, `layer(x, p=8)` computes the ℓp distance, and `layer(x, temperature=2)`
+    the log-sum-exp relaxation.
 
     Args:
         in_features: The size of an input.
         out_features: The number of neurons.
-        diagonal: Where there are outputs enough, row i starts with this value at input i. That term dominates the
-            rest, so the layer starts as a shifted identity and a deep stack passes gradients. 0 turns that off.
+        diagonal: If there are at least as many outputs as inputs, row i is initialised with this value at input i.
+            That term dominates, so the layer starts as a shifted identity, and gradients reach every layer of a deep
+            network. 0 turns this off.
         keep: Below 1, the layer is SortNet's; see `SortedDistance`.
 
     Example:
@@ -63,12 +64,12 @@ class Distance(nn.Module):
 
     @property
     def coefficients(self) -> list[float]:
-        """SortNet's weight of the largest term, of the second largest, and so on. They add up to 1."""
-        shares = [(1 - self.keep) ** rank for rank in range(min(_SORTED_TERMS, self.in_features))]
-        return [share / sum(shares) for share in shares]
+        """SortNet's weights for the largest term, the second largest, and so on. They sum to 1."""
+        weights = [(1 - self.keep) ** rank for rank in range(min(_SORTED_TERMS, self.in_features))]
+        return [weight / sum(weights) for weight in weights]
 
     def distances(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
-        """A temperature selects the log-sum-exp relaxation, whatever `p` is."""
+        """Return the distances along the last axis. A temperature selects log-sum-exp, and `p` is then ignored."""
         if self.keep < 1 and not self.training and temperature is None and p == math.inf:
             return sorted_distance(x, self.weight, self.coefficients)
         mask = _random_mask(x, self.keep) if self.keep < 1 and self.training else None
@@ -87,8 +88,8 @@ class Distance(nn.Module):
 class SortedDistance(Distance):
     """SortNet's layer (Zhang, Jiang, He and Wang, NeurIPS 2022). It is a `Distance` with `keep` below 1.
 
-    Training keeps each input with probability `keep`. Inference takes what that gives on average: a weighted mean of
-    the ten largest |x − w|.
+    Training keeps each input with probability `keep`. Inference computes the expected value of that, as a weighted
+    mean of the ten largest |x − w|.
 
     Args:
         in_features: The size of an input.
@@ -106,7 +107,7 @@ class SortedDistance(Distance):
 
 
 class DistanceHead(Distance):
-    """A last layer, whose logits are −(distance + bias): the nearest class wins.
+    """A classifier head whose logits are −(distance + bias), so that the nearest class wins.
 
     Args:
         in_features: The size of an input.
@@ -124,7 +125,7 @@ class DistanceHead(Distance):
 
     @leaf
     def forward(self, x: Tensor, p: float | Tensor = math.inf, temperature: float | Tensor | None = None) -> Tensor:
-        """Always ℓp: the layer is tiny, and trains worse under log-sum-exp."""
+        # The temperature is ignored, because this small layer trains better under ℓp than under log-sum-exp.
         return -(self.distances(x, p) + self.bias)
 
 
@@ -146,7 +147,9 @@ class SortedDistanceHead(DistanceHead):
 
 
 class DistanceConv(Distance):
-    """The distance from each zero-padded patch to each filter. A row of weights is a flattened (C, H, W) filter.
+    """Compute the ℓ∞ distance from each zero-padded patch to each filter.
+
+    A row of weights is a flattened (C, H, W) filter.
 
     Args:
         in_channels: The channels of an input.
@@ -170,7 +173,9 @@ class DistanceConv(Distance):
         padding: int = 0,
         diagonal: float = -10.0,
     ) -> None:
-        self.kernel_size, self.stride, self.padding = to_2tuple(kernel_size), stride, padding
+        self.kernel_size = to_2tuple(kernel_size)
+        self.stride = stride
+        self.padding = padding
         super().__init__(in_channels * math.prod(self.kernel_size), out_channels, diagonal)
 
     def _identity_inputs(self) -> Tensor:

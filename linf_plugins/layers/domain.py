@@ -1,9 +1,10 @@
-"""The values that an input can take, and the radius around it."""
+"""The range of values that an input can have, and the validation of radii within it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..utils.errors import UsageError
@@ -11,9 +12,14 @@ from .pixels import check_pixels
 
 UNIT_RANGE = (0.0, 1.0)
 
+PerFeature = float | Tensor | ArrayLike
+"""One number, or an array in the shape of one input."""
+DomainLike = Sequence[PerFeature] | Tensor | None
+"""The lowest and the highest value of an input, or None for no limits."""
 
-def per_feature(name: str, value: Any, inputs: Tensor) -> Tensor:
-    """One number, or one for each feature, as a float64 tensor on the CPU that broadcasts over `inputs`."""
+
+def per_feature(name: str, value: PerFeature, inputs: Tensor) -> Tensor:
+    """Convert one number, or one for each feature, to a float64 CPU tensor that broadcasts over `inputs`."""
     try:
         tensor = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
     except (TypeError, ValueError):
@@ -21,7 +27,7 @@ def per_feature(name: str, value: Any, inputs: Tensor) -> Tensor:
     if tensor.numel() == 1:
         return tensor.reshape(())
     shape = inputs.shape[1:]
-    if tensor.ndim != len(shape) or any(own not in (1, full) for own, full in zip(tensor.shape, shape, strict=True)):
+    if tensor.ndim != len(shape) or any(size not in (1, full) for size, full in zip(tensor.shape, shape, strict=True)):
         raise UsageError(
             f"{name} must be a number, or have the shape of one input, {tuple(shape)}, but has {tuple(tensor.shape)}"
         )
@@ -30,27 +36,33 @@ def per_feature(name: str, value: Any, inputs: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Domain:
-    """The least and greatest value of each feature. They are float64, on the CPU, and may be infinite."""
+    """The lowest and highest value of each feature, as float64 CPU tensors. They may be infinite."""
 
     low: Tensor
     high: Tensor
 
     @classmethod
-    def of(cls, ends: Any, inputs: Tensor, tolerance: float = 0.0) -> "Domain":
-        """From a pair of ends, or None for no limits. It raises unless `inputs` lie inside."""
-        if ends is None:
-            ends = (-torch.inf, torch.inf)
-        if not hasattr(ends, "__len__") or len(ends) != 2:
-            raise UsageError(f"domain must be the least and the greatest value, or None, but is {ends!r}")
-        domain = cls(*(per_feature("each end of domain", end, inputs) for end in ends))
+    def of(cls, limits: DomainLike, inputs: Tensor, tolerance: float = 0.0) -> "Domain":
+        """Build the domain from its limits, and raise unless `inputs` lie inside it."""
+        if limits is None:
+            limits = (-torch.inf, torch.inf)
+        if not hasattr(limits, "__len__") or len(limits) != 2:
+            raise UsageError(f"domain must be the lowest and the highest value, or None, but is {limits!r}")
+        domain = cls(*(per_feature("each end of domain", limit, inputs) for limit in limits))
         if not (domain.low <= domain.high).all():
-            raise UsageError(f"domain must be the least and then the greatest value, but is {ends!r}")
+            raise UsageError(f"domain must be the lowest and then the highest value, but is {limits!r}")
         domain._check(inputs, tolerance)
         return domain
 
     @property
     def is_unit(self) -> bool:
+        """Whether the domain is [0, 1] for every feature."""
         return bool((self.low == 0).all() and (self.high == 1).all())
+
+    @property
+    def width(self) -> float:
+        """The largest range of any feature."""
+        return float((self.high - self.low).max())
 
     def _check(self, inputs: Tensor, tolerance: float) -> None:
         if self.is_unit and inputs.ndim == 4:
@@ -69,8 +81,8 @@ class Domain:
                 f"[{inputs.min():.8g}, {inputs.max():.8g}]; give their limits as domain=, or domain=None"
             )
 
-    def radius(self, eps: Any, inputs: Tensor) -> Tensor:
-        """`eps`, checked, as `per_feature` gives it."""
+    def radius(self, eps: PerFeature, inputs: Tensor) -> Tensor:
+        """Validate `eps`, and return it as a float64 CPU tensor that broadcasts over `inputs`."""
         radius = per_feature("eps", eps, inputs)
         if self.is_unit and not ((radius >= 0) & (radius <= 1)).all():
             raise UsageError(f"eps is in [0, 1] pixel units, such as 8 / 255, but is {eps}")
@@ -79,6 +91,6 @@ class Domain:
         return radius
 
     def ball(self, inputs: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
-        """The corners of what an attack may reach, in the inputs' own arithmetic."""
-        low, high, radius = (tensor.to(inputs) for tensor in (self.low, self.high, radius))
-        return (inputs - radius).maximum(low), (inputs + radius).minimum(high)
+        """Return the lowest and highest values that an attack may reach, computed in the dtype of `inputs`."""
+        radius = radius.to(inputs)
+        return (inputs - radius).maximum(self.low.to(inputs)), (inputs + radius).minimum(self.high.to(inputs))

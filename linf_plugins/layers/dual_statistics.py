@@ -9,9 +9,9 @@ _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class DualStatistics:
-    """A copy of every running statistic in a model.
+    """A copy of every running statistic in a model, for the adversarial branch of training (AdvProp).
 
-    timm's SplitBatchNorm cannot serve: it splits each batch by position.
+    timm's `SplitBatchNorm2d` splits each batch by position, so it cannot be used for separate forward passes.
 
     Args:
         model: A network with BatchNorm or the like.
@@ -37,13 +37,13 @@ class DualStatistics:
 
     @contextmanager
     def in_use(self, keep_updates: bool = True) -> Iterator[None]:
-        """Inside, the model reads and updates the copy in place of its own statistics."""
-        own = {key: getattr(module, name) for key, (module, name) in self.owners.items()}
+        """Within this context, the model reads and updates the copy instead of its own statistics."""
+        originals = {key: getattr(module, name) for key, (module, name) in self.owners.items()}
         try:
             for key, (module, name) in self.owners.items():
-                self.tensors[key] = self.tensors[key].to(own[key])  # the model may have moved
+                self.tensors[key] = self.tensors[key].to(originals[key])  # the model may have moved
                 setattr(module, name, self.tensors[key] if keep_updates else self.tensors[key].clone())
             yield
         finally:
             for key, (module, name) in self.owners.items():
-                setattr(module, name, own[key])
+                setattr(module, name, originals[key])

@@ -9,8 +9,8 @@ from .dense import Dense
 class UnitDense(Dense):
     """A linear layer whose rows have ℓ1 norm 1.
 
-    Such a row passes a signal only if it is nearly sparse. So a weight is the cube of its parameter, which lets
-    small ones stay small under Adam's even steps, and each row starts with two thirds of its norm at one input.
+    Such a row preserves the size of a signal only if it is nearly sparse. Each weight is therefore the cube of its
+    parameter, which keeps small weights small under Adam, and each row starts with two thirds of its norm at one input.
 
     Args:
         in_features: The size of an input.
@@ -23,7 +23,8 @@ class UnitDense(Dense):
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__(in_features, out_features)
-        inputs, rows = self.in_features, torch.arange(self.out_features)
+        inputs = self.in_features
+        rows = torch.arange(self.out_features)
         chosen = torch.randperm(max(inputs, self.out_features))[rows] % inputs
         rest = 1.6 * inputs  # the mean of |N(0, 1)|³ is 1.6
         with torch.no_grad():
@@ -34,7 +35,7 @@ class UnitDense(Dense):
 
 
 class GroupSort(nn.Module):
-    """Sort each pair of features, i and i + half. It takes no arguments.
+    """Pair each feature in the first half of the input with one in the second half, and sort each pair.
 
     Example:
         >>> GroupSort()(torch.tensor([[1.0, 5.0, 3.0, 2.0]]))

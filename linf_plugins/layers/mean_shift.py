@@ -1,8 +1,7 @@
-"""Centring without scaling."""
+"""Layers that centre their input, and the recomputation of their running statistics."""
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -11,26 +10,27 @@ from ..utils.errors import UsageError
 from ..utils.values import fraction, parse_value
 from .tracing import leaf, refuse_torchscript
 
+VARIANCE_EPS = 1e-5
 _MAX_INPUTS = 8192
 _CHUNK = 256
 
 
 class _MeanOverProcesses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor) -> Tensor:
+    def forward(ctx: object, value: Tensor) -> Tensor:
         total = value.clone()
         distributed.all_reduce(total)
         return total / distributed.get_world_size()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+    def backward(ctx: object, *grads: Tensor) -> Tensor:
         return _MeanOverProcesses.apply(grads[0])
 
 
 class MeanShift(nn.Module):
     """Centre each channel of a (B, C, ...) tensor. Scaling would break the Lipschitz bound.
 
-    With `synchronized` set, the batch is that of all processes, which must hold equally many rows.
+    If `synchronized` is set, the mean is taken over all processes, whose batches must have the same size.
 
     Args:
         features: The number of channels.
@@ -46,11 +46,12 @@ class MeanShift(nn.Module):
 
     def __init__(self, features: int, momentum: float = 0.1) -> None:
         super().__init__()
-        self.momentum, self.synchronized = parse_value("momentum", momentum, fraction), False
+        self.momentum = parse_value("momentum", momentum, fraction)
+        self.synchronized = False
         self.register_buffer("running_mean", torch.zeros(features))
 
     def _mean(self, x: Tensor, running: Tensor) -> Tensor:
-        """The batch's in training, else the running one, shaped to meet `x`."""
+        """Return the batch mean in training and the running mean otherwise, shaped to broadcast over `x`."""
         mean = running
         if self.training:
             mean = x.mean([0, *range(2, x.ndim)])  # not detached: centre the gradient too
@@ -67,7 +68,7 @@ class MeanShift(nn.Module):
 class Standardize(MeanShift):
     """BatchNorm without its learned terms, for the ablation. A net that has it is not 1-Lipschitz.
 
-    torch's own fuses the two steps as each back end sees fit, so the rounding would have no exact bound.
+    torch's BatchNorm fuses the two steps differently on each device, so its rounding error has no exact bound.
 
     Args:
         features: The number of channels.
@@ -87,31 +88,34 @@ class Standardize(MeanShift):
     @leaf
     def forward(self, x: Tensor) -> Tensor:
         centred = super().forward(x)
-        return centred * (self._mean(centred.square(), self.running_var) + 1e-5).rsqrt()
+        return centred * (self._mean(centred.square(), self.running_var) + VARIANCE_EPS).rsqrt()
 
 
-def _evenly_thinned(batches: Iterable[Tensor]) -> Tensor:
-    """Every k-th input, with k the least power of 2 that leaves few enough. It does not depend on the batches' size."""
+def _subsample(batches: Iterable[Tensor]) -> Tensor:
+    """Return every k-th input, at most `_MAX_INPUTS` in all. k is a power of 2, whatever the batch size."""
     kept: list[Tensor] = []
-    stride, seen = 1, 0
+    stride = 1
+    seen = 0
     for batch in batches:
         kept.append(batch[-seen % stride :: stride].clone())
         seen += len(batch)
         while math.ceil(seen / stride) > _MAX_INPUTS:
-            kept, stride = [torch.cat(kept)[::2]], 2 * stride
+            kept = [torch.cat(kept)[::2]]
+            stride *= 2
     if not seen:
         raise UsageError("there are no batches to recompute the means from; a generator yields its batches only once")
     return torch.cat(kept)
 
 
 def _set_statistics(layer: MeanShift, model: nn.Module, inputs: Tensor) -> None:
+    """Set the running statistics of one layer to those of its input when the model runs on `inputs`."""
     sums = []
 
-    def add_up(_: nn.Module, arguments: tuple[Tensor]) -> None:
+    def accumulate(_: nn.Module, arguments: tuple[Tensor]) -> None:
         values = arguments[0].movedim(1, -1).flatten(end_dim=-2)
         sums.append(torch.stack([torch.full_like(values[0], len(values)), values.sum(0), values.square().sum(0)]))
 
-    with layer.register_forward_pre_hook(add_up):
+    with layer.register_forward_pre_hook(accumulate):
         for chunk in inputs.split(_CHUNK):
             model(chunk)
     if not sums:  # the model holds the layer, but does not run it
@@ -129,8 +133,8 @@ def _set_statistics(layer: MeanShift, model: nn.Module, inputs: Tensor) -> None:
 def recompute_means(model: nn.Module, batches: Iterable[Tensor]) -> None:
     """Set running means to the exact network's average over `batches`, and leave the model in evaluation mode.
 
-    Means gathered during training belong to the relaxation, whose distances are larger. The new ones come from at most
-    8,192 evenly spaced inputs, one layer after another, and are the same at any batch size.
+    The means gathered during training are those of the relaxation, whose distances are larger. The new ones are
+    computed layer by layer from at most 8,192 evenly spaced inputs, and do not depend on the batch size.
 
     Args:
         model: A network with `MeanShift` layers.
@@ -140,7 +144,8 @@ def recompute_means(model: nn.Module, batches: Iterable[Tensor]) -> None:
         >>> net = Sequential(Distance(4, 8), MeanShift(8), DistanceHead(8, 2))
         >>> recompute_means(net, torch.rand(64, 4).split(16))
     """
-    if layers := [layer for layer in model.eval().modules() if isinstance(layer, MeanShift)]:
-        inputs = _evenly_thinned(batches)
+    layers = [layer for layer in model.eval().modules() if isinstance(layer, MeanShift)]
+    if layers:
+        inputs = _subsample(batches)
         for layer in layers:
             _set_statistics(layer, model, inputs)

@@ -1,4 +1,4 @@
-"""What goes in front of a network and behind it: the pixel range, normalisation, and a choice of classes."""
+"""The input and output stages of a network: a check of the pixel range, normalisation, and a subset of classes."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def check_pixels(images: Tensor, tolerance: float = 0.0) -> None:
 
     Args:
         images: A batch, of shape (B, C, H, W).
-        tolerance: How far a pixel may lie outside.
+        tolerance: How far a pixel may lie outside that range.
 
     Example:
         >>> check_pixels(torch.rand(2, 3, 8, 8))
@@ -42,13 +42,13 @@ def _per_channel(name: str, values: float | Sequence[float], channels: int) -> T
 
 
 class Normalize(nn.Module):
-    """(x − mean) / std, as a product: back ends agree on a product to the last bit, but not on a quotient.
+    """Compute (x − mean) / std. It multiplies by 1 / std, because devices round a product alike, but not a quotient.
 
     Args:
         mean: One number, or one for each channel.
-        std: The same.
-        channels: The channels of an image, or the features of a row.
-        rows: Whether inputs are (batch, features) rows, and not images.
+        std: One positive number, or one for each channel.
+        channels: The number of channels of an image, or of features of a tabular input.
+        rows: Whether the inputs are tabular, with the shape (batch, features), rather than images.
 
     Example:
         >>> Normalize(mean=[1, 10], std=[2, 5], channels=2, rows=True)(torch.tensor([[3.0, 0.0]]))
@@ -62,12 +62,12 @@ class Normalize(nn.Module):
         self, mean: float | Sequence[float], std: float | Sequence[float], channels: int, rows: bool = False
     ) -> None:
         super().__init__()
-        spread = _per_channel("std", std, channels)
-        if not (spread > 0).all():
+        stds = _per_channel("std", std, channels)
+        if not (stds > 0).all():
             raise UsageError(f"std must be positive, but is {std}")
         shape = (channels,) if rows else (channels, 1, 1)
         self.register_buffer("mean", torch.empty(shape).copy_(_per_channel("mean", mean, channels).reshape(shape)))
-        self.register_buffer("scale", torch.empty(shape).copy_(1 / spread.reshape(shape)))
+        self.register_buffer("scale", torch.empty(shape).copy_(1 / stds.reshape(shape)))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) * self.scale

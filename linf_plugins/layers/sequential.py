@@ -1,4 +1,4 @@
-"""Running layers in order, and passing the relaxation to those that take one."""
+"""Run layers in order, and pass the relaxation to those that accept one."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,28 +10,29 @@ from .tracing import exact_if_traced, refuse_torchscript
 
 
 def takes_relaxation(layer: nn.Module) -> bool:
-    """Whether `forward` takes `p` and `temperature`. A layer says so with the class attribute `relaxable = True`."""
+    """Return True if `forward` accepts `p` and `temperature`, which a layer declares with `relaxable = True`."""
     return getattr(layer, "relaxable", False)
 
 
 def relaxed_layers(model: nn.Module) -> list[nn.Module]:
-    """The layers that the relaxation changes, without the containers that only pass it on."""
+    """Return the layers that the relaxation changes, leaving out the containers that only pass it on."""
     return [layer for layer in model.modules() if takes_relaxation(layer) and not any(layer.children())]
 
 
 def has_relaxation(model: nn.Module) -> bool:
+    """Return True if the relaxation changes any layer of the model."""
     return bool(relaxed_layers(model))
 
 
 def run_layers(
     layers: Iterable[nn.Module], x: Tensor, relaxation: Mapping[str, Any], checkpointing: bool = False
 ) -> Tensor:
-    """With `checkpointing`, layers that have weights are run again in backward, to save memory."""
+    """Run the layers in order. With `checkpointing`, those with weights are recomputed in the backward pass."""
     for layer in layers:
         keywords = relaxation if takes_relaxation(layer) else {}
         if type(layer) in (nn.Sequential, Sequential) and (checkpointing or (relaxation and not keywords)):
             x = run_layers(layer, x, relaxation, checkpointing)  # type: ignore[arg-type]
-        elif checkpointing and list(layer.parameters()) and not list(layer.buffers()):  # means must move only once
+        elif checkpointing and list(layer.parameters()) and not list(layer.buffers()):  # update means only once
             x = checkpoint(layer, x, **keywords)
         else:
             x = layer(x, **keywords)
@@ -39,7 +40,7 @@ def run_layers(
 
 
 class Sequential(nn.Sequential):
-    """torch's `Sequential`, but `net(x, p=8)` relaxes every layer that can be relaxed.
+    """A `torch.nn.Sequential` that passes a relaxation, as in `net(x, p=8)`, to every layer that accepts one.
 
     The relaxation is never stored, so plain `net(x)` is always the network that `certify` proves.
 

@@ -1,4 +1,4 @@
-"""What lets `torch.fx` trace a network, and tells TorchScript that it cannot."""
+"""Support for tracing with `torch.fx`, and a clear refusal of TorchScript."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -12,7 +12,7 @@ Forward = TypeVar("Forward", bound=Callable[..., Tensor])
 
 
 def leaf(forward: Forward) -> Forward:
-    """For a `forward` that branches on its input. Every tracer then records one call of the layer, as for torch's."""
+    """Decorate a `forward` that branches on its input, so that any tracer records the layer as a single call."""
 
     @wraps(forward)
     def run_or_record(layer: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -25,19 +25,19 @@ def leaf(forward: Forward) -> Forward:
 
 
 @fx.wrap
-def _refusing_relaxation(x: Tensor, relaxation: Any) -> Tensor:
+def _reject_relaxation(x: Tensor, relaxation: Any) -> Tensor:
     if relaxation:
-        raise UsageError(f"a traced network is the exact one, and takes no {next(iter(relaxation))}")
+        raise UsageError(f"a traced network cannot be relaxed, so it takes no {next(iter(relaxation))}")
     return x
 
 
 def exact_if_traced(x: Tensor, relaxation: Any) -> tuple[Tensor, dict[str, Any]]:
-    """A tracer stands one symbol in for all of `**relaxation`, and that cannot be passed on."""
-    return (_refusing_relaxation(x, relaxation), {}) if isinstance(relaxation, fx.Proxy) else (x, relaxation)
+    """Drop the relaxation during tracing, where `**relaxation` is a single proxy that cannot be unpacked."""
+    return (_reject_relaxation(x, relaxation), {}) if isinstance(relaxation, fx.Proxy) else (x, relaxation)
 
 
 def refuse_torchscript(module: nn.Module) -> NoReturn:
-    """To be a class's `__prepare_scriptable__`."""
+    """Raise an error that names the alternatives. Assign this function to a class's `__prepare_scriptable__`."""
     raise UsageError(
         f"TorchScript is deprecated, and cannot compile a {type(module).__name__}; use torch.compile or torch.export, "
         "or for a certifiable model linf_plugins.to_plain_torch or linf export"

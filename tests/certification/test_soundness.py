@@ -15,6 +15,7 @@ from linf_plugins.certification import Interval, propagate
 from linf_plugins.certification.margins import margin_bounds
 from linf_plugins.certification.propagation import certifiable_layers
 from linf_plugins.certification.rules import RULES
+from linf_plugins.extend import check_layer
 from linf_plugins.layers import (
     ClassSubset,
     Concat,
@@ -90,18 +91,39 @@ def test_every_rule_is_tested():
     assert {type(layer) for layer in LAYERS} == built_in - {type(timm.create_model("linf_ensemble", width=2))}
 
 
-@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
-@torch.no_grad()
-def test_each_rule_is_sound_and_attained(layer):
+each_layer = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
+
+
+def input_shape(layer):
+    name = type(layer).__name__
+    if name.endswith(("2d", "Conv", "Normalize", "Pool")):
+        return (1, 2, 2)
+    return (1, 4) if name.endswith("1d") else (4,)
+
+
+def scramble(layer):
     for key, tensor in layer.eval().state_dict().items():
-        if tensor.is_floating_point():
-            tensor.uniform_(1, 3) if key == "running_var" else tensor.normal_()
+        if key == "running_var":
+            tensor.uniform_(0.5, 3)
+        elif tensor.is_floating_point():
+            tensor.normal_()
+
+
+@each_layer
+def test_each_layer_passes_check_layer(layer):
+    scramble(layer)
+    check_layer(layer, torch.rand(32, *input_shape(layer)))
+
+
+@each_layer
+@torch.no_grad()
+def test_each_interval_bound_is_attained(layer):
+    scramble(layer)
     centre = torch.randn(1, 4)
     box, points = Interval(centre - 0.3, centre + 0.3), centre + 0.3 * CORNERS.flatten(1)
     if isinstance(layer, Distance):
         points = torch.cat([points, layer.weight.clamp(*box)])
-    name = type(layer).__name__
-    shape = (1, 2, 2) if name.endswith(("2d", "Conv", "Normalize", "Pool")) else (1, 4) if name.endswith("1d") else (4,)
+    shape = input_shape(layer)
     box, points = Interval(*(end.reshape(1, *shape) for end in box)), points.reshape(-1, *shape)
     outputs = layer(points).reshape(len(points), -1)
     lower, upper = (bound.flatten() for bound in propagate(layer, box))

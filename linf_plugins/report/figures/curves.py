@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 from torch import Tensor
 
-from ...certification import certified_radius
+from ...certification import search_radius
 from ...data import Batch
 from ...evaluation.results import radius_text
 from ...loading import LoadedModel
@@ -26,7 +26,7 @@ def _radii(sample: Sample, batches: list[Batch]) -> Tensor:
         raise UsageError(f"{sample.loaded.name} has no certificates, so it has no certified radius to plot")
     images, labels = map(torch.cat, zip(*batches, strict=True))
     is_right = torch.cat([sample.model(batch).argmax(1) for batch, _ in batches]) == labels
-    return certified_radius(sample.model, images, 5e-4, sample.loaded.description.domain).where(is_right, -1).cpu()
+    return search_radius(sample.model, images, 5e-4, sample.loaded.description.domain).where(is_right, -1).cpu()
 
 
 def _under_attack(sample: Sample, batches: list[Batch], proved: Tensor, radii: Sequence[float]) -> list[float]:

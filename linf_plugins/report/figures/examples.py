@@ -4,7 +4,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ...certification import certified_radius
+from ...certification import search_radius
 from ...evaluation.results import radius_text
 from ...utils.errors import UsageError
 from .canvas import Sample, grid, literal, show, write_prediction
@@ -29,7 +29,7 @@ def adversarial_examples(sample: Sample, eps: float | None) -> Figure:
     with torch.no_grad():
         chosen = _of_each_kind(model(images).argmax(1) == labels, model(twins).argmax(1) == labels)
     images, twins = images[chosen], twins[chosen]
-    radii = None if sample.loaded.why_not_certifiable else certified_radius(model, images).tolist()
+    radii = None if sample.loaded.why_not_certifiable else search_radius(model, images).tolist()
     figure, (top, bottom) = grid(2, len(images), 1.6, 2.3)
     for n, label in enumerate(labels[chosen].tolist()):
         show(top[n], images[n], sample.short_name(label))

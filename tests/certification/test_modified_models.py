@@ -82,7 +82,7 @@ UNPROVABLE = {
     "forward": lambda m: replaced(m.blocks[0], "forward"),
     "distances": lambda m: replaced(m.head, "distances"),
     "_call_impl": lambda m: replaced(m.head, "_call_impl"),
-    "chain": lambda m: setattr(m, "chain", m.chain),
+    "chain": lambda m: setattr(m, "chain", scrambled("linf_dist_tiny").chain),
     "compiled": lambda m: m.compile(backend="eager"),
     "been compiled": lambda m: m.blocks[1][0].compile(backend="eager"),
     "hooks": lambda m: prune.identity(m.head, "weight"),

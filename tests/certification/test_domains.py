@@ -75,9 +75,9 @@ def test_each_channel_has_its_own_radius():
 @pytest.mark.parametrize(
     ("rows", "keywords", "message"),
     [
-        ([[2.0]], {}, "domain=None"),
+        ([[2.0]], {"domain": (0, 1)}, "domain=None"),
         ([[torch.nan]], {"domain": None}, "finite"),
-        ([[2.0]], {"domain": (3, 1)}, "least and then the greatest"),
+        ([[2.0]], {"domain": (3, 1)}, "lowest and then the highest"),
         ([[2.0]], {"domain": 3}, "domain must be"),
         ([[2.0]], {"domain": None, "eps": -1}, "not negative"),
         ([[2.0]], {"domain": None, "eps": [1, 2]}, "shape of one input"),

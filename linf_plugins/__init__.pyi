@@ -1,0 +1,60 @@
+# The public names. `__init__.py` reads this file, and imports each name when it is first used.
+
+from . import extend, layers
+from .attacks import PyramidAttack, RelaxedPGD
+from .bench import benchmark, check
+from .certification import Proof
+from .cli import main, parse_flags
+from .data import load_dataset
+from .ensembling import ensemble
+from .evaluation import BrokenCertificate, evaluate
+from .exporting import export, to_plain_torch
+from .models import VQEncoder, with_normalization
+from .ops import linf_distance_bounds, lp_distance, lse_distance
+from .packing import pack_weights
+from .proofs import certified_radius, certify
+from .report import compare, plot
+from .training.importing import import_checkpoint
+from .training.methods.certified import CertifiedTask
+from .training.methods.pyramid import PyramidTask
+from .training.presets import presets
+from .training.results import TrainedRun
+from .training.train import train
+from .utils.errors import UsageError
+from .version import __version__
+
+__all__ = [
+    "BrokenCertificate",
+    "CertifiedTask",
+    "Proof",
+    "PyramidAttack",
+    "PyramidTask",
+    "RelaxedPGD",
+    "TrainedRun",
+    "UsageError",
+    "VQEncoder",
+    "__version__",
+    "benchmark",
+    "certified_radius",
+    "certify",
+    "check",
+    "compare",
+    "ensemble",
+    "evaluate",
+    "export",
+    "extend",
+    "import_checkpoint",
+    "layers",
+    "linf_distance_bounds",
+    "load_dataset",
+    "lp_distance",
+    "lse_distance",
+    "main",
+    "pack_weights",
+    "parse_flags",
+    "plot",
+    "presets",
+    "to_plain_torch",
+    "train",
+    "with_normalization",
+]

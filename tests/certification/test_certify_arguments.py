@@ -1,0 +1,80 @@
+"""`certify` takes its defaults from the model, and accepts the same forms of input as `evaluate`."""
+
+from types import MethodType
+
+import numpy as np
+import pytest
+import timm
+import torch
+from helpers import assert_same, scrambled
+from torch import nn
+
+from linf_plugins import CertifiedTask, UsageError, certified_radius, certify
+from linf_plugins.layers import DistanceHead, Sequential
+from linf_plugins.layers.branches import median_of
+
+NAME = "linf_dist_tiny.e01_fmnist"
+
+
+def classifier_with_a_boundary_below_zero(**training):
+    """Class 0 holds for every x above -0.4, so from 0.05 a change of 0.5 flips it, but only outside [0, 1]."""
+    model = Sequential(DistanceHead(1, 2))
+    model[0].weight.data = torch.tensor([[0.6], [-1.4]])
+    if training:
+        CertifiedTask(model, steps=1, relaxation="none", **training).finish([torch.zeros(2, 1)])
+    return model.eval()
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: nn.Sequential(model).eval()])
+@pytest.mark.parametrize("training", [{"eps": 0.5, "domain": None}, {"eps": 0.5, "domain": (-2, 2)}, {}])
+def test_the_proof_covers_the_domain_of_the_model(wrap, training):
+    model = wrap(classifier_with_a_boundary_below_zero(**training))
+    inputs = torch.tensor([[0.05]])
+    assert model(inputs - 0.5).argmax() == 1
+    assert not certify(model, inputs, [0], eps=0.5).certified
+    assert certified_radius(model, inputs).item() == pytest.approx(0.45, abs=1e-3)
+    assert certify(model, inputs, [0], eps=0.5, domain=(0, 1)).certified
+
+
+def test_a_model_trained_within_the_unit_range_is_proved_within_it():
+    model = classifier_with_a_boundary_below_zero(eps=0.5)
+    proof = certify(model, torch.tensor([[0.05]]))
+    assert proof.certified
+    assert proof.radius == 0.5
+
+
+def test_without_labels_the_prediction_itself_is_certified():
+    model = scrambled("linf_dist_tiny")
+    images = torch.rand(50, 1, 2, 2)
+    eps = float(certified_radius(model, images).median())
+    proof = certify(model, images, eps=eps)
+    assert 0 < proof.certified.sum() < 50
+    assert_same(proof, certify(model, images, model(images).argmax(1), eps))
+
+
+def test_a_model_that_records_no_radius_needs_one():
+    with pytest.raises(UsageError, match="pass eps"):
+        certify(classifier_with_a_boundary_below_zero(), torch.rand(1, 1))
+
+
+def test_names_arrays_and_reversed_labels_are_accepted():
+    model = timm.create_model(NAME, pretrained=True).eval()
+    images = torch.rand(4, 1, 28, 28)
+    labels = model(images).argmax(1)
+    expected = certify(model, images.flip(0), labels.flip(0), eps=0.1)
+    assert_same(certify(NAME, images.numpy()[::-1], labels.numpy()[::-1]), expected)
+
+
+def test_the_forward_that_accelerate_leaves_on_the_instance_is_accepted():
+    model = scrambled("linf_dist_tiny")
+    images = torch.rand(3, 1, 2, 2)
+    expected = certify(model, images, eps=0.01)
+    model.forward = MethodType(type(model).forward, model)
+    assert_same(certify(model, images, eps=0.01), expected)
+
+
+@pytest.mark.parametrize("count", [*range(1, 20), 280])
+def test_the_median_of_any_number_of_members(count):
+    values = torch.randn(count, 300)
+    values[torch.arange(count), torch.arange(count)] = torch.nan
+    assert_same(median_of(list(values)), torch.from_numpy(np.median(values.numpy(), 0)), rtol=0, atol=0, equal_nan=True)
