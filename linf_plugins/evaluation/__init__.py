@@ -1,19 +1,49 @@
 """Clean, attacked, certified and shifted-data accuracy."""
 
-from .accuracy import BrokenCertificate
+from .accuracy import Evaluator, ModelOnData
 from .attacks import ATTACKS
-from .config import EvalConfig
+from .config import EvalConfig, attack_names
+from .cost import costs
 from .evaluate import evaluate
-from .evaluator import Evaluator, ModelOnData
-from .results import Results, measures_in
+from .evaluator import Evaluation
+from .models import input_paths, load_models, training_inputs
+from .probes import BrokenCertificate
+from .results import (
+    AdversarialExamples,
+    Outcomes,
+    Results,
+    confidence_interval,
+    has_uneven_classes,
+    html_table,
+    measures_in,
+    notes_on,
+    radius_text,
+)
+from .shifted import NAMED_SETS, named_set, prepare_sets
 
 __all__ = [
     "ATTACKS",
+    "NAMED_SETS",
+    "AdversarialExamples",
     "BrokenCertificate",
     "EvalConfig",
+    "Evaluation",
     "Evaluator",
     "ModelOnData",
+    "Outcomes",
     "Results",
+    "attack_names",
+    "confidence_interval",
+    "costs",
     "evaluate",
+    "has_uneven_classes",
+    "html_table",
+    "input_paths",
+    "load_models",
     "measures_in",
+    "named_set",
+    "notes_on",
+    "prepare_sets",
+    "radius_text",
+    "training_inputs",
 ]

@@ -1,10 +1,20 @@
-"""The attacks of an evaluation. Each proposes images; the evaluation judges them."""
+"""The attacks of an evaluation: their registry, the code that runs them, and the journal of their verdicts.
 
+An attack only proposes inputs. Its proposals are clipped to the budget and classified by the exact model, so a faulty
+attack can be too weak, but never too strong.
+"""
+
+import hashlib
+import inspect
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 from pyautoattack import AutoAttack
 from pyautoattack.square import SquareAttack
@@ -13,25 +23,31 @@ from torch import Tensor, nn
 from ..attacks import PyramidAttack, RelaxedPGD
 from ..attacks.pyramid import scales_for
 from ..attacks.relaxed_pgd import lost_margin
+from ..layers.domain import Domain
 from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError
-from ..utils.logits import count_classes
+from ..utils.files import cache_folder, write_text
+from ..utils.logits import count_classes, predict_classes
+from ..utils.modules import MatchedRandomness, freeze_parameters
+from ..version import __version__
 
-Run = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
-"""From a model, images, labels and a radius to images."""
+AttackFunction = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
+"""Maps a model, images, labels and a radius to adversarial images."""
 
 PGD_STEPS = 20
-_RESULT_KEYS = (
+RELAXED_STEPS = 100
+_RESERVED_NAMES = (
     "clean certified worst_case corrupted mce eps images model dataset classes settings audited source none "
-    "seeds runs pgd_steps pgd_restarts split balanced per_class confusion index file label prediction radius"
+    "seeds runs pgd_steps pgd_restarts split balanced per_class confusion index file label prediction radius "
+    "spot_checked"
 )
 
 
 @dataclass(frozen=True)
 class Attack:
-    """The fields are the arguments of `register_attack`."""
+    """A registered attack. The fields are the arguments of `register_attack`."""
 
-    run: Run
+    run: AttackFunction
     label: str
     suits: Callable[[nn.Module], bool]
     by_default: bool
@@ -43,7 +59,7 @@ ATTACKS: dict[str, Attack] = {}
 
 def register_attack(
     name: str,
-    run: Run,
+    run: AttackFunction,
     *,
     label: str | None = None,
     suits: Callable[[nn.Module], bool] = lambda model: True,
@@ -53,14 +69,15 @@ def register_attack(
     """Add an attack to `--attacks`, to the results and to the tables.
 
     Args:
-        name: Its flag value and its key in the results, in lower case.
-        run: `(model, images, labels, eps) -> images`. It meets images in [0, 1] that are neither misclassified nor
-            certified. What it returns is clipped to the budget and judged on the model.
-        label: Its heading in a table; by default its name.
-        suits: `(model) -> bool`, for an attack that only some models can meet.
-        by_default: Whether `train` and `evaluate` run it unasked. `compare` runs every attack that suits.
-        within_eps: False for an attack with a budget of its own. It needs no radius, meets certified images too, is
-            no part of the worst case, and runs only when it is named.
+        name: The value for `--attacks` and the key in the results, in lower case.
+        run: `(model, images, labels, eps) -> images`. It receives images in [0, 1] that are neither misclassified
+            nor certified. Its output is clipped to the budget and then classified by the model.
+        label: The column heading in a table. Defaults to the name.
+        suits: `(model) -> bool`, for an attack that applies only to some models.
+        by_default: Whether `train` and `evaluate` run it when no attacks are named. `compare` runs every attack that
+            applies.
+        within_eps: False for an attack with its own budget. Such an attack needs no radius, also runs on certified
+            images, does not count towards the worst case, and runs only when it is named.
 
     Example:
         >>> import torchattacks
@@ -69,7 +86,7 @@ def register_attack(
         >>> results["certified"] <= results["fgsm"] <= results["clean"]
         True
     """
-    if name in ATTACKS or name in _RESULT_KEYS.split() or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+    if name in ATTACKS or name in _RESERVED_NAMES.split() or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
         raise UsageError(
             f"an attack needs a name of its own, in lower case and without spaces, and {name!r} is not one"
         )
@@ -77,65 +94,253 @@ def register_attack(
 
 
 def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int = PGD_STEPS) -> Tensor:
-    """PGD on the margin, whose gradient's sign does not depend on the scale of the logits. It keeps the best step.
+    """Run PGD on the margin, and return the best step for each image.
 
-    All images share one random start, so that a verdict does not depend on the order or the size of the batches.
-    Under ten steps they grow, so that they can still cross the ball.
+    The sign of the margin's gradient does not depend on the scale of the logits. All images share one random start,
+    so a verdict does not depend on the order or the size of the batches.
     """
-    lower, upper, size = (images - eps).clamp_min(0), (images + eps).clamp_max(1), eps * max(0.25, 2.5 / steps)
+    lower = (images - eps).clamp_min(0)
+    upper = (images + eps).clamp_max(1)
+    step_size = eps * max(0.25, 2.5 / steps)  # fewer than ten steps must still be able to cross the ball
     current = (images + eps * (2 * torch.rand(images.shape[1:]).to(images) - 1)).clamp(lower, upper)
-    best, best_loss = current.clone(), images.new_full(labels.shape, -torch.inf)
+    best = current.clone()
+    best_loss = images.new_full(labels.shape, -torch.inf)
     unbroken = torch.arange(len(images), device=images.device)
     for step in range(steps + 1):
         loss = lost_margin(model(current.requires_grad_(step < steps)), labels[unbroken])
-        is_better, goes_on = loss.detach() > best_loss[unbroken], loss.detach() <= 0
+        is_better = loss.detach() > best_loss[unbroken]
         best[unbroken[is_better]] = current.detach()[is_better]
         best_loss[unbroken[is_better]] = loss.detach()[is_better]
-        if step == steps or not goes_on.any():
+        is_unbroken = loss.detach() <= 0
+        if step == steps or not is_unbroken.any():
             break
-        moved = current.detach() + size * torch.autograd.grad(loss.sum(), current)[0].nan_to_num().sign()
-        unbroken = unbroken[goes_on]
-        current = moved[goes_on].clamp(lower[unbroken], upper[unbroken])
+        (gradient,) = torch.autograd.grad(loss.sum(), current)
+        moved = current.detach() + step_size * gradient.nan_to_num().sign()
+        unbroken = unbroken[is_unbroken]
+        current = moved[is_unbroken].clamp(lower[unbroken], upper[unbroken])
     return best
+
+
+def relaxed_pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int = RELAXED_STEPS) -> Tensor:
+    """Run `RelaxedPGD` on the images sorted by class, because the CPU kernels are faster on similar neighbours."""
+    order = labels.argsort(stable=True)
+    return RelaxedPGD(model, eps, steps)(images[order], labels[order])[order.argsort()]
+
+
+def _draw_seed() -> int:
+    return int(torch.randint(2**31, ()))
 
 
 @torch.no_grad()
 def _square(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """5,000 queries, and no gradient. The library never changes the last row or column, so it gets spare ones."""
-    seed, padded = int(torch.randint(2**31, ())), nn.functional.pad(images, (0, 1, 0, 1)).contiguous()
-    attack = SquareAttack(lambda x: model(x[..., :-1, :-1].contiguous()), eps=eps, seed=seed, resc_schedule=False)
+    """Run the Square attack, which makes 5,000 queries and needs no gradient."""
+    padded = nn.functional.pad(images, (0, 1, 0, 1)).contiguous()  # the library never changes the last row or column
+    attack = SquareAttack(
+        lambda x: model(x[..., :-1, :-1].contiguous()), eps=eps, seed=_draw_seed(), resc_schedule=False
+    )
     return attack.perturb(padded, labels)[..., :-1, :-1]
 
 
-def _relaxed(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """In the order of the classes: a CPU's kernels visit fewer inputs where neighbouring rows are alike."""
-    order = labels.argsort(stable=True)
-    return RelaxedPGD(model, eps)(images[order], labels[order])[order.argsort()]
-
-
 def skipped_by_autoattack(classes: int) -> list[str]:
-    """The targeted DLR loss needs the four largest logits."""
+    """Return the parts of AutoAttack that cannot run. The targeted DLR loss needs four logits."""
     return ["apgd-t"] if classes < 4 else []
 
 
 def _autoattack(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """The standard version, with no more target classes than the model has."""
+    """Run the standard version of AutoAttack, with no more target classes than the model has."""
     classes = count_classes(model, images)
-    suite = AutoAttack(model, eps=eps, version="standard", device=images.device, seed=int(torch.randint(2**31, ())))
+    suite = AutoAttack(model, eps=eps, version="standard", device=images.device, seed=_draw_seed())
     suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = min(9, classes - 1)
     suite.attacks_to_run = [name for name in suite.attacks_to_run if name not in skipped_by_autoattack(classes)]
-    suite.logger = logging.getLogger(__name__).getChild("autoattack")
-    suite.logger.setLevel(logging.ERROR)  # its warnings judge one batch of undecided images as if it were the test set
+    # The library's warnings treat one batch of undecided images as the whole test set. `probe_model` has already
+    # refused random and saturated outputs, and the suite's own Square attack covers zero gradients.
+    logger = logging.getLogger(__name__).getChild("autoattack")
+    logger.setLevel(logging.ERROR)
+    suite.logger = suite.apgd.logger = suite.apgd_targeted.logger = logger
     return suite.run_standard_evaluation(images.float().contiguous(), labels.long(), batch_size=len(images))[0]
 
 
 def _pyramid(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """Untargeted, at the strength of the authors' code. It is the same for every model, so that figures compare."""
+    """Run the untargeted pyramid attack at the authors' strength, which is fixed so that models are comparable."""
     return PyramidAttack(model, scales_for(min(images.shape[2:])), eps=3 / 255, alpha=0.5 / 255)(images, labels)
 
 
 register_attack("pgd", pgd, label=f"PGD-{PGD_STEPS}", by_default=True)
-register_attack("relaxed", _relaxed, label="relaxed PGD", suits=has_relaxation, by_default=True)
+register_attack("relaxed", relaxed_pgd, label="relaxed PGD", suits=has_relaxation, by_default=True)
 register_attack("square", _square, label="Square")
 register_attack("autoattack", _autoattack, label="AutoAttack")
 register_attack("pyramid", _pyramid, within_eps=False)
+
+
+class _OffsetModel(nn.Module):
+    """Present the offsets from a batch of arbitrary inputs as images in [0, 1], the only form that attacks accept.
+
+    A change of `EPS` in a pixel moves its feature by `eps`, however large the feature is, so float32 never rounds the
+    budget away. Attacks drop and reorder images, so extra columns hold the digits of each image's index in the batch.
+    The digits are too far apart for a change of `EPS` to alter them.
+    """
+
+    EPS = 1 / 32
+    BASE = 8
+    DIGITS = 4
+    MAX_INPUTS = BASE**DIGITS
+
+    def __init__(self, module: nn.Module, inputs: Tensor, eps: float, domain: Domain) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+        self.inputs = inputs
+        self.scale = eps / self.EPS
+        self.low = domain.low.to(inputs)
+        self.high = domain.high.to(inputs)
+        self.place_values = self.BASE ** torch.arange(self.DIGITS, device=inputs.device)
+
+        # A feature near an end of the domain starts as near to 0 or 1, so the attack's own clipping respects it.
+        room_below = (inputs - self.low) / self.scale
+        room_above = (self.high - inputs) / self.scale
+        origins = torch.where(room_above < self.EPS, 1 - room_above, 0.5)
+        origins = torch.where(room_below < self.EPS, room_below, origins)
+        self.origins = origins if inputs.ndim == 4 else origins.reshape(len(inputs), 1, 1, -1)
+
+    def clean_images(self) -> Tensor:
+        """Return the images that stand for the unchanged inputs."""
+        indices = torch.arange(len(self.inputs), device=self.inputs.device)
+        digits = indices[:, None] // self.place_values % self.BASE
+        columns = ((digits + 0.5) / self.BASE)[:, None, None].expand(*self.origins.shape[:3], -1)
+        return torch.cat([self.origins, columns.to(self.origins)], -1)
+
+    def to_inputs(self, images: Tensor, indices: Tensor | slice = slice(None)) -> Tensor:
+        """Return the model's inputs that the images stand for."""
+        inputs = self.inputs[indices]
+        offsets = self.scale * (images[..., : -self.DIGITS] - self.origins[indices]).reshape(inputs.shape)
+        moved = (inputs + offsets.detach()).clamp(self.low, self.high)
+        return moved + (offsets - offsets.detach())  # clipping must not zero the gradient
+
+    def forward(self, images: Tensor) -> Tensor:
+        digits = (self.BASE * images.detach()[:, 0, 0, -self.DIGITS :]).long().clamp(0, self.BASE - 1)
+        indices = (digits * self.place_values).sum(1).clamp_max(len(self.inputs) - 1)
+        return self.module(self.to_inputs(images, indices))
+
+
+def run_attack(
+    attack: AttackFunction, model: nn.Module, inputs: Tensor, labels: Tensor, eps: float, domain: Domain
+) -> Tensor:
+    """Return the attack's proposals, clipped to the budget and the domain."""
+    if inputs.ndim == 4 and domain.is_unit:
+        proposed = attack(model, inputs.clone(), labels, eps).detach()
+    else:
+        parts = []
+        for start in range(0, len(inputs), _OffsetModel.MAX_INPUTS):
+            chunk = slice(start, start + _OffsetModel.MAX_INPUTS)
+            offset_model = _OffsetModel(model, inputs[chunk], eps, domain)
+            images = attack(offset_model, offset_model.clean_images(), labels[chunk], _OffsetModel.EPS)
+            parts.append(offset_model.to_inputs(images.detach()))
+        proposed = torch.cat(parts)
+    lower, upper = domain.ball(inputs, torch.tensor(eps, dtype=torch.float64))
+    return proposed.where(proposed.isfinite(), inputs).clamp(lower, upper)
+
+
+@dataclass(frozen=True)
+class Attacker:
+    """Runs attacks on one model at one radius, without changing its gradients or the global random state."""
+
+    model: nn.Module
+    eps: float
+    domain: list[float] | None
+    seed: int
+    pgd_steps: int
+    pgd_restarts: int
+
+    @contextmanager
+    def seeded(self, device: torch.device) -> Iterator[None]:
+        with MatchedRandomness(device).replay(), freeze_parameters(self.model), torch.enable_grad():
+            torch.manual_seed(self.seed)
+            yield
+
+    def attack(self, name: str, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return an adversarial example for each image, and its predicted class.
+
+        The example is the first proposal that changes the prediction, or else the last proposal.
+        """
+        attack = ATTACKS[name]
+        domain = Domain.of(self.domain, images)
+        if not attack.within_eps and not (images.ndim == 4 and domain.is_unit):
+            raise UsageError(f"the {name} attack needs images in [0, 1]")
+        run = partial(pgd, steps=self.pgd_steps) if attack.run is pgd else attack.run
+        eps = self.eps if attack.within_eps else 1.0
+        adversarial = images.clone()
+        predictions = labels.clone()
+        with self.seeded(images.device):
+            for _ in range(self.pgd_restarts if name == "pgd" else 1):
+                unbroken = (predictions == labels).nonzero()[:, 0]
+                if not len(unbroken):
+                    break
+                adversarial[unbroken] = run_attack(run, self.model, images[unbroken], labels[unbroken], eps, domain)
+                predictions[unbroken] = predict_classes(self.model, adversarial[unbroken])
+        return adversarial, predictions
+
+
+def _digest(text: str, *tensors: Tensor) -> str:
+    digest = hashlib.sha256(text.encode(errors="replace"))
+    for tensor in tensors:
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _source_of(function: AttackFunction) -> str:
+    """Return the source of a function and of its module, as far as Python can find them."""
+    source = ""
+    with suppress(OSError, TypeError):
+        source += inspect.getsource(function)
+    with suppress(OSError, TypeError):
+        source += inspect.getsource(inspect.getmodule(function))  # type: ignore[arg-type]
+    return source
+
+
+class Journal:
+    """Stores verdicts in the cache folder, so that an interrupted evaluation resumes. It tolerates any I/O error.
+
+    There is one file for each attack and batch, named by a hash of everything that decides the verdicts. A user's
+    attack may depend on any code or variable, so its first batch always runs, and the output is part of the hash.
+    """
+
+    def __init__(self) -> None:
+        self.paths: list[Path] = []
+        self._attack_digests: dict[tuple[str, float], str] = {}
+
+    def attack(
+        self, attacker: Attacker, name: str, model_identity: str, images: Tensor, labels: Tensor
+    ) -> tuple[np.ndarray, tuple[Tensor, Tensor] | None]:
+        """Return which images survive, and the result of `attacker.attack` unless the verdicts were stored."""
+        run = ATTACKS[name].run
+        key = name, attacker.eps
+        attacked = None
+        if key not in self._attack_digests:
+            if getattr(run, "__module__", None) != __name__:
+                attacked = attacker.attack(name, images, labels)
+            self._attack_digests[key] = _digest(_source_of(run), *attacked or ())
+
+        settings = [value for value in vars(attacker).values() if value is not attacker.model]
+        description = f"{__version__} {model_identity} {name} {self._attack_digests[key]} {settings}"
+        with torch.no_grad():
+            logits = attacker.model(images.clone())  # the weights alone do not determine a model
+        path = cache_folder("evaluations") / _digest(description, images, labels, logits)
+        self.paths.append(path)
+        if attacked is None:
+            with suppress(OSError):
+                stored = path.read_bytes()
+                if len(stored) == len(labels) and not stored.strip(b"01"):
+                    return np.frombuffer(stored, np.uint8) == ord("1"), None
+            attacked = attacker.attack(name, images, labels)
+
+        survives = (attacked[1] == labels).cpu().numpy()
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, "".join(str(int(verdict)) for verdict in survives))
+        return survives, attacked
+
+    def discard(self) -> None:
+        """Delete the stored verdicts."""
+        for path in self.paths:
+            with suppress(OSError):
+                path.unlink()

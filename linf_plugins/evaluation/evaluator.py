@@ -1,78 +1,51 @@
-"""The one evaluator, under `train`, `evaluate`, `compare` and `plot`."""
+"""`Evaluation`: a model bound to its data. `train`, `evaluate`, `compare` and `plot` all measure through it."""
 
+import hashlib
 import math
 import pkgutil
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Self, TypeVar
 
+import numpy as np
+import torch
 from timm.data import infer_imagenet_subset
-from torch import nn
+from torch import Tensor, distributed, nn
 
-from ..certification import is_certifiable
-from ..data import (
-    Batch,
-    Shard,
-    Split,
-    SplitConfig,
-    corruptions,
-    eval_batches,
-    match_classes,
-    open_data,
-    training_splits,
-)
-from ..data.classes import locate_class_map
-from ..data.readers.arrays import with_features
-from ..data.split import TEST, VALIDATION
+from ..certification import is_certifiable, prove, search_radius
+from ..data import Batch, Shard, Split, Splits, corruptions, eval_batches, match_classes
 from ..layers import ClassSubset
 from ..layers.sequential import has_relaxation
 from ..loading import LoadedModel
-from ..models.pretrained import is_trained_on_fashion_mnist
 from ..utils.errors import UsageError
+from ..utils.logits import predict_classes
+from ..utils.options import check_radius
 from ..utils.system import progress_bar, status_console
-from ..utils.values import is_path
-from .accuracy import Judge, Verdicts
-from .attacks import ATTACKS, skipped_by_autoattack
-from .config import AttackConfig, EvalConfig
+from .attacks import ATTACKS, PGD_STEPS, Attacker, Journal, skipped_by_autoattack
+from .config import EvalConfig
 from .cost import proof_seconds
-from .journal import Journal
-from .results import Results, by_class, over_corruptions
+from .models import DataSource, prepare_inputs
+from .probes import PROBE_IMAGES, SpotCheck, broken_certificate, check_class_order, probe_model
+from .results import AdversarialExamples, Outcomes, Results, summarize_corruptions
+
+_MAX_SMALL_IMAGE_PIXELS = 64 * 64
+_EXAMPLES_OF_EACH_KIND = 8
+_RADIUS_TOLERANCE = 5e-4
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class ModelOnData:
-    """A model and images, with their size settled and their classes numbered alike."""
-
-    loaded: LoadedModel
-    model: nn.Module
-    """The loaded model, or only some of its logits."""
-    split: Split
-    classes: int | None
-    config: EvalConfig
-    shard: Shard = field(default_factory=Shard)
-
-    @property
-    def has_small_images(self) -> bool:
-        return math.prod((self.loaded.description.input_size or ())[1:]) <= 64 * 64
-
-    def class_name(self, label: int) -> str:
-        names = self.split.names or ()
-        return names[label] if label < len(names) else str(label)
-
-    def batches(self) -> Iterator[Batch]:
-        return eval_batches(
-            self.split,
-            self.loaded.description.data_config,
-            self.config.batch_size or (256 if self.has_small_images else 16),
-            limit=self.config.limit,
-            classes=self.classes,
-            device=self.loaded.device,
-            workers=self.config.workers,
-            shard=self.shard,
-        )
+def _gather(value: T, shard: Shard) -> list[T]:
+    """Return the value from every process. All processes must call this."""
+    values = [value] * shard.world_size
+    if shard.world_size > 1:
+        distributed.all_gather_object(values, value)
+    return values
 
 
 def _is_imagenet_a_or_r(classes: list[int]) -> bool:
@@ -80,185 +53,609 @@ def _is_imagenet_a_or_r(classes: list[int]) -> bool:
     return any(set(classes) == set(map(int, text.split())) for text in lists)
 
 
-@dataclass(frozen=True)
-class Evaluator:
+def _peek(batches: Iterator[Batch], count: int) -> tuple[list[Batch], Iterator[Batch]]:
+    """Return the first batches, up to `count` images or more, and an iterator that still yields all batches."""
+    head = []
+    for batch in batches:
+        head.append(batch)
+        if sum(len(labels) for _, labels in head) >= count:
+            break
+    return head, chain(head, batches)
+
+
+def _concatenate(batches: Iterable[Batch]) -> Batch:
+    images, labels = zip(*batches, strict=True)
+    return torch.cat(images), torch.cat(labels)
+
+
+def _content_ids(digests: list[bytes]) -> np.ndarray:
+    """Return an id for each image of a stream, whose order may change. Duplicates get consecutive ids."""
+    seen: Counter[bytes] = Counter()
+    ids = []
+    for digest in digests:
+        ids.append(int.from_bytes(digest[:7]) + seen[digest])
+        seen[digest] += 1
+    return np.array(ids, np.uint64)
+
+
+@dataclass
+class _Tally:
+    """The outcomes that one process has collected so far. Each list has one entry per image."""
+
+    verdicts: dict[str, list[bool]]
+    labels: list[int] = field(default_factory=list)
+    predictions: list[int] = field(default_factory=list)
+    radii: list[float] = field(default_factory=list)
+    batch_numbers: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+    spot_checked: int = 0
+
+
+class _ExampleCollector:
+    """Keeps the first few broken, surviving, unattacked and misclassified images."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.parts: list[tuple[Tensor, ...]] = []
+
+    def add(self, kind: str, is_of_kind: Tensor, examples: AdversarialExamples) -> None:
+        chosen = is_of_kind.cpu().nonzero()[: _EXAMPLES_OF_EACH_KIND - self.counts[kind], 0]
+        if len(chosen):
+            self.counts[kind] += len(chosen)
+            self.parts.append(tuple(tensor[chosen.to(tensor.device)].cpu() for tensor in examples))
+
+    def collected(self, final_rows: np.ndarray) -> AdversarialExamples | None:
+        """Return the examples in the order of the data. `final_rows` maps this process's rows to the outcomes'."""
+        if not self.parts:
+            return None
+        rows, *others = (torch.cat(tensors) for tensors in zip(*self.parts, strict=True))
+        order = rows.argsort()
+        return AdversarialExamples(torch.from_numpy(final_rows)[rows[order]], *(tensor[order] for tensor in others))
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """A model bound to its data, with the input size resolved and the classes numbered alike.
+
+    Create one with `bind`. The model must stay in evaluation mode and keep its weights, because results are cached.
+    """
+
+    loaded: LoadedModel
+    model: nn.Module
+    """The network that is measured: it takes unnormalised inputs, and returns the logits that count."""
+    split: Split
+    classes: int | None
     config: EvalConfig
-    data: Any = None
-    """Data in Python, or a `Split` that is open already. If it is None, the config or the model names the data."""
+    source: Split
+    """The data before it was adapted to the model, which identifies the images."""
     shard: Shard = field(default_factory=Shard)
+    corrupted_copy: Splits | None = None
+    """The data, if it is a stored corrupted copy of a dataset. `split` is then its first part."""
     journal: Journal = field(default_factory=Journal)
-    _opened: dict[Any, Split] = field(default_factory=dict, repr=False)
+    in_memory: list[Batch] | None = None
+    _results: dict[float | None, Results] = field(default_factory=dict, init=False, repr=False)
+    _samples: dict[int, "Evaluation"] = field(default_factory=dict, init=False, repr=False)
 
-    def changed(self, **settings: Any) -> "Evaluator":
-        """With other settings, and the data that is open already."""
-        return replace(self, config=replace(self.config, **settings))
+    @classmethod
+    def bind(
+        cls, loaded: LoadedModel, data: object = None, config: EvalConfig | None = None, shard: Shard | None = None
+    ) -> Self:
+        """Open the data and match it to the model, so that mistakes are found before anything is measured.
 
-    def inputs(self, models: Sequence[LoadedModel]) -> list[Any]:
-        """The files and folders that evaluating these models may read."""
-        sources = [vars(self.config), *(loaded.run.args() for loaded in models if loaded.run)]
-        paths = [source.get(key) for source in sources for key in ("data_dir", "val_data_dir", "class_map")]
-        if self.config.class_map:
-            paths.append(locate_class_map(self.config.class_map, self.config.data_dir))
-        return [*paths, *(file for loaded in models for file in loaded.files)]
+        Args:
+            loaded: The model, in evaluation mode.
+            data: A path, data in Python, or an open `Split`, which is used as it is. If it is None, the config or
+                the model names the data.
+            config: The settings.
+            shard: This process's part of the data. All processes must then make the same calls.
+        """
+        return cls.bind_all([loaded], data, config, shard)[0]
 
-    def _held_out_by_its_run(self, loaded: LoadedModel) -> Split | None:
-        """A run meets the images that it was evaluated on, and never its training images, unless others are named."""
-        config, run = self.config, loaded.run
-        is_named = bool(config.data_dir or config.dataset)
-        if run is None or (run.imported and is_named):
-            return None
-        changes = {"dataset_download": config.dataset_download, "workers": config.workers}
-        changes |= {key: value for key in ("class_map", "pixel_max", "channels") if (value := getattr(config, key))}
-        own = SplitConfig.from_mapping(run.args() | changes)
-        if set(run.record().in_python) - {"model"} or (run.imported and not (own.data_dir or own.dataset)):
-            if is_named:
-                return None
-            how = "imported without any" if run.imported else "evaluated on data given in Python"
-            raise UsageError(f"give --data-dir or --dataset: {loaded.name} was {how}")
-        folders = [folder and Path(folder).expanduser().resolve() for folder in (config.data_dir, own.data_dir)]
-        if is_named and (config.dataset != own.dataset or folders[0] != folders[1]):
-            return None
-        if run.imported or config.split or (is_named and open_data(None, own).has(TEST + VALIDATION)):
-            return open_data(None, own).for_evaluation(config.split)
-        return training_splits(own, batch_size=1, seed=0)[1]
+    @classmethod
+    def bind_all(
+        cls,
+        models: Sequence[LoadedModel],
+        data: object = None,
+        config: EvalConfig | None = None,
+        shard: Shard | None = None,
+    ) -> list[Self]:
+        """Bind several models as `bind` does, but open the data that they share only once."""
+        config = config or EvalConfig()
+        source = DataSource(data, config)
+        evaluations = []
+        for loaded in models:
+            corrupted_copy = source.corrupted_copy(loaded)
+            if corrupted_copy:
+                _, _, split = next(corrupted_copy.corrupted(sorted(config.severities)))
+                loaded = loaded.sized_for(split).described(crop_pct=1.0)  # these images are cropped already
+            else:
+                split = source.split_for(loaded)
+            evaluation = cls._matched(loaded, split, config)
+            evaluations.append(replace(evaluation, shard=shard or Shard(), corrupted_copy=corrupted_copy))
+        return evaluations
 
-    def _images_for(self, loaded: LoadedModel) -> Split:
-        if isinstance(self.data, Split):
-            return self.data
-        config, description = self.config, loaded.description
-        if self.data is None or is_path(self.data):
-            if (held_out := self._held_out_by_its_run(loaded)) is not None:
-                return held_out
-            if not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
-                trained_on = (
-                    f"was trained on {description.dataset}" if description.dataset else "does not name its data"
-                )
-                raise UsageError(f"give --data-dir or --dataset: {loaded.name} {trained_on}")
-        white = config.pixel_max or description.pixel_max
-        if white not in self._opened:
-            self._opened[white] = open_data(self.data, replace(config, pixel_max=white)).for_evaluation(config.split)
-        return self._opened[white]
-
-    def pair(self, loaded: LoadedModel, split: Split | None = None) -> ModelOnData:
-        """It opens the data and matches the classes, so that a mistake is found before anything is measured."""
-        split = self._images_for(loaded) if split is None else split
-        if names := loaded.description.feature_names:
-            split = with_features(split, list(names), loaded.name)
+    @classmethod
+    def _matched(cls, loaded: LoadedModel, source: Split, config: EvalConfig) -> Self:
+        split = prepare_inputs(loaded, source)
         loaded = loaded.sized_for(split)
-        model, classes, own_names = loaded.network, loaded.num_classes, split.names
-        split = match_classes(
-            split.within(loaded.description.domain), loaded.description.label_names, classes, loaded.name
-        )
-        if self.config.mask_logits or (classes == 1000 and len(own_names or ()) == 200):
+        config.check_radii_are_not_per_feature(loaded.description.input_size or ())
+        model = loaded.network
+        classes = loaded.num_classes
+        split = match_classes(split, loaded.description.label_names, classes, loaded.name)
+        if config.mask_logits or (classes == 1000 and len(source.names or ()) == 200):
             if split.streamed:
-                raise UsageError(
-                    "only data that can be indexed says which classes it has, so that logits can be masked"
-                )
+                raise UsageError("logits can be masked only for data that can be indexed; a stream lists no classes")
             present = sorted(set(split.labels().tolist()))
-            if 1 < len(present) < classes and (self.config.mask_logits or _is_imagenet_a_or_r(present)):
-                new = [present.index(n) if n in present else 0 for n in range(classes)]
-                split = split.relabelled(new, [split.names[n] if split.names else str(n) for n in present])
-                model, classes = nn.Sequential(model, ClassSubset(present)).to(loaded.device).eval(), len(present)
-        return ModelOnData(loaded, model, split.first(self.config.limit), classes, self.config, self.shard)
+            if 1 < len(present) < classes and (config.mask_logits or _is_imagenet_a_or_r(present)):
+                new_labels = [present.index(label) if label in present else 0 for label in range(classes)]
+                names = [split.names[label] if split.names else str(label) for label in present]
+                split = split.relabelled(new_labels, names)
+                model = nn.Sequential(model, ClassSubset(present)).to(loaded.device).eval()
+                classes = len(present)
+        return cls(loaded, model, split.first(config.limit), classes, config, source)
 
-    def judge(self, pair: ModelOnData, eps: float | None) -> Judge:
-        """Unless attacks are named, the default ones that suit the model run, where there is a radius."""
-        config, loaded = AttackConfig.from_mapping(vars(self.config)), pair.loaded
-        names = config.attacks
-        if names is None:
-            usual = [name for name, attack in ATTACKS.items() if attack.by_default and attack.suits(pair.model)]
-            names = [] if eps is None else usual
-        config = replace(config, attacks=[name for name in dict.fromkeys(names) if name != "none"])
-        identity = loaded.identity if config.attacks else ""
-        return Judge(
-            pair.model, config, eps, loaded.description.domain, not loaded.why_not_certifiable, self.journal, identity
+    def with_settings(self, **settings: object) -> Self:
+        """Return the same model and images with other settings for the attacks, corruptions or batches."""
+        config = replace(self.config, **settings)  # type: ignore[arg-type]
+        return self if config == self.config else replace(self, config=config)
+
+    # The data
+
+    @property
+    def is_corrupted_copy(self) -> bool:
+        return self.corrupted_copy is not None
+
+    @property
+    def has_small_images(self) -> bool:
+        return math.prod((self.loaded.description.input_size or ())[1:]) <= _MAX_SMALL_IMAGE_PIXELS
+
+    @property
+    def has_pixel_images(self) -> bool:
+        """Whether the inputs are grey or RGB images in [0, 1]."""
+        description = self.loaded.description
+        is_grey_or_rgb = description.takes_images and (description.input_size or ())[0] in (1, 3)
+        return is_grey_or_rgb and list(description.domain or ()) == [0, 1]
+
+    @property
+    def batch_size(self) -> int:
+        return self.config.batch_size or (256 if self.has_small_images else 16)
+
+    @cached_property
+    def image_ids(self) -> np.ndarray | None:
+        """The `image_ids` that the outcomes will have, or None for a stream, whose ids depend on its content."""
+        if self.split.streamed:
+            return None
+        fingerprint = replace(self.source, chosen=None, names=None).fingerprint()
+        return (int(fingerprint[:14], 16) + self.split.positions(np.arange(len(self.split)))).astype(np.uint64)
+
+    def class_name(self, label: int) -> str:
+        names = self.split.names or ()
+        return names[label] if label < len(names) else str(label)
+
+    def batches(self) -> Iterator[Batch]:
+        """Yield this process's batches, on the model's device."""
+        if self.in_memory is not None:
+            return iter(self.in_memory)
+        return eval_batches(
+            self.split,
+            self.loaded.description.data_config,
+            self.batch_size,
+            limit=self.config.limit,
+            classes=self.classes,
+            device=self.loaded.device,
+            workers=self.config.workers,
+            shard=self.shard,
         )
 
-    def verdicts(self, pair: ModelOnData, judge: Judge, label: str = "") -> Verdicts:
-        console, batches = status_console(quiet=self.shard.rank > 0), pair.batches()
-        is_slow = "autoattack" in judge.attacks or judge.config.audit
-        with progress_bar(console) as bar:
-            task = bar.add_task(f"{pair.loaded.name} {label}", total=len(pair.split) / self.shard.world_size or None)
+    def first(self, count: int) -> Batch:
+        """Return the first images and their labels."""
+        head, _ = _peek(self.batches(), count)
+        images, labels = _concatenate(head)
+        return images[:count], labels[:count]
 
-            def show(done: int) -> None:
-                bar.update(task, completed=done)
-                if is_slow and not console.is_terminal:
-                    console.print(f"{pair.loaded.name}: {done:,} images done")
+    def sample(self, count: int | None = None) -> "Evaluation":
+        """Return the evaluation of a representative sample, kept in memory: by default 1,000 images, or 64 large."""
+        count = count or (1000 if self.has_small_images else 64)
+        if count not in self._samples:
+            config = replace(self.config, limit=min(count, self.config.limit or count))
+            split = self.split.representative_sample(count)
+            sample = replace(self, split=split, config=config, shard=Shard(), in_memory=None)
+            self._samples[count] = replace(sample, in_memory=list(sample.batches()))
+        return self._samples[count]
 
-            first = next(batches, None)
-            judge.inspect(first and first[0], self.shard)
-            verdicts = judge.verdicts(chain([first] if first else [], batches), show)
-        return verdicts.gathered(self.shard)
+    # The attacks
 
-    def accuracy(self, pair: ModelOnData, label: str = "") -> dict[str, float]:
-        """Clean accuracy alone."""
-        return self.verdicts(pair, self.without_attacks().judge(pair, None), label).percentages()
-
-    def without_attacks(self) -> "Evaluator":
-        return self.changed(**vars(AttackConfig(attacks=[])))
-
-    def _on_corrupted(
-        self, loaded: LoadedModel, pairs: Iterator[tuple[str, int, ModelOnData]], source: str
-    ) -> dict[str, Any]:
-        parts = ((name, severity, self.accuracy(pair, f"{name} {severity}")) for name, severity, pair in pairs)
-        is_imagenet = infer_imagenet_subset({"num_classes": loaded.num_classes}) == "imagenet-1k"
-        return over_corruptions(parts, source, is_imagenet)
-
-    def _on_stored_corruptions(self, loaded: LoadedModel, places: dict[str, Path]) -> dict[str, Any]:
+    def attack_names(self, eps: float | None) -> list[str]:
+        """Return the attacks that the settings ask for at this radius, or raise if they cannot run."""
         config = self.config
-        if config.attacks not in (None, [], ["none"]) or config.corrupt:
-            raise UsageError(f"{config.data_dir} holds corrupted images, which take neither --attacks nor --corrupt")
-        parts = open_data(None, config).corrupted(sorted(set(config.severities)))
-        first = next(parts)
-        loaded = loaded.sized_for(first[2]).described(crop_pct=1.0)  # they are cropped already
-        pairs = ((name, severity, self.pair(loaded, split)) for name, severity, split in chain([first], parts))
-        results = self._on_corrupted(loaded, pairs, "stored")
-        dataset = Path(str(config.data_dir)).expanduser().resolve().name
-        return {"dataset": dataset, "images": results["corrupted_images"], "clean": results["corrupted"], **results}
+        check_radius("eps", eps, self.loaded.description.domain)
+        if config.attacks is not None:
+            names = [name for name in dict.fromkeys(config.attacks) if name != "none"]
+        elif eps is None:
+            names = []
+        else:
+            names = [name for name, attack in ATTACKS.items() if attack.by_default and attack.suits(self.model)]
+        if _within_eps(names) and eps is None:
+            raise UsageError("attacks need a radius: give --eps, such as 0.1 or 8/255")
+        if config.audit and self.loaded.why_not_certifiable:
+            raise UsageError("--audit checks certificates, and this model has none")
+        if config.audit and not _within_eps(names):
+            raise UsageError("--audit needs at least one attack within --eps")
+        if "pgd" not in names and (config.pgd_steps != PGD_STEPS or config.pgd_restarts != 1):
+            raise UsageError("--pgd-steps and --pgd-restarts are for the pgd attack, which does not run")
+        for name in names:
+            if not ATTACKS[name].suits(self.model):
+                raise UsageError(f"the {name} attack does not suit this model")
+        return names
 
-    def _on_fly(self, pair: ModelOnData) -> Iterator[tuple[str, int, ModelOnData]]:
-        config, uncropped = pair.loaded.description.data_config, pair.loaded.described(crop_pct=1.0)
-        parts = corruptions.corrupt_on_the_fly(pair.split, config, sorted(set(self.config.severities)))
-        return ((name, severity, replace(pair, loaded=uncropped, split=split)) for name, severity, split in parts)
-
-    def run(
-        self, loaded: LoadedModel, eps: float | None, pair: ModelOnData | None = None
-    ) -> tuple[Results, Verdicts | None]:
-        """The results, and each image's verdicts unless the data is a corrupted copy."""
+    def _attacker(self, eps: float | None) -> Attacker:
         config = self.config
-        head = Results(model=loaded.name, eps=eps)
-        settings = {**vars(config), "eps": eps, "domain": loaded.description.domain, "device": str(loaded.device)}
-        if places := corruptions.stored_corruptions(config.data_dir):
-            return Results(head, **self._on_stored_corruptions(loaded, places), settings=settings), None
+        domain = self.loaded.description.domain
+        return Attacker(self.model, eps or 0.0, domain, config.seed, config.pgd_steps, config.pgd_restarts)
+
+    def check(self, eps: float | None) -> list[str]:
+        """Validate the settings and probe the model. Return the attacks to run, with Square if gradients mislead."""
+        return self._probe(eps, self.batches())[0]
+
+    def _probe(self, eps: float | None, batches: Iterator[Batch]) -> tuple[list[str], Iterator[Batch]]:
+        """Return the attacks to run, and all of `batches`, because a stream may be readable only once."""
+        names = self.attack_names(eps)
+        if self.split.streamed:
+            head, batches = _peek(batches, PROBE_IMAGES)
+        else:
+            rows = np.sort(np.random.default_rng(0).permutation(len(self.split))[:PROBE_IMAGES])
+            config = replace(self.config, workers=0)
+            few = replace(self, split=self.split.subset(rows), config=config, shard=Shard(), in_memory=None)
+            head = list(few.batches())
+        needs_square = False
+        if head:
+            images = _concatenate(head)[0][:PROBE_IMAGES]
+            attacker = self._attacker(eps if _within_eps(names) else None)
+            needs_square = probe_model(attacker, images, names, not self.loaded.why_not_certifiable, self.batch_size)
+        if any(_gather(needs_square, self.shard)):
+            names.append("square")
+        return names, batches
+
+    def adversarial(self, images: Tensor, labels: Tensor, eps: float, names: Sequence[str] | None = None) -> Tensor:
+        """Return the strongest example that the attacks find for each image: by default, those of `check(eps)`."""
+        attacker = self._attacker(eps)
+        adversarial = images.clone()
+        unbroken = torch.arange(len(images), device=images.device)
+        for name in self.check(eps) if names is None else names:
+            if len(unbroken):
+                adversarial[unbroken], predictions = attacker.attack(name, images[unbroken], labels[unbroken])
+                unbroken = unbroken[predictions == labels[unbroken]]
+        return adversarial
+
+    # The measurements
+
+    def accuracy(self, eps: float | None = None) -> dict[str, float]:
+        """Return `images`, `clean` and, with a radius, `certified`. Nothing is probed, attacked or cached."""
+        return self.classify(eps).percentages()
+
+    def classify(self, eps: float | None = None, label: str = "") -> Outcomes:
+        """Return the outcomes behind `accuracy`. `label` is shown beside the progress bar."""
+        return _Pass(self, eps, []).run(self.batches(), label)
+
+    def outcomes(self, eps: float | None) -> Outcomes | None:
+        """Return each image's outcome. It is None only for a corrupted copy whose parts hold different images."""
+        return self.results(eps).outcomes
+
+    def results(self, eps: float | None) -> Results:
+        """Measure everything that the settings ask for, once for each radius."""
+        if eps not in self._results:
+            self._results[eps] = self._measure(eps)
+        return self._results[eps]
+
+    def discard_journal(self) -> None:
+        """Delete the stored verdicts. Call this once the results are saved; until then, a rerun needs no attacks."""
+        self.journal.discard()
+
+    def _measure(self, eps: float | None) -> Results:
+        results = Results(model=self.loaded.name, eps=eps)
+        settings = {**vars(self.config), "eps": eps, "domain": self.loaded.description.domain}
+        settings["device"] = str(self.loaded.device)
+        if self.corrupted_copy:
+            self._measure_corrupted_copy(results, self.corrupted_copy)
+        else:
+            settings["attacks"] = self._measure_split(results, eps)
+        results["settings"] = settings
+        return results
+
+    def _measure_split(self, results: Results, eps: float | None) -> list[str]:
+        """Fill in the results, and return the attacks that ran."""
+        config = self.config
         if tuple(config.severities) != corruptions.SEVERITIES and not config.corrupt:
             raise UsageError("--severities is for --corrupt, or for a corrupted copy of a dataset")
-        pair = pair or self.pair(loaded)
-        judge, corrupted = self.judge(pair, eps), self._on_fly(pair) if config.corrupt else None
-        verdicts = self.verdicts(pair, judge)
-        results = Results(head, dataset=pair.split.dataset + (f" ({config.split})" if config.split else ""))
-        results |= {"split": pair.split.role, **verdicts.percentages(), "classes": pair.classes}
-        results |= _how_it_was_measured(pair, judge, verdicts) | by_class(verdicts, pair.class_name)
+        corrupted = self._corrupt_on_the_fly() if config.corrupt else None  # this may refuse, so it comes first
+        names, batches = self._probe(eps, self.batches())
+        measurement = _Pass(self, eps, names, is_final=True)
+        outcomes = measurement.run(batches)
+        self.check_class_order(outcomes.labels, outcomes.predictions)
+
+        results["dataset"] = self.split.dataset + (f" ({config.split})" if config.split else "")
+        results["split"] = self.split.role
+        results |= outcomes.percentages()
+        results["classes"] = self.classes
+        results |= self._describe_measurement(names, outcomes, measurement.first_batch)
+        results |= outcomes.by_class(self.class_name)
         if corrupted:
-            results |= self._on_corrupted(pair.loaded, corrupted, "on the fly")
-        results["settings"] = settings | {"attacks": judge.attacks}
-        return results, verdicts
+            verdicts = {key: part.verdicts["clean"] for key, part in self._classify_parts(corrupted).items()}
+            results |= summarize_corruptions(verdicts, "on the fly", self._is_for_imagenet)
+            outcomes = replace(outcomes, corruptions=verdicts)
+        results.outcomes = outcomes
+        return names
+
+    def check_class_order(self, labels: np.ndarray, predictions: np.ndarray) -> None:
+        """Refuse permuted classes. A holdout is exempt, because its labels were read with the training labels."""
+        if self.config.check_class_order and self.split.role != "holdout":
+            check_class_order(labels, predictions, self.class_name)
+
+    def _describe_measurement(self, names: list[str], outcomes: Outcomes, batch: Batch | None) -> dict[str, object]:
+        loaded = self.loaded
+        facts: dict[str, object] = {}
+        if self.classes != loaded.num_classes:
+            facts["masked_logits"] = True
+        if "pgd" in names:
+            facts["pgd_steps"] = self.config.pgd_steps
+            facts["pgd_restarts"] = self.config.pgd_restarts
+        if names != self.attack_names(outcomes.eps):
+            facts["gradients_mislead"] = True
+        if "autoattack" in names:
+            facts["autoattack_skipped"] = skipped_by_autoattack(self.classes or 0)
+        if self.config.audit:
+            facts["audited"] = int(outcomes.verdicts["certified"].sum())
+        if "certified" in outcomes.verdicts and batch:
+            facts["spot_checked"] = outcomes.spot_checked
+            domain = loaded.description.domain
+            facts["proof_seconds_per_image"] = proof_seconds(self.model, *batch, outcomes.eps, domain)
+        elif loaded.why_not_certifiable and (has_relaxation(loaded.model) or is_certifiable(loaded.model)):
+            facts["no_proof"] = loaded.why_not_certifiable  # such a model was meant to be certified
+            warnings.warn(f"{loaded.why_not_certifiable}. Its results have no certified accuracy", stacklevel=1)
+        return facts
+
+    # Corruptions
+
+    @property
+    def _is_for_imagenet(self) -> bool:
+        return infer_imagenet_subset({"num_classes": self.loaded.num_classes}) == "imagenet-1k"
+
+    def _corrupt_on_the_fly(self) -> Iterator[tuple[str, int, "Evaluation"]]:
+        uncropped = replace(self, loaded=self.loaded.described(crop_pct=1.0), in_memory=None)
+        severities = sorted(set(self.config.severities))
+        parts = corruptions.corrupt_on_the_fly(self.split, self.loaded.description.data_config, severities)
+        return ((name, severity, replace(uncropped, split=split)) for name, severity, split in parts)
+
+    @staticmethod
+    def _classify_parts(parts: Iterable[tuple[str, int, "Evaluation"]]) -> dict[tuple[str, int], Outcomes]:
+        return {(name, severity): part.classify(label=f"{name} {severity}") for name, severity, part in parts}
+
+    def _measure_corrupted_copy(self, results: Results, corrupted_copy: Splits) -> None:
+        config = self.config
+        if config.names_attacks or config.corrupt:
+            raise UsageError(f"{config.data_dir} holds corrupted images, which take neither --attacks nor --corrupt")
+        self.check(None)
+        parts = self._classify_parts(
+            (name, severity, replace(self._matched(self.loaded, split, config), shard=self.shard))
+            for name, severity, split in corrupted_copy.corrupted(sorted(set(config.severities)))
+        )
+        labels = np.concatenate([part.labels for part in parts.values()])
+        self.check_class_order(labels, np.concatenate([part.predictions for part in parts.values()]))
+
+        verdicts = {key: part.verdicts["clean"] for key, part in parts.items()}
+        summary = summarize_corruptions(verdicts, "stored", self._is_for_imagenet)
+        results["dataset"] = Path(str(config.data_dir)).expanduser().resolve().name
+        results["images"] = summary["corrupted_images"]
+        results["clean"] = summary["corrupted"]
+        results |= summary
+        first = next(iter(parts.values()))
+        if all(np.array_equal(part.labels, first.labels) for part in parts.values()):
+            results.outcomes = replace(first, verdicts={}, corruptions=verdicts)
+
+    # Accuracy against the radius
+
+    @cached_property
+    def _certified_radii(self) -> np.ndarray:
+        if self.loaded.why_not_certifiable:
+            raise UsageError(f"{self.loaded.name} has no certificates, so it has no certified radius to plot")
+        radii = []
+        for images, labels in self.batches():
+            radius = search_radius(self.model, images, _RADIUS_TOLERANCE, self.loaded.description.domain)
+            radii.append(radius.where(predict_classes(self.model, images) == labels, -1).cpu())
+        return torch.cat(radii).numpy()
+
+    def certified_radii(self) -> np.ndarray:
+        """Return the largest radius that can be certified for each image, or -1 if it is misclassified."""
+        return self._certified_radii
+
+    def survival(self, radii: Sequence[float]) -> np.ndarray:
+        """Return whether each image survives the attacks at each radius, with shape (radii, images).
+
+        An image that is broken at one radius is not attacked at larger ones. Call this on a `sample`.
+        """
+        images, labels = _concatenate(self.batches())
+        certified = self.certified_radii()
+        survives = certified >= 0
+        survival = np.empty((len(radii), len(images)), bool)
+        for row in np.argsort(radii).tolist():
+            eps = radii[row]
+            undecided = torch.from_numpy(np.flatnonzero(survives & (certified < eps)))
+            names = _within_eps(self.check(eps)) if len(undecided) else []
+            for chosen in undecided.split(self.batch_size) if names else ():
+                adversarial = self.adversarial(images[chosen], labels[chosen], eps, names)
+                survives[chosen.numpy()] = (predict_classes(self.model, adversarial) == labels[chosen]).cpu().numpy()
+            survival[row] = survives
+
+        if (certified > 0).any():
+            median = float(np.median(certified[certified > 0]))
+            rows = np.flatnonzero(certified >= median)
+            spot_check = SpotCheck()
+            spot_check.add(images[torch.from_numpy(rows)], certified[rows], rows)
+            spot_check.run(self._attacker(median), self.batch_size)
+        return survival
 
 
-def _how_it_was_measured(pair: ModelOnData, judge: Judge, verdicts: Verdicts) -> dict[str, Any]:
-    loaded, facts = pair.loaded, dict[str, Any]()
-    if pair.classes != loaded.num_classes:
-        facts["masked_logits"] = True
-    if "pgd" in judge.attacks:
-        facts |= {"pgd_steps": judge.config.pgd_steps, "pgd_restarts": judge.config.pgd_restarts}
-    if "square" in judge.attacks and "square" not in (judge.config.attacks or ()):
-        facts["gradients_mislead"] = True
-    if "autoattack" in judge.attacks:
-        facts["autoattack_skipped"] = skipped_by_autoattack(pair.classes or 0)
-    if judge.config.audit:
-        facts["audited"] = sum(verdicts.flags["certified"])
-    if "certified" in verdicts.flags and judge.first_batch:
-        facts["proof_seconds_per_image"] = proof_seconds(pair.model, *judge.first_batch, judge.eps, judge.domain)
-    elif loaded.why_not_certifiable and (has_relaxation(loaded.model) or is_certifiable(loaded.model)):
-        facts["no_proof"] = loaded.why_not_certifiable  # it was surely meant to be proved
-        warnings.warn(f"{loaded.why_not_certifiable}. Its results have no certified accuracy", stacklevel=1)
-    return facts
+def _within_eps(names: Sequence[str]) -> list[str]:
+    return [name for name in names if ATTACKS[name].within_eps]
+
+
+class _Pass:
+    """One pass over the data: classify each batch, certify it, and attack the images that are still undecided.
+
+    A pass that `is_final` also collects examples and spot-checks the certificates.
+    """
+
+    def __init__(self, evaluation: Evaluation, eps: float | None, attacks: list[str], is_final: bool = False) -> None:
+        self.evaluation = evaluation
+        self.eps = eps
+        self.is_final = is_final
+        self.attacker = evaluation._attacker(eps)
+        self.bounded = _within_eps(attacks)
+        self.unbounded = [name for name in attacks if name not in self.bounded]
+        self.certifies = eps is not None and not evaluation.loaded.why_not_certifiable
+        measures = ["clean", *attacks]
+        if self.bounded:
+            measures.append("worst_case")
+        if self.certifies:
+            measures.append("certified")
+        self.tally = _Tally({name: [] for name in measures})
+        self.examples = _ExampleCollector()
+        self.spot_check = SpotCheck()
+        self.first_batch: Batch | None = None
+
+    def run(self, batches: Iterable[Batch], label: str = "") -> Outcomes:
+        evaluation = self.evaluation
+        name = evaluation.loaded.name
+        console = status_console(quiet=evaluation.shard.rank > 0)
+        is_slow = "autoattack" in self.bounded or (self.is_final and evaluation.config.audit)
+        with progress_bar(console) as bar:
+            task = bar.add_task(f"{name} {label}", total=len(evaluation.split) / evaluation.shard.world_size or None)
+
+            def show_progress(done: int) -> None:
+                bar.update(task, completed=done)
+                if is_slow and not console.is_terminal:
+                    console.print(f"{name}: {done:,} images done")
+
+            self._process(batches, show_progress)
+            self.tally.spot_checked = self.spot_check.run(self.attacker, evaluation.batch_size)
+        return self._gather_outcomes()
+
+    def _process(self, batches: Iterable[Batch], show_progress: Callable[[int], None]) -> None:
+        waiting: list[tuple[Tensor, Tensor, Tensor]] = []  # each call of an attack is costly, so it gets a full batch
+        for number, (images, labels) in enumerate(batches):
+            self.first_batch = self.first_batch or (images, labels)
+            rows = len(self.tally.labels) + torch.arange(len(labels), device="cpu")
+            predictions, is_certified = self._classify(images, labels, number)
+            is_correct = (predictions == labels).cpu()
+            is_undecided = is_correct if self.evaluation.config.audit else is_correct & ~is_certified
+            is_undecided = is_undecided & bool(self.bounded and self.eps)
+            if self.is_final:
+                self._keep_for_later(images, labels, predictions, rows, is_certified, is_undecided)
+
+            if self.unbounded and is_correct.any():
+                self._attack(self.unbounded, images[is_correct], labels[is_correct], rows[is_correct])
+            if is_undecided.any():
+                waiting.append((images[is_undecided], labels[is_undecided], rows[is_undecided]))
+            if 2 * sum(len(part[0]) for part in waiting) >= len(images):
+                self._attack(self.bounded, *map(torch.cat, zip(*waiting, strict=True)))
+                waiting.clear()
+            if not waiting:
+                show_progress(len(self.tally.labels))
+        if waiting:
+            self._attack(self.bounded, *map(torch.cat, zip(*waiting, strict=True)))
+
+    def _classify(self, images: Tensor, labels: Tensor, batch_number: int) -> tuple[Tensor, Tensor]:
+        """Record the verdicts before any attack. Return the predictions, and on the CPU which are certified."""
+        tally = self.tally
+        if self.certifies:
+            proof = prove(self.attacker.model, images, labels, self.eps, self.attacker.domain)
+            predictions = proof.prediction
+            is_certified = proof.certified.cpu()
+            tally.radii += proof.radius.tolist()
+        else:
+            predictions = predict_classes(self.attacker.model, images)
+            is_certified = torch.zeros(len(labels), dtype=torch.bool, device="cpu")
+        tally.labels += labels.tolist()
+        tally.predictions += predictions.tolist()
+        tally.batch_numbers += [batch_number] * len(labels)
+        if self.evaluation.split.streamed:
+            tally.digests += [hashlib.sha256(image.tobytes()).digest() for image in images.cpu().numpy()]
+        is_correct = (predictions == labels).tolist()
+        for name, verdicts in tally.verdicts.items():
+            verdicts += is_certified.tolist() if name == "certified" else is_correct
+        return predictions, is_certified
+
+    def _keep_for_later(
+        self, images: Tensor, labels: Tensor, predictions: Tensor, rows: Tensor, certified: Tensor, undecided: Tensor
+    ) -> None:
+        """Offer the images that will not be attacked as examples, and the certified ones to the spot check."""
+        is_correct = (predictions == labels).cpu()
+        unchanged = AdversarialExamples(
+            rows, images, images, labels, predictions, predictions, torch.zeros_like(is_correct)
+        )
+        self.examples.add("misclassified", ~is_correct, unchanged)
+        if self.bounded or not self.unbounded:
+            self.examples.add("unattacked", is_correct & ~undecided, unchanged)
+        if certified.any():
+            radii = np.array(self.tally.radii[-len(rows) :])
+            self.spot_check.add(images[certified], radii[certified.numpy()], rows[certified].numpy())
+
+    def _attack(self, names: list[str], images: Tensor, labels: Tensor, rows: Tensor) -> None:
+        """Run each attack on all the images, so that each attack's figure stands alone."""
+        evaluation = self.evaluation
+        verdicts = self.tally.verdicts
+        adversarial = images.clone()
+        predictions = labels.clone()
+        has_examples = names == (self.bounded or self.unbounded)
+        for name in names:
+            survives, attacked = evaluation.journal.attack(
+                self.attacker, name, evaluation.loaded.identity, images, labels
+            )
+            if attacked is None:
+                has_examples = False
+            else:
+                unbroken = predictions == labels
+                adversarial[unbroken] = attacked[0][unbroken]
+                predictions[unbroken] = attacked[1][unbroken]
+            for row in rows.numpy()[~survives].tolist():
+                verdicts[name][row] = False
+                if name in self.bounded:
+                    verdicts["worst_case"][row] = False
+                    if self.certifies and verdicts["certified"][row]:
+                        raise broken_certificate(self.attacker.model, name, row, self.attacker.eps)
+        if has_examples:
+            was_attacked = torch.ones_like(rows, dtype=torch.bool)
+            examples = AdversarialExamples(rows, images, adversarial, labels, labels, predictions, was_attacked)
+            self.examples.add("broken", predictions != labels, examples)
+            self.examples.add("surviving", predictions == labels, examples)
+
+    def _gather_outcomes(self) -> Outcomes:
+        """Join the tallies of all processes, which took the batches in turn, in the order of the data."""
+        evaluation = self.evaluation
+        tallies = _gather(self.tally, evaluation.shard)
+        order = np.argsort([number for tally in tallies for number in tally.batch_numbers], kind="stable")
+        if not len(order):
+            raise UsageError("there are no images to evaluate")
+
+        def joined(lists: Iterable[Sequence[float]]) -> np.ndarray:
+            return np.array(list(chain.from_iterable(lists)))[order]
+
+        indices = np.arange(len(order))
+        image_ids = evaluation.image_ids
+        if image_ids is None:
+            digests = [digest for tally in tallies for digest in tally.digests]
+            image_ids = _content_ids([digests[row] for row in order])
+        else:
+            indices = evaluation.split.positions(indices)
+        first_own_row = sum(len(tally.labels) for tally in tallies[: evaluation.shard.rank])
+        return Outcomes(
+            self.eps,
+            image_ids,
+            indices,
+            labels=joined(tally.labels for tally in tallies),
+            predictions=joined(tally.predictions for tally in tallies),
+            radii=joined(tally.radii for tally in tallies) if self.certifies else None,
+            verdicts={name: joined(tally.verdicts[name] for tally in tallies) for name in self.tally.verdicts},
+            examples=self.examples.collected(order.argsort()[first_own_row:]),
+            spot_checked=sum(tally.spot_checked for tally in tallies),
+        )

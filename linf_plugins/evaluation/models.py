@@ -1,38 +1,52 @@
-"""The models of one command, loaded and ready to be evaluated."""
+"""Load the models of one command, and choose the data that each is evaluated on."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ..data import SplitConfig, eval_batches, training_splits
+from ..data import (
+    Split,
+    SplitConfig,
+    Splits,
+    corruptions,
+    eval_batches,
+    locate_class_map,
+    open_data,
+    training_splits,
+    with_features,
+)
+from ..data.split import TEST, VALIDATION
 from ..loading import LoadedModel, Model, ModelConfig, is_factory, open_model, saved_path
 from ..models.description import is_from_timm
 from ..models.pretrained import is_trained_on_fashion_mnist
 from ..utils.errors import UsageError
 from ..utils.modules import choose_device, device_of, eval_mode, on_device
-from ..utils.values import as_list
+from ..utils.values import as_list, is_path
 from .config import EvalConfig
 
-_OF_BARE_MODELS = ("model_kwargs", "num_classes", "mean", "std")
+_BARE_MODEL_SETTINGS = ("model_kwargs", "num_classes", "mean", "std")
 
 
 def _has_own_weights(model: Model) -> bool:
-    """A folder, a file, or a timm name with a tag."""
+    """Return True for a folder, a file, or a timm name with a tag."""
     return not isinstance(model, nn.Module) and not is_factory(model) and (bool(saved_path(model)) or "." in str(model))
 
 
-def _checkpoints(models: Sequence[Model], takers: list[int], files: list) -> dict[int, Any]:
-    """One file serves all the takers. ListOf go to them in order, or else to all the models that are not folders."""
+def _assign_checkpoints(models: Sequence[Model], bare: list[int], files: list[Path]) -> dict[int, Path]:
+    """Map the models' indices to checkpoints.
+
+    One file serves all the `bare` models. Several go to them in order, or else to all models that are not folders.
+    """
     if len(files) <= 1:
-        return dict.fromkeys(takers, files[0]) if files else {}
-    for chosen in (takers, [n for n, model in enumerate(models) if not saved_path(model)]):
-        if len(chosen) == len(files):
-            return dict(zip(chosen, files, strict=True))
-    raise UsageError(f"there are {len(files)} checkpoints, for {len(takers)} models that have no weights of their own")
+        return dict.fromkeys(bare, files[0]) if files else {}
+    for indices in (bare, [index for index, model in enumerate(models) if not saved_path(model)]):
+        if len(indices) == len(files):
+            return dict(zip(indices, files, strict=True))
+    raise UsageError(f"there are {len(files)} checkpoints, for {len(bare)} models that have no weights of their own")
 
 
 def _check_weights(loaded: LoadedModel, has_checkpoint: bool) -> None:
@@ -52,46 +66,114 @@ def _check_weights(loaded: LoadedModel, has_checkpoint: bool) -> None:
 
 
 @contextmanager
-def load_models(models: Sequence[Model], checkpoint: Any, config: EvalConfig) -> Iterator[list[LoadedModel]]:
-    """Inside, every model is in evaluation mode. A module goes back to its own modes and device afterwards.
+def load_models(models: Sequence[Model], checkpoint: object, config: EvalConfig) -> Iterator[list[LoadedModel]]:
+    """Load the models and put them in evaluation mode. On exit, a module gets back its own modes and device.
 
-    `checkpoint`, and the settings that say how to build and normalise a model, go to those that have no weights of
-    their own, if there are any.
+    `checkpoint`, and the settings that build and normalise a model, apply to the models that have no weights of their
+    own, or to all models if there are no such models.
     """
     if not models:
         raise UsageError("there are no models")
-    takers = [n for n, model in enumerate(models) if not _has_own_weights(model)] or list(range(len(models)))
-    checkpoints, shared = _checkpoints(models, takers, as_list(checkpoint)), ModelConfig.from_mapping(vars(config))
+    bare = [index for index, model in enumerate(models) if not _has_own_weights(model)] or list(range(len(models)))
+    checkpoints = _assign_checkpoints(models, bare, as_list(checkpoint))
+    bare_config = ModelConfig.from_mapping(vars(config))
+    saved_config = replace(bare_config, **dict.fromkeys(_BARE_MODEL_SETTINGS))
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         ready = []
-        for n, model in enumerate(models):
-            own = shared if n in takers or n in checkpoints else replace(shared, **dict.fromkeys(_OF_BARE_MODELS))
-            loaded = open_model(model, own, checkpoints.get(n))
+        for index, model in enumerate(models):
+            is_bare = index in bare or index in checkpoints
+            loaded = open_model(model, bare_config if is_bare else saved_config, checkpoints.get(index))
             _check_weights(loaded, bool(loaded.files))
-            is_own = isinstance(model, nn.Module) and not config.device
-            stack.enter_context(
-                on_device(loaded.model, device_of(loaded.model) if is_own else choose_device(config.device))
-            )
+            keeps_device = isinstance(model, nn.Module) and not config.device
+            device = device_of(loaded.model) if keeps_device else choose_device(config.device)
+            stack.enter_context(on_device(loaded.model, device))
             stack.enter_context(eval_mode(loaded.model))
-            ready.append(
-                loaded
-                if config.domain == "own"
-                else loaded.described(domain=config.domain, eps=_radius(loaded, config))
-            )
+            if config.domain != "own":
+                # The model's own radius may be invalid in the new domain, so it is dropped if another was given.
+                eps = loaded.description.eps if config.eps is None else None
+                loaded = loaded.described(domain=config.domain, eps=eps)
+            ready.append(loaded)
         yield ready
 
 
-def _radius(loaded: LoadedModel, config: EvalConfig) -> float | None:
-    return loaded.description.eps if config.eps is None else None
+def input_paths(config: EvalConfig, models: Sequence[LoadedModel]) -> list[str | Path]:
+    """Return the files and folders that evaluating these models may read."""
+    sources = [vars(config), *(loaded.run.args() for loaded in models if loaded.run)]
+    keys = ("data_dir", "val_data_dir", "class_map")
+    paths = [source[key] for source in sources for key in keys if source.get(key)]
+    if config.class_map:
+        paths.append(locate_class_map(config.class_map, config.data_dir))
+    return [*paths, *(file for loaded in models for file in loaded.files)]
 
 
-def training_inputs(loaded: LoadedModel, data: Any) -> Iterator[Tensor]:
-    """Batches of what the model was trained on: `data`, or else a run's own data, or the packaged sample."""
+def prepare_inputs(loaded: LoadedModel, split: Split) -> Split:
+    """Order a table's columns as the model expects them, and check the values against the model's domain."""
     description = loaded.description
-    own = loaded.run.args() if loaded.run and data is None else {"pixel_max": description.pixel_max}
-    config = SplitConfig.from_mapping(own)
+    if description.feature_names:
+        split = with_features(split, list(description.feature_names), loaded.name)
+    return split.within(description.domain)
+
+
+class DataSource:
+    """The data that a command was given. Every evaluation gets its images here, and they are opened only once."""
+
+    def __init__(self, data: object, config: EvalConfig) -> None:
+        self.data = None if is_path(data) else data
+        self.config = replace(config, data_dir=str(data)) if is_path(data) else config
+        self._opened: dict[float | None, Split] = {}
+
+    def corrupted_copy(self, loaded: LoadedModel) -> Splits | None:
+        """Return the data if it is a stored corrupted copy of a dataset, unless --split names one part of it."""
+        if self.data is None and not self.config.split and corruptions.stored_corruptions(self.config.data_dir):
+            return open_data(None, self.config)
+        return None
+
+    def _held_out_by_its_run(self, loaded: LoadedModel) -> Split | None:
+        config, run = self.config, loaded.run
+        is_named = bool(config.data_dir or config.dataset)
+        if run is None or (run.imported and is_named):
+            return None
+        changes = {"dataset_download": config.dataset_download, "workers": config.workers}
+        changes |= {key: value for key in ("class_map", "pixel_max", "channels") if (value := getattr(config, key))}
+        own = SplitConfig.from_mapping(run.args() | changes)
+        if set(run.record().in_python) - {"model"} or (run.imported and not (own.data_dir or own.dataset)):
+            if is_named:
+                return None
+            how = "imported without any" if run.imported else "evaluated on data given in Python"
+            raise UsageError(f"give --data-dir or --dataset: {loaded.name} was {how}")
+        folders = [folder and Path(folder).expanduser().resolve() for folder in (config.data_dir, own.data_dir)]
+        if is_named and (config.dataset != own.dataset or folders[0] != folders[1]):
+            return None
+        if run.imported or config.split or (is_named and open_data(None, own).has(TEST + VALIDATION)):
+            return open_data(None, own).for_evaluation(config.split)
+        return training_splits(own, batch_size=1, seed=0)[1]
+
+    def split_for(self, loaded: LoadedModel) -> Split:
+        """Return the images to evaluate the model on."""
+        if isinstance(self.data, Split):
+            return self.data
+        config, description = self.config, loaded.description
+        if self.data is None:
+            if (held_out := self._held_out_by_its_run(loaded)) is not None:
+                return held_out
+            if not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
+                trained_on = (
+                    f"was trained on {description.dataset}" if description.dataset else "does not name its data"
+                )
+                raise UsageError(f"give --data-dir or --dataset: {loaded.name} {trained_on}")
+        white = config.pixel_max or description.pixel_max
+        if white not in self._opened:
+            self._opened[white] = open_data(self.data, replace(config, pixel_max=white)).for_evaluation(config.split)
+        return self._opened[white]
+
+
+def training_inputs(loaded: LoadedModel, data: object) -> Iterator[Tensor]:
+    """Yield batches of the model's training inputs: from `data`, or else a run's own data or the bundled sample."""
+    description = loaded.description
+    settings = loaded.run.args() if loaded.run and data is None else {"pixel_max": description.pixel_max}
+    config = SplitConfig.from_mapping(settings)
     if data is None and not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
         raise UsageError(f"give --data-dir, with the data that {loaded.name} was trained on")
-    split = training_splits(config, data)[0]
+    split = prepare_inputs(loaded, training_splits(config, data)[0])
     return (inputs for inputs, _ in eval_batches(split, description.data_config, 1000, workers=config.workers))

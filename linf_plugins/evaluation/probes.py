@@ -1,45 +1,273 @@
-"""Checks on a few images, for models that would fool an ordinary evaluation."""
+"""Checks that an evaluation's figures mean what they appear to mean.
+
+`probe_model` runs before the evaluation. `SpotCheck` and `check_class_order` run on its outcomes.
+"""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
+from scipy import optimize, special
 from torch import Tensor, nn
 
 from ..attacks.relaxed_pgd import lost_margin
+from ..certification import BUILT_IN_LAYERS
+from ..certification.rules import RULES
 from ..layers.domain import Domain
+from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError
-from .attacks import pgd
-from .unit_cube import attacked
+from ..utils.logits import ClassLogits, predict_classes
+from .attacks import Attacker, pgd, relaxed_pgd, run_attack
 
-_IMAGES = 32
-_CORNERS = 8
-_MAX_STUCK = 0.1
+PROBE_IMAGES = 32
+_REPEATED_IMAGES = 8
+_RANDOM_CORNERS = 8
+_MAX_STUCK_FRACTION = 0.1
+_SPOT_CHECK_CANDIDATES = 128
+_SPOT_CHECK_IMAGES = 32
+_SPOT_CHECK_STEPS = 20
+_MAX_PERMUTED_CLASSES = 2000
+_MIN_PERMUTED_SKILL = 0.4
+"""How far a permutation must raise balanced accuracy, on a scale from chance (0) to perfect (1)."""
+_PERMUTATION_SIGNIFICANCE = 1e-6
 
 
-@torch.no_grad()
-def check_is_deterministic(model: nn.Module, images: Tensor) -> None:
-    """The tolerance allows for a GPU's sums, whose order may change."""
-    first, second = (model(images[:_IMAGES]).nan_to_num() for _ in range(2))
-    if (first - second).abs().max() > 1e-4 * first.abs().max():
+class BrokenCertificate(Exception):
+    """Raised when an attack changes a prediction that was certified.
+
+    It means that a rule registered for a layer is unsound, or that this package has a bug. Every evaluation attacks a
+    sample of the certified images, and `evaluate(..., audit=True)` attacks all of them.
+
+    Args:
+        *args: The message.
+
+    Example:
+        >>> try:
+        ...     results = linf_plugins.evaluate("linf_dist_tiny.e01_fmnist", attacks=["pgd"], audit=True, limit=20)
+        ... except linf_plugins.BrokenCertificate as error:
+        ...     print(error)
+    """
+
+
+def _logits_of(model: nn.Module, images: Tensor, batch_size: int) -> Tensor:
+    return torch.cat([model(batch.clone()) for batch in images.split(batch_size)]).nan_to_num()
+
+
+def _check_outputs_are_repeatable(model: nn.Module, images: Tensor) -> None:
+    """Refuse a model whose logits are random, or depend on the other images in the batch."""
+    logits = model(images.clone()).nan_to_num()
+    repeated = model(images.clone()).nan_to_num()
+    if (logits - repeated).abs().max() > 1e-4 * logits.abs().max():  # a GPU may change the order of its sums
         raise UsageError(
-            "the model gives other logits each time, also in evaluation mode, so any figure would be one draw's; "
-            "turn its randomness off, or fix its draws inside its forward"
+            "the model gives other logits each time, even in evaluation mode, so any figure would be one random "
+            "draw; turn its randomness off, or fix its draws inside its forward"
+        )
+    among_copies = model(images[:1].expand_as(images).clone()).nan_to_num()
+    spread = (logits - logits.mean(1, keepdim=True)).abs().max()
+    # The tolerance accepts dynamic quantisation, whose rounding depends on the range of the batch.
+    if (logits[0] - among_copies[0]).abs().max() > 0.05 * spread + 1e-4 * logits.abs().max():
+        raise UsageError(
+            "the model's logits for an image depend on the other images in its batch, even in evaluation mode, so "
+            "any figure would depend on the batch size; use running statistics in every normalisation layer, as "
+            "BatchNorm does with track_running_stats=True"
         )
 
 
-def gradients_mislead(model: nn.Module, images: Tensor, eps: float, domain: Domain) -> bool:
-    """Whether PGD often fails, and has moved the margin no more than random corners of the ball do.
+def _check_single_output_is_a_logit(model: nn.Module, images: Tensor, logits: Tensor) -> None:
+    """Refuse a binary model that returns one probability: read as a logit, it would always predict class 1."""
 
-    A true gradient moves it about √d times as far as a random corner, for d features.
+    def is_probability(logits: Tensor) -> bool:
+        return bool(((logits >= 0) & (logits <= 1)).all())
+
+    if logits.shape[1] != 2 or logits[:, 0].any() or not is_probability(logits):
+        return
+    # True logits may lie in [0, 1] by chance, but they leave that range on extreme inputs.
+    if all(is_probability(model(scale * images).nan_to_num()) for scale in (-100, 100)):
+        raise UsageError(
+            "the model's single output always lies in [0, 1], so it is a probability, but a logit is needed; "
+            "remove the final sigmoid"
+        )
+
+
+def _saturation_error() -> UsageError:
+    return UsageError(
+        "the model returns probabilities or saturated scores, which hide its weaknesses from every attack; return "
+        "the logits instead, without the final softmax, sigmoid or one-hot step, or measure only clean accuracy "
+        "with --attacks none"
+    )
+
+
+def _is_distribution(outputs: Tensor) -> bool:
+    return bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 0.01).all())
+
+
+def _is_saturated(margins: Tensor, predictions: Tensor, is_flat: Tensor) -> bool:
+    """Return True if images of different classes share one margin, which no perturbation changes.
+
+    A flat margin alone is no fault: a model that quantises its input is flat too, but its margins differ by image.
     """
-    images = images[:_IMAGES]
+    is_shared = (margins[:, None] == margins) & (predictions[:, None] != predictions) & is_flat[:, None] & is_flat
+    return bool(is_shared.any(1).float().mean() > _MAX_STUCK_FRACTION)
+
+
+def _gradients_mislead(attacker: Attacker, images: Tensor, logits: Tensor, batch_size: int, try_pgd: bool) -> bool:
+    """Return True if PGD often fails while moving the margin no further than random corners of the ball do.
+
+    With d features, a true gradient moves the margin about √d times as far as a random corner.
+    """
+    model = attacker.model
+    domain = Domain.of(attacker.domain, images)
+    lower, upper = domain.ball(images, torch.tensor(attacker.eps, dtype=torch.float64))
+    predictions = logits.argmax(1)
+    margins = lost_margin(logits, predictions)
+    by_chance = torch.zeros_like(margins)
     with torch.no_grad():
-        labels = model(images).argmax(1)
-        lower, upper = domain.ball(images, torch.tensor(eps, dtype=torch.float64))
-        clean = lost_margin(model(images), labels)
-        corners = (lower.where(torch.rand(images.shape[1:]).to(images) < 0.5, upper) for _ in range(_CORNERS))
-        by_chance = torch.stack([lost_margin(model(corner), labels) - clean for corner in corners]).abs().amax(0)
-    reached = lost_margin(model(attacked(pgd, model, images, labels, eps, domain)), labels).detach()
+        for _ in range(_RANDOM_CORNERS):
+            corners = lower.where(torch.rand(images.shape[1:]).to(images) < 0.5, upper)
+            change = lost_margin(_logits_of(model, corners, batch_size), predictions) - margins
+            by_chance = by_chance.maximum(change.abs())
+    if _is_saturated(margins, predictions, by_chance == 0):
+        raise _saturation_error()
+    if not try_pgd:
+        return False
+
+    batches = zip(images.split(batch_size), predictions.split(batch_size), strict=True)
+    adversarial = torch.cat([run_attack(pgd, model, *batch, attacker.eps, domain) for batch in batches])
+    with torch.no_grad():
+        reached = lost_margin(_logits_of(model, adversarial, batch_size), predictions)
     factor = min(max(math.sqrt(images[0].numel()) / 8, 0.5), 2.0)
-    is_stuck = (reached < 0) & (reached - clean <= factor * by_chance)
-    return bool(is_stuck.float().mean() > _MAX_STUCK)
+    is_stuck = (reached < 0) & (reached - margins <= factor * by_chance)
+    return bool(is_stuck.float().mean() > _MAX_STUCK_FRACTION)
+
+
+def probe_model(attacker: Attacker, images: Tensor, attacks: list[str], is_certifiable: bool, batch_size: int) -> bool:
+    """Refuse a model whose figures would be wrong, and return True if it needs an attack that uses no gradient.
+
+    Args:
+        attacker: The model and the radius, which is 0 if no attack within a radius will run.
+        images: Some of the images to evaluate.
+        attacks: The names of the attacks that will run.
+        is_certifiable: Whether every layer has rules.
+        batch_size: The largest batch that the model should be attacked on.
+    """
+    model = attacker.model
+    with torch.no_grad():
+        _check_outputs_are_repeatable(model, images[:_REPEATED_IMAGES])
+        if is_certifiable and has_relaxation(model):
+            return False  # the relaxed attack supplies its gradients
+        logits = _logits_of(model, images, batch_size)
+        if not is_certifiable:
+            _check_single_output_is_a_logit(model, images[:_REPEATED_IMAGES], logits)
+    if attacks and not is_certifiable and _is_distribution(logits):
+        raise _saturation_error()
+    if not attacker.eps:
+        return False
+    with attacker.seeded(images.device):
+        has_square = bool({"square", "autoattack"} & set(attacks))
+        return _gradients_mislead(attacker, images, logits, batch_size, try_pgd=not has_square)
+
+
+def is_custom_layer(layer: nn.Module) -> bool:
+    """Return True if the layer's rules were registered from outside this package."""
+    kind = type(layer)
+    return kind in RULES and kind not in BUILT_IN_LAYERS and not kind.__module__.startswith("linf_plugins.")
+
+
+def broken_certificate(model: nn.Module, attack: str, index: int, eps: float) -> BrokenCertificate:
+    """Return the error for a certified image that an attack has broken. It names the user's layers, if any."""
+    names = sorted({type(layer).__name__ for layer in model.modules() if is_custom_layer(layer)})
+    cause = "This is a bug in linf_plugins; please report it."
+    if names:
+        cause = (
+            f"The rules registered for {' or '.join(names)} are probably unsound; test them with "
+            "linf_plugins.extend.check_layer."
+        )
+    return BrokenCertificate(
+        f"CERTIFICATE BROKEN: {attack} changed the prediction of image {index}, which was certified at eps {eps}. "
+        + cause
+    )
+
+
+class SpotCheck:
+    """Collects the certified images that are nearest to a decision boundary, and then attacks them."""
+
+    def __init__(self) -> None:
+        self._candidates: list[tuple[float, float, int, Tensor]] = []
+        self._generator = np.random.default_rng(0)
+
+    def add(self, images: Tensor, radii: np.ndarray, rows: np.ndarray) -> None:
+        """Offer certified images, with their certified radii and their rows in the outcomes."""
+        tie_breakers = self._generator.random(len(rows))  # without a Lipschitz bound, every radius is eps
+        self._candidates += zip(radii.tolist(), tie_breakers.tolist(), rows.tolist(), images, strict=True)
+        self._candidates.sort(key=lambda candidate: candidate[:3])
+        # Copy the images that stay, so that their batches can be freed.
+        self._candidates = [(*key, image.clone()) for *key, image in self._candidates[:_SPOT_CHECK_CANDIDATES]]
+
+    def run(self, attacker: Attacker, batch_size: int) -> int:
+        """Return the number of images attacked, or raise `BrokenCertificate`."""
+        if not self._candidates or not attacker.eps:
+            return 0
+        model = ClassLogits(attacker.model)
+        images = torch.stack([candidate[3] for candidate in self._candidates])
+        with torch.no_grad():
+            logits = _logits_of(model, images, batch_size)
+        labels = logits.argmax(1)
+        chosen = lost_margin(logits, labels).argsort(descending=True, stable=True)[:_SPOT_CHECK_IMAGES]
+        domain = Domain.of(attacker.domain, images)
+        attack = partial(relaxed_pgd if has_relaxation(model) else pgd, steps=_SPOT_CHECK_STEPS)
+        for batch in chosen.split(batch_size):
+            with attacker.seeded(images.device):
+                adversarial = run_attack(attack, model, images[batch], labels[batch], attacker.eps, domain)
+            broken = batch[predict_classes(model, adversarial) != labels[batch]].tolist()
+            if broken:
+                raise broken_certificate(model, "the spot check", self._candidates[broken[0]][2], attacker.eps)
+        return len(chosen)
+
+
+def _better_permutation(labels: np.ndarray, predictions: np.ndarray) -> dict[int, int]:
+    """Return a renumbering of some classes that scores far higher than the labels, beyond chance; or else {}."""
+    classes, sizes = np.unique(labels, return_counts=True)
+    classes = np.sort(classes[np.argsort(-sizes, kind="stable")[:_MAX_PERMUTED_CLASSES]])
+    counted = np.isin(labels, classes) & (predictions >= 0)
+    targets = np.union1d(classes, predictions[counted])
+    counts = np.zeros((len(classes), len(targets)), np.int64)
+    np.add.at(counts, (classes.searchsorted(labels[counted]), targets.searchsorted(predictions[counted])), 1)
+
+    # Balanced accuracy gives a model that always predicts one class nothing to gain from a permutation.
+    recall = counts / counts.sum(1, keepdims=True).clip(1)
+    own = targets.searchsorted(classes)
+    _, best = optimize.linear_sum_assignment(recall + 1e-9 * (targets == classes[:, None]), maximize=True)
+    moved = np.flatnonzero(best != own)
+    if len(moved) < 2:
+        return {}
+    given_accuracy = recall[moved, own[moved]].mean()
+    permuted_accuracy = recall[moved, best[moved]].mean()
+    chance = 1 / len(classes)
+    if permuted_accuracy < max(2 * given_accuracy, chance + _MIN_PERMUTED_SKILL * (1 - chance)):
+        return {}
+
+    # A sign test on the images whose verdicts change, by Chernoff's bound, corrected for the search.
+    gained = counts[moved, best[moved]].sum()
+    lost = counts[moved, own[moved]].sum()
+    log_p_value = -special.rel_entr([gained, lost], (gained + lost) / 2).sum()
+    if gained <= lost or log_p_value + len(moved) * math.log(len(targets)) > math.log(_PERMUTATION_SIGNIFICANCE):
+        return {}
+    return dict(zip(classes[moved].tolist(), targets[best[moved]].tolist(), strict=True))
+
+
+def check_class_order(labels: np.ndarray, predictions: np.ndarray, class_name: Callable[[int], str]) -> None:
+    """Refuse labels whose classes appear to be numbered differently from the model's."""
+    permutation = _better_permutation(labels, predictions)
+    if not permutation:
+        return
+    permuted = np.array([permutation.get(label, label) for label in labels.tolist()])
+    moves = [f"{class_name(label)} → {class_name(target)}" for label, target in permutation.items()]
+    shown = ", ".join(moves[:12]) + (", ..." if len(moves) > 12 else "")
+    raise UsageError(
+        f"the data and the model appear to number their classes differently: accuracy is "
+        f"{np.mean(labels == predictions):.1%} as labelled, but {np.mean(permuted == predictions):.1%} with the "
+        f"labels changed as follows: {shown}. Correct the labels, or give --class-map. If the labels are right, "
+        "give --no-check-class-order"
+    )

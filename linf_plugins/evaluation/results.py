@@ -1,37 +1,169 @@
-"""What an evaluation returns, what its percentages are called, and how sure they are."""
+"""What an evaluation returns: an outcome for each image, and the percentages that summarise them."""
 
 import html
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from statistics import fmean
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import NormalDist, fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from ..data.readers.corruptions import ALEXNET_ERRORS, SEVERITIES
-from .accuracy import Verdicts
 from .attacks import ATTACKS, PGD_STEPS
 
-_Z = 1.959964
-_UNEVEN = 2
-"""Balanced accuracy is shown where the largest class has more than so many times the images of the smallest."""
+_MAX_CLASS_IMBALANCE = 2
+"""Balanced accuracy is shown if the largest class has more than this many times the images of the smallest."""
 _MAX_ROWS_SHOWN = 33
 
 
+class AdversarialExamples(NamedTuple):
+    """Some images of an evaluation, on the CPU: up to eight each of broken, surviving and misclassified ones."""
+
+    rows: Tensor
+    """The position of each image in the arrays of `Outcomes`."""
+    images: Tensor
+    adversarial: Tensor
+    """The adversarial example, or the image itself where `attacked` is False."""
+    labels: Tensor
+    predictions: Tensor
+    adversarial_predictions: Tensor
+    attacked: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """The outcome of an evaluation for each image. Every array has one entry per image, in the order of the data."""
+
+    eps: float | None
+    image_ids: np.ndarray
+    """Unique integers that identify the images across models, whatever their preprocessing."""
+    indices: np.ndarray
+    """The position of each image in its dataset."""
+    labels: np.ndarray
+    predictions: np.ndarray
+    """The predicted class, or -1 where a logit is NaN."""
+    radii: np.ndarray | None
+    """The certified radius of each prediction, right or wrong, as `certify` returns it."""
+    verdicts: dict[str, np.ndarray]
+    """Whether each image counts as correct, by measure: `clean`, each attack, `worst_case` and `certified`."""
+    corruptions: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
+    """Whether each image is classified correctly, by corruption and severity."""
+    examples: AdversarialExamples | None = None
+    spot_checked: int = 0
+    """The number of certified images that the spot check attacked."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def scores(self, measure: str) -> np.ndarray:
+        """Return each image's score in [0, 1]. For `corrupted`, it is the mean over corruptions and severities."""
+        if measure == "corrupted" and self.corruptions:
+            return np.mean(list(self.corruptions.values()), axis=0)
+        return self.verdicts[measure].astype(float)
+
+    def percentages(self, rows: np.ndarray | slice = slice(None)) -> dict[str, float]:
+        """Return the number of images, and each measure as a percentage, optionally for some rows only."""
+        count = len(self.labels[rows])
+        figures = {name: 100 * int(verdicts[rows].sum()) / count for name, verdicts in self.verdicts.items()}
+        return {"images": count, **figures}
+
+    def by_class(self, class_name: Callable[[int], str]) -> dict[str, dict]:
+        """Return `per_class`, its mean `balanced`, and `confusion`, which counts each true class's predictions."""
+        rows_by_label = defaultdict(list)
+        for row, label in enumerate(self.labels.tolist()):
+            rows_by_label[label].append(row)
+        per_class: dict[str, dict[str, float]] = {}
+        confusion = {}
+        for label, rows in sorted(rows_by_label.items()):
+            name = class_name(label)
+            if name in per_class:
+                name = f"{name} ({label})"
+            per_class[name] = self.percentages(np.array(rows))
+            counts = Counter(self.predictions[rows].tolist())
+            confusion[name] = {class_name(guess): count for guess, count in sorted(counts.items()) if guess >= 0}
+        balanced = {name: fmean(figures[name] for figures in per_class.values()) for name in self.verdicts}
+        return {"balanced": balanced, "per_class": per_class, "confusion": confusion}
+
+
+class Results(dict[str, Any]):
+    """The content of a results file. It prints as one line, and in a notebook as a table by class."""
+
+    outcomes: Outcomes | None = None
+    """The outcome for each image. It is not saved, so it is None for results that were read from a file."""
+
+    @property
+    def title(self) -> str:
+        title = f"{self['images']:,} images"
+        if "dataset" in self:
+            title += f" of {self['dataset']}"
+        if self["eps"] is not None:
+            title += f", ε = {radius_text(self['eps'])}"
+        return title
+
+    def rows_by_class(self) -> list[list[str]]:
+        """Return a table with a header, a row for all images, the mean over classes, and a row for each class."""
+        measures = measures_in(self)
+        groups = [("all", self)]
+        if self.get("per_class"):
+            groups += [("balanced", self["balanced"]), *self["per_class"].items()]
+        rows = [["class", "images", *measures.values()]]
+        for name, group in groups:
+            figures = (f"{group[key]:.2f}" if key in group else "" for key in measures)
+            rows.append([name, f"{group['images']:,}" if "images" in group else "", *figures])
+        return rows
+
+    def __repr__(self) -> str:
+        if "eps" not in self:  # the score on a named test set
+            return super().__repr__()
+        figures = "".join(f", {label} {self[key]:.2f}%" for key, label in measures_in(self).items())
+        return f"Results({self.title}{figures})"
+
+    def _repr_html_(self) -> str:
+        rows = self.rows_by_class()
+        notes = notes_on(self)
+        if len(rows) > _MAX_ROWS_SHOWN:
+            notes.append("Further classes are under per_class.")
+        return html_table(" ".join([f"{self.title}.", *notes]), rows[:_MAX_ROWS_SHOWN])
+
+
+def summarize_corruptions(
+    verdicts: Mapping[tuple[str, int], np.ndarray], source: str, is_imagenet: bool
+) -> dict[str, object]:
+    """Return the corrupted accuracy. mCE is added only for ImageNet, with all corruptions at all severities."""
+    accuracies: dict[str, dict[str, float]] = defaultdict(dict)
+    for (name, severity), is_correct in verdicts.items():
+        accuracies[name][str(severity)] = 100 * int(is_correct.sum()) / len(is_correct)
+    means = {name: fmean(by_severity.values()) for name, by_severity in accuracies.items()}
+    summary = {
+        "corrupted": fmean(means.values()),
+        "corrupted_images": sum(map(len, verdicts.values())),
+        "corruption_source": source,
+    }
+    if is_imagenet and len(verdicts) == len(ALEXNET_ERRORS) * len(SEVERITIES):
+        summary["mce"] = fmean((100 - mean) / ALEXNET_ERRORS[name] for name, mean in means.items())
+    return {**summary, "corruptions": dict(accuracies)}
+
+
 def radius_text(eps: float) -> str:
-    """As papers write it: 0.1, but 8/255."""
+    """Format a radius as papers do: 0.1, but 8/255."""
     steps = round(255 * eps)
     return f"{steps}/255" if math.isclose(steps, 255 * eps) and round(eps, 3) != eps else f"{eps:.4g}"
 
 
 def confidence_interval(percentage: float, images: int) -> tuple[float, float]:
-    """Wilson's 95% interval, for the sampling of test images alone."""
-    share, prior = percentage / 100, _Z**2 / images
-    centre, spread = share + prior / 2, math.sqrt(prior * share * (1 - share) + prior**2 / 4)
-    return max(0.0, 100 * (centre - spread) / (1 + prior)), min(100.0, 100 * (centre + spread) / (1 + prior))
+    """Return Wilson's 95% interval, which covers only the sampling of test images."""
+    fraction = percentage / 100
+    prior = NormalDist().inv_cdf(0.975) ** 2 / images
+    centre = 100 * (fraction + prior / 2) / (1 + prior)
+    half_width = 100 * math.sqrt(prior * fraction * (1 - fraction) + prior**2 / 4) / (1 + prior)
+    return max(0.0, centre - half_width), min(100.0, centre + half_width)
 
 
-def measures_in(results: dict[str, Any]) -> dict[str, str]:
-    """The keys worth showing, in order, and their labels."""
+def measures_in(results: Mapping[str, Any]) -> dict[str, str]:
+    """Return the keys of the percentages in the results, in display order, with their labels."""
     attacks = {name: attack.label for name, attack in ATTACKS.items()}
     known = {"worst_case": "worst case", "clean": "clean", **attacks, "certified": "certified"}
     known |= {"corrupted": "corrupted", "mce": "mCE"}
@@ -45,92 +177,32 @@ def measures_in(results: dict[str, Any]) -> dict[str, str]:
     return labels
 
 
-def has_uneven_classes(results: dict[str, Any]) -> bool:
+def has_uneven_classes(results: Mapping[str, Any]) -> bool:
+    """Return True if the class sizes differ enough for balanced accuracy to be shown."""
     counts = [row["images"] for row in results.get("per_class", {}).values()]
-    return bool(counts) and max(counts) > _UNEVEN * min(counts)
+    return bool(counts) and max(counts) > _MAX_CLASS_IMBALANCE * min(counts)
 
 
-def notes_on(results: dict[str, Any]) -> list[str]:
-    """What a reader must know of how the figures were measured."""
+def notes_on(results: Mapping[str, Any]) -> list[str]:
+    """Return the sentences that a reader needs in order to interpret the figures."""
     notes = []
     if results.get("masked_logits"):
         notes.append(f"Only the logits of the data's {results['classes']} classes count.")
     if results.get("gradients_mislead"):
         notes.append("The model's gradients mislead, so Square ran too: trust only the worst case.")
-    if skipped := results.get("autoattack_skipped"):
-        notes.append(f"AutoAttack skipped {', '.join(skipped)}, which needs four classes or more.")
+    if results.get("autoattack_skipped"):
+        skipped = ", ".join(results["autoattack_skipped"])
+        notes.append(f"AutoAttack skipped {skipped}, which needs four classes or more.")
     if "audited" in results:
         notes.append(f"Audit: {results['audited']:,} certified images were attacked, and none broke.")
     return notes
 
 
-def by_class(verdicts: Verdicts, name_of: Callable[[int], str]) -> dict[str, Any]:
-    """`per_class`, its mean `balanced`, and `confusion`: for each true class, how often each class was predicted."""
-    members = defaultdict(list)
-    for n, label in enumerate(verdicts.labels):
-        members[label].append(n)
-    per_class, confusion = {}, {}
-    for label, numbers in sorted(members.items()):
-        name = name_of(label) if name_of(label) not in per_class else f"{name_of(label)} ({label})"
-        shares = {key: 100 * sum(flags[n] for n in numbers) / len(numbers) for key, flags in verdicts.flags.items()}
-        per_class[name] = {"images": len(numbers), **shares}
-        predicted = Counter(verdicts.predictions[n] for n in numbers)
-        confusion[name] = {name_of(guess): count for guess, count in sorted(predicted.items()) if guess >= 0}
-    balanced = {key: fmean(row[key] for row in per_class.values()) for key in verdicts.flags}
-    return {"balanced": balanced, "per_class": per_class, "confusion": confusion}
-
-
-def over_corruptions(
-    parts: Iterable[tuple[str, int, dict[str, Any]]], source: str, is_imagenet: bool
-) -> dict[str, Any]:
-    """mCE is defined only for ImageNet's classes, all fifteen corruptions and all five severities."""
-    accuracies: dict[str, dict[str, float]] = {}
-    images = 0
-    for name, severity, results in parts:
-        accuracies.setdefault(name, {})[str(severity)] = results["clean"]
-        images += results["images"]
-    means = {name: fmean(by_severity.values()) for name, by_severity in accuracies.items()}
-    summary = {"corrupted": fmean(means.values()), "corrupted_images": images, "corruption_source": source}
-    if is_imagenet and sum(map(len, accuracies.values())) == len(ALEXNET_ERRORS) * len(SEVERITIES):
-        summary["mce"] = fmean((100 - mean) / ALEXNET_ERRORS[name] for name, mean in means.items())
-    return {**summary, "corruptions": accuracies}
-
-
 def html_table(caption: str, rows: Sequence[Sequence[str]]) -> str:
-    """For a notebook. The first row is the header."""
-    lines = [
-        "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        for row, tag in zip(rows, ["th", *["td"] * len(rows)], strict=False)
-    ]
+    """Return an HTML table for a notebook. The first row is the header."""
+    lines = []
+    for number, row in enumerate(rows):
+        tag = "td" if number else "th"
+        cells = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+        lines.append(f"<tr>{cells}</tr>")
     return f"<table><caption>{html.escape(caption)}</caption>{''.join(lines)}</table>"
-
-
-class Results(dict[str, Any]):
-    """The content of a results file. It prints as one line, and in a notebook as a table by class."""
-
-    @property
-    def title(self) -> str:
-        data = f" of {self['dataset']}" if "dataset" in self else ""
-        return f"{self['images']:,} images{data}" + ("" if self["eps"] is None else f", ε = {radius_text(self['eps'])}")
-
-    def rows_by_class(self) -> list[list[str]]:
-        """A header, all the images, the mean over classes, and each class."""
-        measures = measures_in(self)
-        groups = [("all", self)]
-        if per_class := self.get("per_class"):
-            groups += [("balanced", self["balanced"]), *per_class.items()]
-        rows = [["class", "images", *measures.values()]]
-        for name, group in groups:
-            figures = (f"{group[key]:.2f}" if key in group else "" for key in measures)
-            rows.append([name, f"{group['images']:,}" if "images" in group else "", *figures])
-        return rows
-
-    def __repr__(self) -> str:
-        figures = "".join(f", {label} {self[key]:.2f}%" for key, label in measures_in(self).items())
-        return f"Results({self.title}{figures})"
-
-    def _repr_html_(self) -> str:
-        rows, notes = self.rows_by_class(), notes_on(self)
-        if len(rows) > _MAX_ROWS_SHOWN:
-            notes.append("Further classes are under per_class.")
-        return html_table(" ".join([f"{self.title}.", *notes]), rows[:_MAX_ROWS_SHOWN])

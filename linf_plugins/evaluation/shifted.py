@@ -1,125 +1,142 @@
-"""The named test sets of the pyramid paper's table, and how each is read and scored."""
+"""The named test sets of the pyramid paper's table, and how each one is read and scored."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data import corruptions
+from ..data import Split, corruptions
 from ..data.readers.imagenet_variants import CLASSES, read_objectnet, read_real
 from ..loading import LoadedModel
 from ..utils.errors import UsageError
-from .evaluator import Evaluator, ModelOnData
+from .config import AttackConfig, EvalConfig
+from .evaluator import Evaluation
+from .results import Outcomes, Results
 
-Score = dict[str, Any]
-"""A `score` in percent, and the number of `images` if each counts once."""
-Measurement = Callable[[], Score]
+Measurement = Callable[[], Results]
+"""Returns a `score` in percent, and the number of `images` unless the set holds several copies of each."""
 
 
-class _LargestOfEach(nn.Module):
-    """A logit for each group of classes."""
+class _MaxOverGroups(nn.Module):
+    """Return one logit for each group of classes: the largest in the group."""
 
     def __init__(self, module: nn.Module, groups: list[list[int]]) -> None:
         super().__init__()
-        self.module, self.groups = module, groups
+        self.module = module
+        self.groups = groups
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self.module(x)
         return torch.stack([logits[:, group].amax(1) for group in self.groups], 1)
 
 
-def _accuracy(evaluator: Evaluator, pair: ModelOnData) -> Measurement:
-    def measure() -> Score:
-        results = evaluator.accuracy(pair, pair.split.dataset)
-        masked = {"masked_logits": True} if pair.classes != pair.loaded.num_classes else {}
-        return {"score": results["clean"], "images": results["images"], **masked}
+def _score(outcomes: Outcomes) -> Results:
+    results = Results(score=outcomes.percentages()["clean"], images=len(outcomes))
+    results.outcomes = outcomes
+    return results
+
+
+def _measure_accuracy(evaluation: Evaluation) -> Measurement:
+    def measure() -> Results:
+        measured = evaluation.results(None)
+        results = Results(score=measured["clean"], images=None if evaluation.is_corrupted_copy else measured["images"])
+        if "masked_logits" in measured:
+            results["masked_logits"] = True
+        results.outcomes = measured.outcomes
+        return results
 
     return measure
 
 
-def _any_folder(evaluator: Evaluator, loaded: LoadedModel) -> Measurement:
-    if corruptions.stored_corruptions(evaluator.config.data_dir):
-        return lambda: {"score": evaluator.run(loaded, None)[0]["corrupted"], "images": None}
-    return _accuracy(evaluator, evaluator.pair(loaded))
+def _prepare_folder(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+    return _measure_accuracy(Evaluation.bind(loaded, None, config))
 
 
-def _masked(evaluator: Evaluator, loaded: LoadedModel) -> Measurement:
-    return _any_folder(evaluator.changed(mask_logits=True), loaded)
+def _prepare_masked(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+    return _prepare_folder(replace(config, mask_logits=True), loaded)
 
 
-def _uncropped(evaluator: Evaluator, loaded: LoadedModel) -> Measurement:
-    return _any_folder(evaluator, loaded.described(crop_pct=1.0))
+def _prepare_uncropped(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+    return _prepare_folder(config, loaded.described(crop_pct=1.0))
 
 
-def _for_imagenet(evaluator: Evaluator, loaded: LoadedModel, read: Callable) -> tuple[ModelOnData, list[list[int]]]:
-    split, classes = read(Path(str(evaluator.config.data_dir)))
-    pair = evaluator.pair(loaded, split)
-    if pair.classes != CLASSES:
+def _bind_to_imagenet_model(config: EvalConfig, loaded: LoadedModel, split: Split) -> Evaluation:
+    evaluation = Evaluation.bind(loaded, split, config)
+    if evaluation.classes != CLASSES:
         raise UsageError(
-            f"{evaluator.config.data_dir} is for ImageNet's 1,000 classes, and {loaded.name} has {pair.classes}"
+            f"{config.data_dir} is for ImageNet's 1,000 classes, and {loaded.name} has {evaluation.classes}"
         )
-    return pair, classes
+    return evaluation
 
 
-def _objectnet(evaluator: Evaluator, loaded: LoadedModel) -> Measurement:
-    pair, groups = _for_imagenet(evaluator, loaded, read_objectnet)
-    return _accuracy(evaluator, replace(pair, model=_LargestOfEach(pair.model, groups), classes=len(groups)))
+def _prepare_objectnet(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+    split, groups = read_objectnet(Path(str(config.data_dir)))
+    evaluation = _bind_to_imagenet_model(config, loaded, split)
+    grouped = replace(evaluation, model=_MaxOverGroups(evaluation.model, groups), classes=len(groups))
+    return _measure_accuracy(grouped)
 
 
-def _real(evaluator: Evaluator, loaded: LoadedModel) -> Measurement:
-    pair, accepted = _for_imagenet(evaluator, loaded, read_real)
+def _prepare_real(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+    split, accepted = read_real(Path(str(config.data_dir)))
+    evaluation = replace(_bind_to_imagenet_model(config, loaded, split), classes=None)  # a label is an image's number
 
-    def measure() -> Score:
-        numbered = replace(pair, classes=None)  # a label is the number of the image
-        verdicts = evaluator.verdicts(numbered, evaluator.judge(numbered, None), "ReaL")
-        right = sum(guess in accepted[n] for guess, n in zip(verdicts.predictions, verdicts.labels, strict=True))
-        return {"score": 100 * right / len(verdicts), "images": len(verdicts)}
+    def measure() -> Results:
+        evaluation.check(None)
+        outcomes = evaluation.classify(label="ReaL")
+        pairs = zip(outcomes.predictions.tolist(), outcomes.labels.tolist(), strict=True)
+        is_correct = np.array([prediction in accepted[number] for prediction, number in pairs])
+        return _score(replace(outcomes, verdicts={"clean": is_correct}))
 
     return measure
 
 
-def _mean_corruption_error(evaluator: Evaluator, loaded: LoadedModel) -> Measurement:
-    folder = evaluator.config.data_dir
-    if missing := corruptions.ALEXNET_ERRORS.keys() - corruptions.stored_corruptions(folder).keys():
-        raise UsageError(f"mCE needs all of ImageNet-C, and {folder} has no {min(missing)}")
-    if loaded.description.input_size and loaded.num_classes != CLASSES:
-        raise UsageError(f"mCE is for ImageNet's 1,000 classes, and {loaded.name} has {loaded.num_classes}")
-    whole = evaluator.changed(severities=corruptions.SEVERITIES)
-    return lambda: {"score": whole.run(loaded, None)[0].get("mce"), "images": None}
+def _prepare_imagenet_c(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+    missing = corruptions.ALEXNET_ERRORS.keys() - corruptions.stored_corruptions(config.data_dir).keys()
+    if missing:
+        raise UsageError(f"mCE needs all of ImageNet-C, and {config.data_dir} has no {min(missing)}")
+    evaluation = Evaluation.bind(loaded, None, replace(config, severities=corruptions.SEVERITIES))
+    if evaluation.loaded.num_classes != CLASSES:
+        raise UsageError(f"mCE is for ImageNet's 1,000 classes, and {loaded.name} has {evaluation.loaded.num_classes}")
+    return lambda: Results(score=evaluation.results(None)["mce"], images=None)
 
 
 @dataclass(frozen=True)
 class NamedSet:
+    """A test set with its own column in a comparison."""
+
     label: str
-    prepare: Callable[[Evaluator, LoadedModel], Measurement] = _any_folder
-    """It opens the data, so that a mistake is found before anything is measured."""
+    prepare: Callable[[EvalConfig, LoadedModel], Measurement] = _prepare_folder
+    """Opens the data, so that a mistake is found before anything is measured."""
 
 
 NAMED_SETS = {
     "imagenet": NamedSet("ImageNet"),
-    "real": NamedSet("ReaL", _real),
+    "real": NamedSet("ReaL", _prepare_real),
     "v2": NamedSet("V2"),
-    "objectnet": NamedSet("ObjectNet", _objectnet),
-    "a": NamedSet("A", _masked),
-    "c": NamedSet("C, mCE", _mean_corruption_error),
-    "r": NamedSet("R", _masked),
+    "objectnet": NamedSet("ObjectNet", _prepare_objectnet),
+    "a": NamedSet("A", _prepare_masked),
+    "c": NamedSet("C, mCE", _prepare_imagenet_c),
+    "r": NamedSet("R", _prepare_masked),
     "sketch": NamedSet("Sketch"),
-    "stylized": NamedSet("Stylized", _uncropped),
+    "stylized": NamedSet("Stylized", _prepare_uncropped),
 }
-"""Any other name stands for class folders, or a corrupted copy."""
 
 
 def named_set(name: str) -> NamedSet:
+    """Return the test set of this name. An unknown name stands for class folders or a corrupted copy."""
     return NAMED_SETS.get(name.lower(), NamedSet(name))
 
 
-def prepare_sets(folders: Mapping[str, str], evaluator: Evaluator, loaded: LoadedModel) -> dict[str, Measurement]:
-    """By each set's label, a call that scores the model on it."""
-    plain = replace(evaluator.without_attacks().config, dataset=None, split=None, corrupt=False)
-    return {
-        named_set(name).label: named_set(name).prepare(Evaluator(replace(plain, data_dir=folder)), loaded)
-        for name, folder in folders.items()
-    }
+def prepare_sets(folders: Mapping[str, str], config: EvalConfig, loaded: LoadedModel) -> dict[str, Measurement]:
+    """Open each test set, and return a function that scores the model on it, by the set's label."""
+    config = getattr(config, "config", config)  # LEGACY
+    plain = replace(config, **vars(AttackConfig()), dataset=None, split=None, corrupt=False)
+    measurements = {}
+    for name, folder in folders.items():
+        severities = config.severities if corruptions.stored_corruptions(folder) else corruptions.SEVERITIES
+        test_set = named_set(name)
+        measurements[test_set.label] = test_set.prepare(replace(plain, data_dir=folder, severities=severities), loaded)
+    return measurements

@@ -8,7 +8,7 @@ from helpers import assert_same, linf, scrambled
 from torch import nn
 
 from linf_plugins import certify, evaluate
-from linf_plugins.evaluation import ATTACKS, accuracy
+from linf_plugins.evaluation import ATTACKS, evaluator
 from linf_plugins.evaluation.results import confidence_interval
 from linf_plugins.runs import read_json
 
@@ -64,7 +64,7 @@ def test_an_attack_cannot_exceed_its_budget(problem, monkeypatch):
 
 
 def test_the_audit_fails_loudly_on_a_false_certificate(distance_run, monkeypatch, capsys):
-    monkeypatch.setattr(accuracy, "certify", lambda model, images, labels, *_: certify(model, images, labels, 0))
+    monkeypatch.setattr(evaluator, "certify", lambda model, images, labels, *_: certify(model, images, labels, 0))
     assert linf("eval --eps 0.5 --audit --json out.json", distance_run) == 3
     assert "CERTIFICATE BROKEN" in capsys.readouterr().err and not Path("out.json").exists()
 
@@ -96,7 +96,7 @@ def test_a_killed_evaluation_goes_on_where_it_stopped(distance_run, monkeypatch)
     whole, stop_at = len(calls), len(calls) + 4
     assert linf(*command) == 130
     assert linf(*command, "--per-image resumed.csv --json out.json") == 0
-    assert len(calls) == 2 * whole + 1 and Path("resumed.csv").read_text() == Path("whole.csv").read_text()
+    assert len(calls) == 2 * whole + 2 and Path("resumed.csv").read_text() == Path("whole.csv").read_text()
     assert read_json(Path("out.json"))["images"] == 45 and not list(Path("cache").glob("*/evaluations/*"))
 
 

@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 
 import linf_plugins
 from linf_plugins import UsageError, evaluate, train
-from linf_plugins.evaluation.journal import Journal
+from linf_plugins.evaluation.attacks import Journal
 from linf_plugins.layers import Ensemble
 from linf_plugins.loading import open_model
 from linf_plugins.runs import Run, read_json
@@ -153,7 +153,7 @@ class Scaled(torch.nn.Module):
         self.fragile = fragile
 
     def forward(self, x):
-        margin = 1 - (x - 0.5).abs().sum(1) * (100 if self.fragile else 0.1)
+        margin = 2 - (x - 0.5).abs().sum(1) * (100 if self.fragile else 0.1)
         return torch.stack([margin, 0 * margin], 1)
 
 
