@@ -1,25 +1,25 @@
-"""The one training loop. It never asks which method it is running."""
+"""The training loop, with its validation and checkpoints. It is the same for every training method."""
 
 import copy
 import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from itertools import chain, count, islice
-from statistics import median_low
+from itertools import chain, islice
+from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 from timm.utils import distribute_bn
-from torch import distributed
+from torch import distributed, nn
+from torch.nn import functional as F
 
 from ..certification import is_certifiable
 from ..data import Batch, Shard, Split
-from ..evaluation import EvalConfig, Evaluator
+from ..evaluation import EvalConfig, Evaluator, ModelOnData
 from ..layers import MeanShift, recompute_means
 from ..loading import LoadedModel
 from ..models.discrete_vit import check_encoder
@@ -27,70 +27,147 @@ from ..runs import Run
 from ..runs.saved_model import config_for
 from ..utils.errors import UsageError
 from ..utils.modules import eval_mode
+from ..utils.options import as_flag
 from . import preparation
-from .best_epochs import BestEpochs, loss_and_top5
-from .distributed import fast_arithmetic
-from .logging import Logger, check_installed
+from .distributed import fast_arithmetic, max_over_processes
+from .logging import Logger, Row, check_installed
 from .methods import ClassificationConfig
 from .presets import Settings
 from .schedules import learning_rates
 
-_MEAN_IMAGES = 4096
-"""Training images that the running means are recomputed from."""
-PHASES = 10
-"""A step's cost is measured in so many equal parts of a run."""
-_MIN_REHEARSED = 500
-"""A run of fewer steps is over before a rehearsal would pay."""
+MEAN_EXAMPLES = 4096
+"""The number of training examples from which the running means are recomputed."""
 
 
 @dataclass
 class _Progress:
-    """All that a checkpoint holds besides tensors. Every schedule and every random draw follows from the step."""
+    """What a checkpoint stores besides tensors. Every schedule and every random draw is a function of the step."""
 
     step: int = 0
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: list[Row] = field(default_factory=list)
     epoch_loss: float = 0.0
     epoch_seconds: float = 0.0
-    epoch_measures: dict[str, float] = field(default_factory=dict)
+    epoch_measures: Row = field(default_factory=dict)
+
+
+class CheckpointTimer:
+    """Decide from the elapsed time when to write a checkpoint.
+
+    A checkpoint is due after each epoch, and every ten minutes within one, but only while the time spent on
+    checkpoints is within budget. So a small model is saved after every epoch, and a large one after every few.
+    """
+
+    MAX_INTERVAL = 600.0
+    FREE_SECONDS = 2.0
+    MAX_FRACTION = 0.02
+
+    def __init__(self) -> None:
+        self.start = time.perf_counter()
+        self.last_write = self.start
+        self.seconds_spent = 0.0
+
+    @classmethod
+    def budget(cls, elapsed: float) -> float:
+        """Return the seconds that checkpoints may take in a run of the given length."""
+        return cls.FREE_SECONDS + cls.MAX_FRACTION * elapsed
+
+    def is_due(self, ends_epoch: bool) -> bool:
+        now = time.perf_counter()
+        is_wanted = ends_epoch or now - self.last_write >= self.MAX_INTERVAL
+        return is_wanted and self.seconds_spent <= self.budget(now - self.start)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.last_write = time.perf_counter()
+        self.seconds_spent += self.last_write - start
+
+
+@dataclass(frozen=True)
+class BestEpochs:
+    """Rank epochs by --eval-metric, and keep the weights of the best. A test set is never used for ranking."""
+
+    metric: str | None
+    """The column of `summary.csv`, without `eval_`. If it is None, the latest validated epoch counts as the best."""
+    count: int
+
+    @classmethod
+    def from_settings(cls, settings: Settings, held_out: Split, certifies: bool) -> "BestEpochs":
+        config = settings.config
+        if held_out.role == "test":
+            for name in ("eval_metric", "checkpoint_hist"):
+                if settings.typed.get(name):
+                    raise UsageError(f"{as_flag(name)} would select epochs on the test set; add --holdout 0.1")
+            return cls(None, 0)
+        if config.eval_metric == "certified" and not certifies:
+            raise UsageError("--eval-metric certified needs a certifiable model and --eps")
+        metric = config.eval_metric or ("certified" if certifies else "clean")
+        return cls("clean" if metric == "top1" else metric, config.checkpoint_hist)
+
+    def _rank(self, history: Sequence[Row]) -> list[int]:
+        """Return the validated epochs, best first. Ties go to the earlier epoch."""
+        key = f"eval_{self.metric}" if self.metric else "epoch"
+        rows = [row for row in history if math.isfinite(row.get(key, math.nan))]
+        rows.sort(key=lambda row: row[key], reverse=self.metric != "loss")
+        return [int(row["epoch"]) for row in rows]
+
+    def keep(self, run: Run, state: dict[str, object], history: Sequence[Row]) -> bool:
+        """Write `state`, the weights of the last epoch in `history`, and return True, if it is among the best."""
+        ranking = self._rank(history)
+        epoch = int(history[-1]["epoch"])
+        paths = [run.epoch_path(epoch)] if epoch in ranking[: self.count] else []
+        if ranking[:1] == [epoch]:
+            paths.append(run.best_path)
+        for path in paths:
+            run.write_checkpoint({"epoch": epoch, "metric": history[-1].get(f"eval_{self.metric}"), **state}, path)
+        if self.count:
+            for worse in ranking[self.count :]:
+                run.epoch_path(worse).unlink(missing_ok=True)
+        return bool(paths)
+
+
+@torch.no_grad()
+def _loss_and_top5(evaluation: ModelOnData) -> Row:
+    """Return the cross-entropy and top-5 accuracy that timm validates with. Every process must call this."""
+    totals = torch.zeros(3, device=evaluation.loaded.device)
+    for images, labels in evaluation.batches():
+        logits = evaluation.model(images)
+        top5 = logits.topk(min(5, logits.shape[1])).indices
+        totals[0] += len(labels)
+        totals[1] += F.cross_entropy(logits, labels, reduction="sum")
+        totals[2] += (top5 == labels[:, None]).sum()
+    if evaluation.shard.world_size > 1:
+        distributed.all_reduce(totals)
+    count, loss, correct = totals.tolist()
+    return {"loss": loss / count, "top5": 100 * correct / count}
 
 
 @contextmanager
-def _deferred_interrupts() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM only sets the event, so that the step can end and be saved.
+def _defer_interrupts() -> Iterator[threading.Event]:
+    """Turn the first Ctrl-C or SIGTERM into an event, so that the step can finish and be saved.
 
-    The second acts as usual.
+    A second signal has its usual effect.
     """
     stop = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.getsignal(number) for number in numbers}
+    previous = {}
 
-    def defer(number: int, _: Any) -> None:
+    def defer(number: int, frame: FrameType | None) -> None:
         stop.set()
-        signal.signal(number, previous[signal.Signals(number)])
+        signal.signal(number, previous[number])
 
-    for number in numbers:
-        signal.signal(number, defer)
+    if threading.current_thread() is threading.main_thread():  # Only the main thread can handle signals.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous[int(number)] = signal.signal(number, defer)
     try:
         yield stop
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-class TimeLeft:
-    """The time so far, scaled by what the steps to come cost beside those that are done."""
-
-    def __init__(self, costs: list[float], steps: int, first_step: int) -> None:
-        self.ends, self.totals = np.linspace(0, steps, len(costs) + 1), np.cumsum([0, *costs])
-        self.first_step, self.start = first_step, time.perf_counter()
-
-    def at(self, step: int) -> float:
-        before, now = np.interp([self.first_step, step], self.ends, self.totals)
-        return float((time.perf_counter() - self.start) * (self.totals[-1] - now) / (now - before))
+        for handled, handler in previous.items():
+            signal.signal(handled, handler)
 
 
 class Trainer:
-    """Creating one checks the settings against the data and the model, and writes nothing."""
+    """Train a model under final settings. The constructor checks that the run can be evaluated, and writes nothing."""
 
     def __init__(
         self,
@@ -99,105 +176,141 @@ class Trainer:
         train: Split,
         held_out: Split,
         shard: Shard,
-        checkpoint: Any = None,
+        checkpoint: dict[str, Any] | None = None,
     ) -> None:
-        config, self.loaded, self.shard = settings.config, loaded, shard
+        config = settings.config
         check_installed(config)
+        self.settings = settings
+        self.config = config
+        self.loaded = loaded
         self.train_split = train
+        self.held_out = held_out
+        self.shard = shard
         self.loader = preparation.build_loader(config, loaded, train, shard)
         self.steps_per_epoch = len(self.loader) // config.grad_accum_steps
         self.steps = self.steps_per_epoch * config.total_epochs
         self.stepper = preparation.build_stepper(settings, loaded, self.steps, shard.world_size)
         preparation.reject_unused_flags(settings, loaded, self.stepper.task.settled)
         self.stepper.task.check_loop(settings.typed, config.batch_size * shard.world_size)
-        self.settings, self.config = settings.changed(**self.stepper.task.settled), config
-        self.labels = ClassificationConfig.from_mapping(settings.of_method)
-        self.mixup = self.labels.create_mixup(loaded.num_classes, config.batch_size)
+        self.settings = settings.changed(**self.stepper.task.settled)
+        self.classification = ClassificationConfig.from_mapping(settings.of_method)
+        self.mixup = self.classification.create_mixup(loaded.num_classes, config.batch_size)
         self.set_learning_rates = learning_rates(self.stepper.optimizer, config, config.epochs, self.steps_per_epoch)
-        self.progress, self.has_final_weights = _Progress(), False
+        self.progress = _Progress()
+        self.has_final_weights = False
         if checkpoint:
             self._restore(checkpoint)
         check_encoder(loaded.model)
-
-        how = EvalConfig(attacks=config.attacks, workers=config.workers, batch_size=config.validation_batch_size)
-        self.evaluator = Evaluator(how, held_out, shard)
-        self.validator = self.evaluator.changed(batch_size=how.batch_size or config.batch_size)
-        self.best_epochs = BestEpochs.of(settings, held_out, certifies=self._check_evaluation())
+        self.eval_config = EvalConfig(
+            attacks=config.attacks, workers=config.workers, batch_size=config.validation_batch_size
+        )
+        """The settings of the final evaluation."""
+        self.evaluator = Evaluator(self.eval_config, held_out, shard)
+        self._check_evaluation()
+        certifies = is_certifiable(loaded.model) and config.eps is not None
+        self.best_epochs = BestEpochs.from_settings(settings, held_out, certifies)
         self.saved_config = config_for(loaded.model, loaded.description)
 
-    def _check_evaluation(self) -> bool:
-        """Find a bad attack, file or label before training, and not after. Returns whether there will be proofs."""
+    def _check_evaluation(self) -> None:
+        """Find a bad attack setting, image file or label now, and not at the end of training."""
         with eval_mode(self.loaded.model):
-            pair = self.validator.pair(replace(self.loaded))
-            self.evaluator.judge(pair, self.config.eps)
-            batches = [images for n, (images, _) in enumerate(pair.batches()) if n == 0]
-            self.validator.without_attacks().judge(pair, None).inspect(next(iter(batches), None), self.shard)
-            return not pair.loaded.why_not_certifiable and self.config.eps is not None
+            evaluation = self.bind_held_out(self.loaded.model)
+            self.evaluator.judge(evaluation, self.config.eps)
+            batches = [images for n, (images, _) in enumerate(evaluation.batches()) if n == 0]
+            self.evaluator.without_attacks().judge(evaluation, None).inspect(next(iter(batches), None), self.shard)
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint["steps"] != self.steps:
             raise UsageError(
-                f"the run had {checkpoint['steps']} steps, and would now have {self.steps}: "
-                "the data or the number of processes has changed"
+                f"the run had {checkpoint['steps']} steps, and would now have {self.steps}; "
+                "resume it with the same data and the same number of processes"
             )
         self.stepper.load_state_dict(checkpoint)
-        self.progress, self.has_final_weights = _Progress(**checkpoint["record"]), "has_final_weights" in checkpoint
+        self.progress = _Progress(**checkpoint["record"])
+        self.has_final_weights = "has_final_weights" in checkpoint
 
-    def fit(self, run: Run, logger: Logger) -> Any:
-        """Train to the end, and return the bare model that the run keeps."""
-        config, progress = self.config, self.progress
-        is_rehearsed = self.stepper.task.has_phases and self.steps - progress.step >= _MIN_REHEARSED
-        time_left = TimeLeft(self.rehearse() if is_rehearsed else [1.0], self.steps, progress.step)
-        with self.arithmetic(), _deferred_interrupts() as stop, logger.progress(self.steps, progress.step) as advance:
-            for epoch in range(progress.step // self.steps_per_epoch, config.total_epochs):
-                done = progress.step % self.steps_per_epoch
-                batches = self._batches(epoch, done * config.grad_accum_steps)
-                for step in range(done + 1, self.steps_per_epoch + 1):
-                    loss, schedules, stopping = self._step(batches, stop)
-                    advance(epoch + 1, schedules, time_left.at(progress.step))
-                    if self._is_due(config.log_interval):
-                        logger.update(progress.step, self.steps, {"loss": loss, **schedules})
-                    if step == self.steps_per_epoch:
-                        row = self._end_epoch(run, epoch + 1, schedules)
-                        self._save(run)
-                        logger.epoch(row, config.total_epochs, progress.step, time_left.at(progress.step))
-                    elif stopping or self._is_due(config.recovery_interval):
-                        self._save(run)
-                    if stopping:
-                        raise KeyboardInterrupt
+    def fit(self, run: Run, logger: Logger) -> nn.Module:
+        """Train to the last step, and return the model to save, without its normalisation.
+
+        Raises:
+            KeyboardInterrupt: After Ctrl-C or SIGTERM in any process, once a checkpoint has been written.
+        """
+        with self.arithmetic(), _defer_interrupts() as stop:
+            self._train(run, logger, stop)
+        # A signal that arrives after the last step, as during the last validation, must stop the caller too.
+        if max_over_processes(stop.is_set(), self.loaded.device):
+            raise KeyboardInterrupt
         final = self.stepper.task.averaged_model() if self.has_final_weights else self.exact_model()
         self.loaded.model.zero_grad()
         for layer in chain(final.modules(), self.loaded.model.modules()):
             if isinstance(layer, MeanShift):
                 layer.synchronized = False
-        return final.to(memory_format=torch.contiguous_format)
+        return final.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
-    def arithmetic(self) -> Any:
-        return fast_arithmetic(self.loaded.device.type == "cuda" and not is_certifiable(self.loaded.model))
+    def _train(self, run: Run, logger: Logger, stop: threading.Event) -> None:
+        config = self.config
+        progress = self.progress
+        timer = CheckpointTimer()
+        batches = None
+        with logger.progress(self.steps, progress.step) as advance:
+            while progress.step < self.steps:
+                epoch, index = divmod(progress.step, self.steps_per_epoch)
+                if batches is None or index == 0:
+                    batches = self.batches(epoch, index * config.grad_accum_steps)
+                loss, schedules, is_stopping = self.step(batches, stop)
+                advance(progress.step, epoch + 1, schedules)
+                if self._is_multiple_of(config.log_interval):
+                    logger.log_update(progress.step, self.steps, {"loss": loss, **schedules})
 
-    def _is_due(self, interval: int | None) -> bool:
+                ends_epoch = self._is_multiple_of(self.steps_per_epoch)
+                must_save = is_stopping or progress.step == self.steps or self._is_multiple_of(config.recovery_interval)
+                if ends_epoch:
+                    self._end_epoch(epoch + 1, schedules)
+                    # The files of the best epochs must agree with the history in the checkpoint.
+                    must_save |= self._validate_if_due(run, epoch + 1)
+                    # A callback may read the checkpoint, or stop the run by raising.
+                    must_save |= logger.callback is not None
+                if self.shard.rank == 0 and (must_save or timer.is_due(ends_epoch)):
+                    with timer.writing():
+                        run.write_checkpoint(self.state_dict())
+                if ends_epoch:
+                    if self.shard.rank == 0:
+                        run.write_summary(progress.history)
+                    logger.log_epoch(progress.history[-1], config.total_epochs, progress.step)
+                if is_stopping:
+                    raise KeyboardInterrupt
+
+    def _is_multiple_of(self, interval: int | None) -> bool:
         return bool(interval and self.progress.step % interval == 0)
 
-    def _batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+    def arithmetic(self) -> AbstractContextManager[None]:
+        """Return a context that enables TF32 for ordinary models on a GPU. Certifiable models keep full precision."""
+        return fast_arithmetic(self.loaded.device.type == "cuda" and not is_certifiable(self.loaded.model))
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+        """Yield an epoch's training batches from number `start` on, after mixup."""
         if self.mixup:
-            self.mixup.mixup_enabled = not 0 < self.labels.mixup_off_epoch <= epoch
-        for images, labels in self.loader.epoch(epoch, start):
-            images, target = self.mixup(images, labels) if self.mixup else (images, labels)
+            self.mixup.mixup_enabled = not 0 < self.classification.mixup_off_epoch <= epoch
+        for images, target in self.loader.epoch(epoch, start):
+            if self.mixup:
+                images, target = self.mixup(images, target)
             if self.config.channels_last and images.ndim == 4:
                 images = images.contiguous(memory_format=torch.channels_last)
             yield images, target
 
-    def _step(self, batches: Iterator[Batch], stop: threading.Event) -> tuple[float, dict[str, float], bool]:
-        """The loss, what the schedules stand at, and whether to stop."""
-        progress, stepper, start = self.progress, self.stepper, time.perf_counter()
+    def step(self, batches: Iterator[Batch], stop: threading.Event) -> tuple[float, Row, bool]:
+        """Update the weights once. Return the loss, the schedules' values, and whether any process wants to stop."""
+        start = time.perf_counter()
+        progress = self.progress
+        stepper = self.stepper
         self.set_learning_rates(progress.step)
         schedules = stepper.task.before_step(progress.step / self.steps)
         loss = stepper.backward(islice(batches, self.config.grad_accum_steps))
-        # Averaged over the processes, so that all stop at the same step. It is a step's only wait for the device.
-        values = torch.stack([loss, torch.full_like(loss, stop.is_set()), *stepper.measures.values()])
+        # The stop flag travels with the loss, so that all processes stop at the same step and wait for the device once.
+        values = torch.stack([loss, torch.full_like(loss, stop.is_set()), *stepper.metrics.values()])
         if self.shard.world_size > 1:
             distributed.all_reduce(values)
-        mean_loss, stopping, *measured = (values / self.shard.world_size).tolist()
+        mean_loss, stopping, *metrics = (values / self.shard.world_size).tolist()
         if not math.isfinite(mean_loss):
             raise FloatingPointError(
                 f"the loss is {mean_loss} at step {progress.step + 1}, so training has stopped; try a lower --lr"
@@ -205,83 +318,69 @@ class Trainer:
         stepper.update(progress.step)
         progress.step += 1
         progress.epoch_loss += mean_loss
-        for name, value in zip(stepper.measures, measured, strict=True):
+        for name, value in zip(stepper.metrics, metrics, strict=True):
             progress.epoch_measures[name] = progress.epoch_measures.get(name, 0.0) + value
         progress.epoch_seconds += time.perf_counter() - start
         return mean_loss, {"lr": stepper.lr, **schedules}, bool(stopping)
 
-    @contextmanager
-    def _undone(self) -> Iterator[None]:
-        state, progress = copy.deepcopy(self.stepper.state_dict()), self.progress
-        self.progress = _Progress()
-        try:
-            yield
-        finally:
-            self.stepper.load_state_dict(state)
-            self.progress = progress
-
-    def step_seconds(self, phases: int = PHASES, seconds_each: float = 0.0) -> list[float]:
-        """What a step takes in each of so many equal parts of the run. It trains, through the schedule in fast motion.
-
-        Each part's first step compiles its kernels, and does not count.
-        """
-        batches, never = chain.from_iterable(map(self._batches, count())), threading.Event()
-        medians = []
-        for phase in range(phases):
-            times: list[float] = []
-            while len(times) < 3 or sum(times[1:]) < seconds_each:
-                self.progress.step, start = int((phase + 0.5) / phases * self.steps), time.perf_counter()
-                self._step(batches, never)
-                times.append(time.perf_counter() - start)
-            medians.append(median_low(times[1:]))
-        return medians
-
-    def rehearse(self) -> list[float]:
-        """`step_seconds`, with the run left as it was. So the kernels are compiled before the clock starts."""
-        with self._undone():
-            return self.step_seconds()
-
-    def _end_epoch(self, run: Run, epoch: int, schedules: dict[str, float]) -> dict[str, float]:
-        progress, task = self.progress, self.stepper.task
+    def _end_epoch(self, epoch: int, schedules: Row) -> None:
+        """Average the running statistics over the processes, and append the epoch's row to the history."""
+        progress = self.progress
+        task = self.stepper.task
         if self.shard.world_size > 1:
-            for module in (task.model, task.averaged_model()) if task.has_ema() else (task.model,):
-                distribute_bn(module, self.shard.world_size, reduce=True)
+            distribute_bn(self.loaded.model, self.shard.world_size, reduce=True)
+            if task.has_ema():
+                distribute_bn(task.averaged_model(), self.shard.world_size, reduce=True)
         task.after_epoch()
-        means = {"loss": progress.epoch_loss, **progress.epoch_measures}
-        row = {"epoch": epoch, **{f"train_{name}": total / self.steps_per_epoch for name, total in means.items()}}
-        progress.history.append(row := row | schedules | {"seconds": progress.epoch_seconds})
-        progress.epoch_loss, progress.epoch_seconds, progress.epoch_measures = 0.0, 0.0, {}
-        is_last = epoch == self.config.total_epochs
-        if is_last or epoch % self.config.val_interval == 0:
-            exact = self.exact_model()
-            row.update(self.validate(exact, self.validator))
-            if self.shard.rank == 0:
-                state = {"arch": self.config.model, "config": self.saved_config, "state_dict": exact.state_dict()}
-                self.best_epochs.keep(run, state, progress.history)
-            if is_last:
-                task.averaged_model().load_state_dict(exact.state_dict())
-                self.has_final_weights = True
-        return row
+        totals = {"loss": progress.epoch_loss, **progress.epoch_measures}
+        means = {f"train_{name}": total / self.steps_per_epoch for name, total in totals.items()}
+        progress.history.append({"epoch": epoch, **means, **schedules, "seconds": progress.epoch_seconds})
+        progress.epoch_loss = 0.0
+        progress.epoch_seconds = 0.0
+        progress.epoch_measures = {}
 
-    def validate(self, network: Any, validator: Evaluator) -> dict[str, float]:
-        pair, plain = validator.pair(replace(self.loaded, model=network)), validator.without_attacks()
-        scores = plain.verdicts(pair, plain.judge(pair, self.config.eps)).percentages()
+    def _validate_if_due(self, run: Run, epoch: int) -> bool:
+        """Add validation scores to the epoch's row, and return True if they changed the ranking's best epochs."""
+        is_last = epoch == self.config.total_epochs
+        if epoch % self.config.val_interval and not is_last:
+            return False
+        exact = self.exact_model()
+        self.progress.history[-1].update(self.validate(self.bind_held_out(exact)))
+        if is_last:
+            self.stepper.task.averaged_model().load_state_dict(exact.state_dict())
+            self.has_final_weights = True
+        if self.shard.rank != 0:
+            return False
+        state = {"arch": self.config.model, "config": self.saved_config, "state_dict": exact.state_dict()}
+        is_kept = self.best_epochs.keep(run, state, self.progress.history)
+        return is_kept and self.best_epochs.metric is not None
+
+    def bind_held_out(self, model: nn.Module, limit: int | None = None) -> ModelOnData:
+        """Bind a model to the held-out examples, or to a sample of `limit` of them, for validation."""
+        batch_size = self.config.validation_batch_size or self.config.batch_size
+        config = replace(self.eval_config, batch_size=batch_size, limit=limit)
+        return Evaluator(config, self.held_out, self.shard).pair(replace(self.loaded, model=model))
+
+    def validate(self, evaluation: ModelOnData) -> Row:
+        """Return the `eval_` columns of an epoch's row. No attack is run."""
+        plain = self.evaluator.without_attacks()
+        scores = plain.verdicts(evaluation, plain.judge(evaluation, self.config.eps)).percentages()
         if self.best_epochs.metric in ("loss", "top5"):
-            scores |= loss_and_top5(pair)
+            scores |= _loss_and_top5(evaluation)
         return {f"eval_{name}": scores[name] for name in ("clean", "certified", "loss", "top5") if name in scores}
 
-    def _save(self, run: Run) -> None:
-        if self.shard.rank == 0:
-            state = {**self.stepper.state_dict(), "config": self.saved_config, "steps": self.steps}
-            final = {"has_final_weights": True} if self.has_final_weights else {}
-            run.write_checkpoint({**state, "record": asdict(self.progress), **final})
-            run.write_summary(self.progress.history)
+    def state_dict(self) -> dict[str, object]:
+        """Return the contents of `last.pth.tar`."""
+        state = self.stepper.state_dict()
+        state |= {"config": self.saved_config, "steps": self.steps, "record": asdict(self.progress)}
+        if self.has_final_weights:
+            state["has_final_weights"] = True
+        return state
 
-    def exact_model(self) -> Any:
-        """A copy of the weights to be kept, in evaluation mode, with running means that belong to p = ∞."""
+    def exact_model(self, examples: int = MEAN_EXAMPLES) -> nn.Module:
+        """Return a copy of the model or its moving average, in evaluation mode, with running means for p = ∞."""
         exact = replace(self.loaded, model=copy.deepcopy(self.stepper.task.averaged_model()))
-        batches = math.ceil(_MEAN_IMAGES / (self.config.batch_size * self.shard.world_size))
-        recompute_means(
-            exact.on_pixels, (images for images, _ in islice(self.loader.epoch(self.config.total_epochs), batches))
-        )
-        return exact.model.to(memory_format=torch.contiguous_format)
+        count = math.ceil(examples / (self.config.batch_size * self.shard.world_size))
+        batches = islice(self.loader.epoch(self.config.total_epochs), count)
+        recompute_means(exact.on_pixels, (images for images, _ in batches))
+        return exact.model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]

@@ -18,7 +18,10 @@ import yaml
 
 from .errors import UsageError
 
-MAX_YAML_BYTES = 64 << 10
+MAX_YAML_BYTES = 4 << 20
+"""Large enough for a run that stores a mean and a standard deviation for each of many features."""
+_MAX_YAML_DEPTH = 50
+_YamlLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may be built without the much faster libyaml.
 
 
 def cache_folder(name: str) -> Path:
@@ -97,21 +100,29 @@ def read_json(path: Path | Traversable, kind: type = dict) -> Any:
     return content
 
 
+def _check_yaml_structure(text: bytes) -> None:
+    """Reject aliases, which can expand to gigabytes, and deep nesting, which overflows libyaml's stack."""
+    depth = 0
+    for event in yaml.parse(text, _YamlLoader):
+        if isinstance(event, yaml.AliasEvent):
+            raise yaml.YAMLError("aliases are not supported")
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MAX_YAML_DEPTH:
+            raise yaml.YAMLError(f"it is nested more than {_MAX_YAML_DEPTH} levels deep")
+
+
 def read_yaml(path: Path) -> dict[Any, Any]:
     """Return the settings in a YAML file, such as a preset or a run's `args.yaml`."""
-    if path.stat().st_size > MAX_YAML_BYTES:
-        raise UsageError(f"{path} is larger than the 64 KiB that a file of settings may have")
+    check_size(path, MAX_YAML_BYTES >> 20)
     text = path.read_bytes()
     try:
-        # A few nested aliases can expand to gigabytes.
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-            raise yaml.YAMLError("aliases are not supported")
-        content = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:  # A date such as 2026-13-01 raises ValueError.
+        _check_yaml_structure(text)
+        content = yaml.load(text, _YamlLoader)
+    except (yaml.YAMLError, ValueError) as error:  # A date such as 2026-13-01 raises ValueError.
         raise UsageError(f"{path} is truncated, or is not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold lines such as 'epochs: 8'")
-    for key, count in Counter(str(key.value) for key, _ in getattr(yaml.compose(text), "value", ())).items():
+    for key, count in Counter(str(key.value) for key, _ in yaml.compose(text, _YamlLoader).value).items():
         if count > 1:  # PyYAML would silently keep the last value.
             raise UsageError(f"{path}: {key} is set twice")
     return content

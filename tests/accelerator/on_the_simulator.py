@@ -49,7 +49,7 @@ def test_the_simulator_is_strict():
 
 @pytest.mark.parametrize("flags", METHODS)
 def test_every_method_trains_and_waits_once_in_a_step(flags, small_data, monkeypatch):
-    step, waits = Trainer._step, []
+    step, waits = Trainer.step, []
 
     def counted(*args):
         simulator.waits.clear()
@@ -57,7 +57,7 @@ def test_every_method_trains_and_waits_once_in_a_step(flags, small_data, monkeyp
         waits.append(list(simulator.waits))
         return result
 
-    monkeypatch.setattr(Trainer, "_step", counted)
+    monkeypatch.setattr(Trainer, "step", counted)
     assert linf("train --experiment run", COMMON, flags, "--data-dir", small_data) == 0
     # The first step also sets things up. Without Triton, log-sum-exp looks for its lost entries on the host.
     others = [[wait for wait in step if "lse" not in flags or not OF_LOST_ENTRIES.search(wait)] for step in waits[1:]]

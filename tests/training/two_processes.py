@@ -77,14 +77,14 @@ def check_gradients():
 
 def train(*flags):
     """With STOP_AT set, the second process alone is interrupted at that step."""
-    step = Trainer._step
+    step = Trainer.step
 
     def interrupted(trainer, batches, stop):
         if RANK == 1 and trainer.progress.step == int(os.environ.get("STOP_AT", -1)):
             stop.set()
         return step(trainer, batches, stop)
 
-    Trainer._step = interrupted
+    Trainer.step = interrupted
     assert linf("train", *map(Path, flags)) == (130 if "STOP_AT" in os.environ else 0)
 
 
