@@ -146,7 +146,7 @@ def test_presets_as_people_save_them(tmp_path, text, encoding):
         ("a: &a [1]\nb: *a", "aliases"),
         ("lr: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("", "must hold lines"),
-        pytest.param("#" * 70_000, "64 KiB", id="large"),
+        pytest.param("#" * 5_000_000, "4 MiB", id="large"),
     ],
 )
 def test_faults_in_a_preset_are_named(tmp_path, text, message):
