@@ -1,29 +1,29 @@
 """Train a model, and evaluate it.
 
-  linf train                                        a small ℓ∞-dist net, on the sample inside the package
+  linf train                                        a small ℓ∞-dist net, on the packaged sample
   linf train --preset mnist-long                    see linf presets; a preset finds or downloads its data
   linf train --preset cifar10 --dry-run             what it would do, and how long it would take here
   linf train --data-dir FOLDER --eps 2/255          your own images
-  linf train --seed 0 1 2 --experiment mine         three runs, and their mean ± deviation
+  linf train --seed 0 1 2 --experiment mine         three runs, and their mean
   linf train --model vit_tiny_patch16_224 --adversary pyramid --data-dir FOLDER
 
-Flags override the preset, and the preset overrides the defaults of the model's family. The defaults below are those
-of linf train with no --model, and then those of an ordinary timm model where they differ. --dry-run prints the ones
-that your run would use.
+Flags override the preset, and the preset overrides the defaults of the model's family. Each flag below shows its
+default in a run with no --model, and then the default for an ordinary timm model if that differs.
 """
 
 import argparse
 import os
 from dataclasses import fields
-from typing import Any
 
-from ..data import SplitConfig
-from ..training.config import AugmentationConfig, LoggingConfig, RunConfig, StartConfig
-from ..training.methods import AdversaryConfig, CertifiedConfig, ClassificationConfig
+from ..data import AugmentationConfig, SplitConfig
+from ..training.config import ClassificationConfig, LoggingConfig, RunConfig, StartConfig
+from ..training.methods.adversaries import AdversaryConfig
+from ..training.methods.certified import CertifiedConfig
 from ..training.optimizers import OptimizerConfig
-from ..training.presets import resolve
 from ..training.results import SeedRuns
+from ..training.settings import resolve
 from ..training.train import train
+from ..utils.options import Values
 from ..utils.values import ListOf, integer
 from .flags import add_fields, add_flag
 from .output import print_results, print_table
@@ -49,34 +49,30 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=True,
         metavar="RUN",
-        help="go on with a run: this folder or checkpoint, OUTPUT/EXPERIMENT, or the last unfinished one",
+        help="continue a run: this folder or checkpoint, or else OUTPUT/EXPERIMENT, or else the last unfinished run",
     )
     parser.add_argument("--dry-run", action="store_true", help="print the plan and a measured time, and write nothing")
-    add_flag(parser, "--seed", parse=_seeds, help="one, or several for a run each (default: 42)")
-    of_main_job = resolve(None, {}).as_dict()
-    for title, group in _GROUPS.items():
-        entries = (entry for entry in fields(group) if entry.name != "seed")
-        add_fields(
-            parser.add_argument_group(title),
-            entries,
-            of_main_job if group is not StartConfig else {},
-            group is CertifiedConfig,
-        )
+    parser.add_argument("--quiet", action="store_true", help="print only the results")
+    add_flag(parser, "--seed", parse=_parse_seeds, nargs="+", help="one seed, or several for a run each (default: 42)")
+
+    # The help of the method and of the model's flags describes their defaults in words.
+    default_run = resolve(None, {}).as_dict() | {"method": None}
+    for title, config in _GROUPS.items():
+        entries = [entry for entry in fields(config) if entry.name != "seed"]
+        defaults = {} if config is StartConfig else default_run
+        add_fields(parser.add_argument_group(title), entries, defaults, certified_only=config is CertifiedConfig)
 
 
-def _seeds(words: Any) -> int | list[int]:
+def _parse_seeds(words: list[str]) -> int | list[int]:
     seeds = ListOf(integer(0))(words)
     return seeds[0] if len(seeds) == 1 else seeds
 
 
-_seeds.nargs = "+"  # type: ignore[attr-defined]
-
-
-def run(flags: dict[str, Any], command: str) -> None:
+def run(flags: Values, command: str) -> None:
     outcome = train(command=command, **flags)
     if os.environ.get("RANK", "0") != "0":
         return
-    if flags.get("dry_run"):
+    if isinstance(outcome, dict):  # a dry run
         for name in ("model", "data", "schedule", "time"):
             print(f"{name.title()}: {outcome[name]}")
     elif isinstance(outcome, SeedRuns):

@@ -1,84 +1,104 @@
-"""Dataclasses whose fields are at once flags, keywords and keys of a YAML file, and are checked in every role."""
+"""Config classes: frozen dataclasses whose fields are command-line flags, Python keywords and YAML keys at once."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Self
 
 from .errors import UsageError
 from .values import Parser, did_you_mean, parse_value, radius
 
+Values = dict[str, Any]
+"""Settings by field name. The type of each value is that of its field."""
 
-def flag(default: Any, parse: Parser, help: str, *aliases: str, needs: str | None = None) -> Any:
-    """A setting. One that is for an optional part of a run `needs` it: "amp", "mixup|cutmix" or "loss=hinge|scaled"."""
+
+def flag(default: object, parse: Parser, help: str, *aliases: str, needs: str | None = None) -> Any:
+    """Define a setting, as a field of an `Options` class.
+
+    Args:
+        default: The default value. If it is None, the setting is optional.
+        parse: Validates and converts a value; see `values.py`.
+        help: The text of `--help`.
+        *aliases: Other spellings of the flag, such as "-b".
+        needs: The condition under which the setting has an effect. "amp" requires that setting to be on,
+            "mixup|cutmix" requires either, and "loss=hinge|scaled" requires one of those values.
+    """
     return field(default=default, metadata={"parse": parse, "help": help, "aliases": aliases, "needs": needs})
 
 
 def as_flag(name: str) -> str:
-    """A field's name as a flag."""
+    """Return the command-line spelling of a field's name."""
     return f"--{name.replace('_', '-')}"
 
 
-def field_name(key: Any) -> str:
-    """Keys may have dashes or underscores."""
+def field_name(key: object) -> str:
+    """Return the field's name for a key, which may be written with dashes or underscores."""
     return str(key).strip().lstrip("-").replace("-", "_")
 
 
-def _checked(entry: Field, value: Any, name: str) -> Any:
-    return None if value is None and entry.default is None else parse_value(name, value, entry.metadata["parse"])
+def _parse_field(entry: Field, value: object, name: str) -> object:
+    if value is None and entry.default is None:
+        return None
+    return parse_value(name, value, entry.metadata["parse"])
 
 
-def parse_settings(known: Mapping[str, Field], values: Mapping[Any, Any], origin: str) -> dict[str, Any]:
-    """Check and convert some settings. Errors name `origin`, the file or the call that gave them."""
-    result = {}
+def parse_settings(known: Mapping[str, Field], values: Mapping[str, object], origin: str) -> Values:
+    """Validate and convert settings. Error messages name `origin`, the file or function that received them."""
+    parsed: Values = {}
     for key, value in values.items():
         name = field_name(key)
         if name not in known:
             raise UsageError(f"{origin}: unknown key {key!r}{did_you_mean(name, known)}")
-        if name in result:
+        if name in parsed:
             raise UsageError(f"{origin}: {name} is set twice")
-        result[name] = _checked(known[name], value, f"{origin}: {key}")
-    return result
+        parsed[name] = _parse_field(known[name], value, f"{origin}: {key}")
+    return parsed
 
 
-def check_needs(known: Mapping[str, Field], typed: Collection[str], values: Mapping[str, Any]) -> None:
-    """Refuse a typed setting that is for a part which the run does not have, unless it only repeats the default."""
+def check_needs(known: Mapping[str, Field], typed: Collection[str], values: Mapping[str, object]) -> None:
+    """Raise if a setting that the user wrote has no effect. Repeating a default is always allowed."""
     for name in typed:
-        if not (needs := known[name].metadata["needs"]) or values[name] == known[name].default:
+        needs = known[name].metadata["needs"]
+        if not needs or values[name] == known[name].default:
             continue
-        owner, _, choices = needs.partition("=")
-        if choices and values.get(owner) not in choices.split("|"):
-            raise UsageError(f"{as_flag(name)} is for {as_flag(owner)} {choices}, and here that is {values.get(owner)}")
-        if not any(values.get(each) for each in owner.split("|")):
-            raise UsageError(f"{as_flag(name)} is for {' or '.join(map(as_flag, owner.split('|')))}, which is not on")
+        required, _, choices = needs.partition("=")
+        if choices and values.get(required) not in choices.split("|"):
+            raise UsageError(
+                f"{as_flag(name)} applies only with {as_flag(required)} {choices}, "
+                f"but {as_flag(required)} is {values.get(required)}"
+            )
+        alternatives = required.split("|")
+        if not any(values.get(each) for each in alternatives):
+            raise UsageError(f"{as_flag(name)} has no effect without {' or '.join(map(as_flag, alternatives))}")
 
 
 @dataclass(frozen=True)
 class Options:
-    """Creating one converts its values, and raises UsageError for a bad one."""
+    """The base of all config classes. The constructor converts the values, and raises UsageError for an invalid one."""
 
     def __post_init__(self) -> None:
         for entry in fields(self):
-            object.__setattr__(self, entry.name, _checked(entry, getattr(self, entry.name), entry.name))
+            object.__setattr__(self, entry.name, _parse_field(entry, getattr(self, entry.name), entry.name))
 
     @classmethod
     def flags(cls) -> dict[str, Field]:
+        """Return the fields by name."""
         return {entry.name: entry for entry in fields(cls)}
 
     @classmethod
-    def from_keywords(cls, values: Mapping[Any, Any], origin: str) -> Self:
-        """From what a user typed, all of which must have a use."""
+    def from_keywords(cls, values: Mapping[str, object], origin: str) -> Self:
+        """Create a config from a user's keywords. Unknown keywords, and those that have no effect, are refused."""
         typed = parse_settings(cls.flags(), values, origin)
         options = cls(**typed)
         check_needs(cls.flags(), typed, vars(options))
         return options
 
     @classmethod
-    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        """From those of the values that are this class's."""
+    def from_mapping(cls, values: Mapping[str, object]) -> Self:
+        """Create a config from the values that are fields of this class, and ignore the others."""
         return cls(**{name: values[name] for name in cls.flags() if name in values})
 
 
-def check_radius(name: str, value: float | None, domain: Any) -> None:
-    """In [0, 1], a radius above 1 was meant in other units. Elsewhere it may be anything."""
+def check_radius(name: str, value: float | None, domain: Sequence[float] | None) -> None:
+    """Raise if the domain is [0, 1] and the radius exceeds 1, which suggests that it is in 0–255 units."""
     if value is not None and domain is not None and list(domain) == [0, 1]:
         parse_value(name, value, radius)

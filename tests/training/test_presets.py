@@ -5,8 +5,8 @@ from helpers import settings_of
 from timm.data import rand_augment_transform
 
 from linf_plugins.training.preparation import build_model, build_stepper
-from linf_plugins.training.presets import preset_names, resolve
 from linf_plugins.training.schedules import learning_rates
+from linf_plugins.training.settings import complete_method, preset_names, resolve
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -83,9 +83,10 @@ def test_what_the_later_papers_decay_and_how_fast_the_scale_learns(name, rates, 
     settings = resolve(
         name, {"num_classes": 3, "input_size": [len(settings_of(name).mean), 2, 2], "model_kwargs": "width=16"}
     )
-    assert (settings.of_method["ce_start"], settings.of_method["ce_end"]) == weights
+    assert (settings.method.ce_start, settings.method.ce_end) == weights
     assert kwargs.items() <= settings.config.model_kwargs.items()
-    stepper = build_stepper(settings, build_model(settings))
+    loaded = build_model(settings)
+    stepper = build_stepper(complete_method(settings, loaded.model, None), loaded)
     model = stepper.task.model
     learning_rates(stepper.optimizer, settings.config, 1, 100)(0)
     first, *_, scale = [group for group in stepper.optimizer.param_groups if group["params"]]
