@@ -12,7 +12,7 @@ from timm.data import Mixup
 from timm.loss import create_classification_loss
 
 from ..data import AugmentationConfig, SplitConfig
-from ..evaluation.config import attack_names
+from ..evaluation import attack_names
 from ..loading import ModelConfig
 from ..utils.errors import UsageError
 from ..utils.options import Options, Values, flag

@@ -353,5 +353,5 @@ def build_stepper(settings: Settings, loaded: LoadedModel, steps: int = 1, world
     amp_dtype = getattr(torch, config.amp_dtype) if config.amp else None
     stepper = Stepper(task, optimizer, amp_dtype, config.grad_accum_steps, config.clip_grad, config.clip_mode)
     if world_size > 1:
-        stepper.distribute(loaded.device)
+        stepper.distribute()
     return stepper

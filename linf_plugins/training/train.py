@@ -222,7 +222,7 @@ class _Runner:
                 if not job.run:
                     run.write_command(self.command)
 
-            logger = Logger(quiet=self.quiet or not self.is_main, callback=self.callback)
+            logger = Logger(quiet=self.quiet, callback=self.callback)
             stack.enter_context(logger.tracking(recorded, run.folder, trainer.progress.step))
             for name, line in {"run": str(run.folder), **describe_run(trainer)}.items():
                 logger.say(f"{name.title()}: {line}")
@@ -246,7 +246,7 @@ class _Runner:
     def _create_record(self, trainer: Trainer) -> Record:
         return Record(
             in_python=self.request.inputs.objects,
-            data_fingerprint=fingerprint([trainer.train_split, trainer.evaluator.data]),
+            data_fingerprint=fingerprint([trainer.train_split, trainer.held_out]),
             plugins=trainer.loaded.description.plugins or (),
             requested=trainer.settings.adjusted_requests(),
         )

@@ -208,7 +208,7 @@ class CertifiedTraining(Task):
 
     def before_step(self, progress: float) -> dict[str, float]:
         config = self.config
-        self.p = self.tightening.p(config.p_start, config.p_end, progress, self.device) if self.is_relaxed else math.inf
+        self.p = self.tightening.p(config.p_start, config.p_end, progress) if self.is_relaxed else math.inf
         self.relaxation = {} if self.p == math.inf else {"p": self.p}
         temperature = self.tightening.temperature(
             config.temperature_start, config.temperature_end, config.lse_share, progress

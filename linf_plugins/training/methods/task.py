@@ -47,8 +47,6 @@ class Task(ClassificationTask):
         >>> task(torch.rand(8, 4), torch.randint(2, (8,)))["loss"].backward()
     """
 
-    branches = 1
-    """The number of losses that `losses` yields."""
     has_phases = False
     """Whether the cost of a step changes during the run."""
 
