@@ -17,8 +17,8 @@ from .report import compare, plot
 from .training.importing import import_checkpoint
 from .training.methods.certified import CertifiedTask
 from .training.methods.pyramid import PyramidTask
-from .training.presets import presets
 from .training.results import TrainedRun
+from .training.settings import presets
 from .training.train import train
 from .utils.errors import UsageError
 from .version import __version__

@@ -7,8 +7,7 @@ from .certification.rules import register_layer
 from .evaluation.attacks import register_attack
 from .models import ChainNet
 from .models.family import default_cfg, register_family
-from .training.methods import Task
-from .training.methods.registry import register_method
+from .training.methods.task import Task, register_method
 
 __all__ = [
     "ChainNet",

@@ -11,7 +11,7 @@ from linf_plugins.cli import main
 from linf_plugins.data import DataConfig, SplitConfig, open_data, training_splits
 from linf_plugins.loading import open_model
 from linf_plugins.training.preparation import build_stepper
-from linf_plugins.training.presets import FLAGS, Settings, resolve
+from linf_plugins.training.settings import FLAGS, complete_method, resolve
 
 CONNECTED = ["linf_dist_tiny", "linf_dist_hybrid_tiny", "linf_sortnet_tiny", "linf_sortnet_hybrid_tiny"]
 CONNECTED += ["relu_mlp_tiny", "groupsort_mlp_tiny"]
@@ -131,4 +131,5 @@ def stepper_of(model, world_size=1, **settings):
     loaded = open_model(model)
     if not getattr(model, "normalizes_input", False):
         loaded = loaded.described(input_size=(3, 8, 8), mean=[0.5] * 3, std=[0.5] * 3)
-    return build_stepper(Settings.of(settings, model), loaded, world_size=world_size)
+    settings = complete_method(resolve(None, settings, model), loaded.on_pixels, loaded.description.input_size)
+    return build_stepper(settings, loaded, world_size=world_size)

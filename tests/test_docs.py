@@ -17,7 +17,7 @@ import linf_plugins
 from linf_plugins.cli import main
 from linf_plugins.data.readers import SAMPLE, named
 from linf_plugins.evaluation import ATTACKS
-from linf_plugins.training.methods import METHODS
+from linf_plugins.training.methods.task import METHODS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -12,7 +12,7 @@ from ..data import DataConfig, eval_batches, open_data
 from ..layers import Distance
 from ..models.creation import create_model
 from ..training.preparation import build_model, build_stepper
-from ..training.presets import Settings, resolve
+from ..training.settings import Settings, complete_method, resolve
 from .timing import Row, Work, median_seconds, peak_bytes
 
 _PROVED = [
@@ -29,7 +29,7 @@ def _step(device: torch.device, preset: str, flags: dict[str, Any], progress: fl
     settings = resolve(preset, {"num_classes": 10, "grad_accum_steps": 1, "mixup": 0.0, **flags})
     loaded, batch_size = build_model(settings), settings.config.batch_size
     loaded.model.to(device)
-    stepper = build_stepper(settings, loaded)
+    stepper = build_stepper(complete_method(settings, loaded.on_pixels, tuple(loaded.example.shape[1:])), loaded)
     stepper.task.before_step(progress)
     images = torch.rand(batch_size, *loaded.example.shape[1:], device=device)
     labels = torch.randint(10, (batch_size,), device=device)
@@ -91,7 +91,7 @@ def time_preset_steps(device: torch.device, quick: bool, rounds: int) -> list[Ro
     for preset, weights, changes in cases:
         flags = {"num_classes": 10, **changes}
         settings = resolve(preset, flags)
-        begin, end = settings.of_method["relaxed_fraction"], 1 - settings.of_method["exact_fraction"]
+        begin, end = settings.method.relaxed_fraction, 1 - settings.method.exact_fraction
         phases = {"start": 0.0, "half tightened": (begin + end) / 2, "tightest": end - 1e-3, "exact": 1.0}
         works = {name: _step(device, preset, flags, progress) for name, progress in phases.items()}
         seconds = median_seconds(works | {"dense": _dense_step(device, settings)}, device, rounds)

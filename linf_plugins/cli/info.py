@@ -7,7 +7,7 @@ from ..bench import check
 from ..bench.benchmark import PARTS, benchmark
 from ..evaluation.results import radius_text
 from ..runs import output_file
-from ..training.presets import FLAGS, presets
+from ..training.settings import FLAGS, presets
 from ..utils.values import integer
 from .flags import add_fields, add_flag
 from .output import print_table

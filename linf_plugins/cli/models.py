@@ -7,7 +7,7 @@ from ..ensembling import ensemble
 from ..exporting.export import export, input_shape
 from ..runs import output_file
 from ..training import importing
-from ..training.presets import FLAGS
+from ..training.settings import FLAGS
 from .flags import add_fields, add_flag
 from .output import print_results
 

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ class Record:
     """Which of `model`, `train_data` and `val_data` were given as objects."""
     data_fingerprint: str | None = None
     plugins: Sequence[str] = ()
+    requested: dict[str, object] = field(default_factory=dict)
+    """The original values of settings that had to be adjusted to the data. `--resume` accepts them again."""
 
 
 def read_settings(path: Path) -> tuple[dict[str, Any], Record | None]:

@@ -53,7 +53,7 @@ def describe_run(trainer: Trainer) -> dict[str, str]:
 
     length = f"{config.total_epochs:,} epochs of {trainer.steps_per_epoch:,} updates, batch {config.batch_size}"
     method = [str(config.method)]
-    for name, value in trainer.stepper.task.settled.items():
+    for name, value in trainer.settings.method.summary().items():
         method.append(f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}")
     radius = "" if config.eps is None else f"; ε = {config.eps:.4g}"
     return {

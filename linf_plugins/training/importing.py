@@ -18,9 +18,8 @@ from ..utils.modules import choose_device
 from ..utils.options import as_flag
 from ..utils.values import did_you_mean, number, parse_value
 from .preparation import build_model
-from .presets import Settings, resolve
 from .results import TrainedRun
-from .train import with_absolute_paths
+from .settings import Settings, resolve
 
 FLAGS = (
     *("input_size", "mean", "std", "eps", "data_dir", "dataset", "dataset_download", "class_map"),
@@ -38,11 +37,14 @@ def _settings(checkpoint: Checkpoint, preset: Any, keep: float | None, flags: di
     kwargs = settings.config.model_kwargs or {}
     keep = kwargs.get("keep", 1.0) if keep is None else parse_value("keep", keep, number(1e-6, 1))
     family, sizes = "linf_dist" if keep == 1 else "linf_sortnet", checkpoint.sizes()
-    return with_absolute_paths(settings).changed(
+    config = replace(
+        settings.config,
+        dataset=flags.get("dataset"),  # a preset's is not downloaded unasked
         model=f"{family}_hybrid_base" if checkpoint.is_hybrid else f"{family}_base",
         num_classes=sizes.pop("num_classes"),
         model_kwargs={**sizes, "keep": keep},
     )
+    return replace(settings, config=config)
 
 
 def import_checkpoint(
@@ -70,7 +72,6 @@ def import_checkpoint(
     theirs = Checkpoint.read(Path(checkpoint).expanduser())
     chosen = _settings(theirs, preset, keep, settings)
     trained_on = resolve(preset, {}).config.dataset if preset else None
-    chosen = chosen.changed(dataset=settings.get("dataset"))  # a preset's is not downloaded unasked
     config, output = chosen.config, Path(chosen.config.output).expanduser()
     check_free(Run(output / (config.experiment or ".unnamed")))
     loaded = replace(build_model(chosen), name=theirs.path.name)
@@ -86,7 +87,7 @@ def import_checkpoint(
         results = evaluator.run(loaded, config.eps)[0]
         evaluator.journal.discard()
     with claim(output, config.experiment, str(config.model)) as run:
-        saved = chosen.changed(experiment=run.folder.name).as_dict()
+        saved = chosen.as_dict() | {"experiment": run.folder.name}
         results |= {"imported_from": theirs.path.name, "loss_scale": theirs.loss_scale, "settings": saved}
         run.write_command(command)
         write_model(run.folder, loaded.model, loaded.description)

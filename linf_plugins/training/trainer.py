@@ -31,9 +31,8 @@ from ..utils.options import as_flag
 from . import preparation
 from .distributed import fast_arithmetic, max_over_processes
 from .logging import Logger, Row, check_installed
-from .methods import ClassificationConfig
-from .presets import Settings
 from .schedules import learning_rates
+from .settings import Settings
 
 MEAN_EXAMPLES = 4096
 """The number of training examples from which the running means are recomputed."""
@@ -190,10 +189,7 @@ class Trainer:
         self.steps_per_epoch = len(self.loader) // config.grad_accum_steps
         self.steps = self.steps_per_epoch * config.total_epochs
         self.stepper = preparation.build_stepper(settings, loaded, self.steps, shard.world_size)
-        preparation.reject_unused_flags(settings, loaded, self.stepper.task.settled)
-        self.stepper.task.check_loop(settings.typed, config.batch_size * shard.world_size)
-        self.settings = settings.changed(**self.stepper.task.settled)
-        self.classification = ClassificationConfig.from_mapping(settings.of_method)
+        self.classification = settings.classification
         self.mixup = self.classification.create_mixup(loaded.num_classes, config.batch_size)
         self.set_learning_rates = learning_rates(self.stepper.optimizer, config, config.epochs, self.steps_per_epoch)
         self.progress = _Progress()
