@@ -1,9 +1,9 @@
-"""The pyramid attack, as a plain function and as a torchattacks `Attack`, and the attack on ℓ∞-dist nets."""
+"""The pyramid attack and the attack on ℓ∞-dist nets. Importing this package adds both to torchattacks."""
 
 import torchattacks
 
-from .pyramid import Pyramid, random_targets
-from .pyramid_attack import PyramidAttack
+from .base import random_targets
+from .pyramid import Pyramid, PyramidAttack
 from .relaxed_pgd import RelaxedPGD
 
 __all__ = ["Pyramid", "PyramidAttack", "RelaxedPGD", "random_targets"]

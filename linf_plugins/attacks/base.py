@@ -1,10 +1,11 @@
-"""What our torchattacks attacks share: they take any model's output and any labels, and leave the model as it was."""
+"""The base class of our attacks, which accept any model output and any labels, and leave the model unchanged."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torchattacks.attack import Attack
 
@@ -12,16 +13,28 @@ from ..layers import DualStatistics
 from ..utils.errors import UsageError
 from ..utils.logits import class_indices, class_logits, squeeze_labels
 from ..utils.modules import eval_mode, freeze_parameters, preserve_modes
-from .pyramid import random_targets
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""From logits and labels to a loss, for each input or for the batch."""
+"""A function of logits and labels that returns a loss, either for each input or for the batch."""
+Labels = Tensor | ArrayLike | None
 ROUND_OFF = 1e-5
 """How far undoing a normalisation may put a pixel outside [0, 1]."""
 
 
-def _checked(labels: Tensor, logits: Tensor) -> Tensor:
-    """Class indices, or soft labels in the shape of the logits."""
+def random_targets(labels: Tensor, classes: int) -> Tensor:
+    """Draw a random wrong class for each image.
+
+    With soft labels, every class that was mixed in is excluded, unless no other class remains.
+    """
+    labels = squeeze_labels(labels)
+    if labels.ndim == 1:
+        return (labels.long() + torch.randint(1, classes, labels.shape, device=labels.device)) % classes
+    allowed = labels <= labels.amin(1, keepdim=True)
+    return (torch.rand(labels.shape, device=labels.device) + allowed).argmax(1)
+
+
+def _validate_labels(labels: Tensor, logits: Tensor) -> Tensor:
+    """Return the labels as class indices, or as soft labels in the shape of the logits."""
     if labels.ndim != 2:
         return class_indices(labels, len(logits), logits.shape[1])
     if labels.shape != logits.shape:
@@ -30,7 +43,10 @@ def _checked(labels: Tensor, logits: Tensor) -> Tensor:
 
 
 class BaseAttack(Attack):
-    """torchattacks' own base fails under `no_grad`, wakes frozen layers, and leaves things amiss after an exception."""
+    """A torchattacks `Attack` that works under `no_grad` and restores the model, even after an exception.
+
+    The stock base class fails under `no_grad`, and puts frozen submodules back in training mode.
+    """
 
     _normalization_applied: bool | None
 
@@ -41,22 +57,24 @@ class BaseAttack(Attack):
         self.loss = loss
         self.supported_mode = ["default", "targeted"]
 
-    def __call__(self, inputs: Tensor, labels: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Tensor, labels: Labels = None, *args: Any, **kwargs: Any) -> Any:
         normalized = self._normalization_applied
-        with self._borrowing():
+        with self._attack_mode():
             inputs = inputs.detach().to(self.device or inputs.device, copy=True)
             images = self.inverse_normalize(inputs) if normalized else inputs
             result = self.forward(images, labels, *args, **kwargs)
             if not normalized:
                 return result
             adversarial, *rest = result if isinstance(result, tuple) else (result,)
-            moved = adversarial != images.clamp(0, 1)  # the other pixels come back as they were, with no round-off
+            moved = adversarial != images.clamp(0, 1)  # return the other pixels exactly as they were given
             adversarial = self.normalize(adversarial).where(moved, inputs).contiguous()
         return (adversarial, *rest) if rest else adversarial
 
     @contextmanager
-    def _borrowing(self) -> Iterator[None]:
-        model, normalized = self.model, self._normalization_applied
+    def _attack_mode(self) -> Iterator[None]:
+        """Set the model up for an attack on unnormalised images, and restore its state afterwards."""
+        model = self.model
+        normalized = self._normalization_applied
         with (
             torch.inference_mode(False),
             preserve_modes(model),
@@ -73,10 +91,10 @@ class BaseAttack(Attack):
     def get_logits(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return class_logits(super().get_logits(inputs, *args, **kwargs))
 
-    def goal_for(self, images: Tensor, labels: Any) -> Callable[[Tensor], Tensor]:
-        """A function from the clean logits to the labels to leave, or in a targeted mode those to reach.
+    def label_function(self, images: Tensor, labels: Labels) -> Callable[[Tensor], Tensor]:
+        """Return a function from the clean logits to the true labels or, in a targeted mode, the target labels.
 
-        The attack's own first pass then tells the number of classes, and missing labels, at no cost.
+        The attack's first forward pass then supplies the number of classes, and any missing labels, at no extra cost.
         """
         if labels is not None:
             labels = squeeze_labels(torch.as_tensor(labels).detach().to(images.device, copy=True))
@@ -84,19 +102,19 @@ class BaseAttack(Attack):
                 raise UsageError(f"there are {len(images)} images, but {labels.shape[:1].numel()} labels")
         elif self.attack_mode == "targeted(label)":
             raise UsageError("in by-label mode the labels are the targets, and must be given")
-        at_random = self.attack_mode == "targeted(random)"
-        if self.targeted and not at_random:
+        has_random_targets = self.attack_mode == "targeted(random)"
+        if self.targeted and not has_random_targets:
             labels = squeeze_labels(self.get_target_label(images, labels))
 
-        def goal(logits: Tensor) -> Tensor:
-            known = logits.argmax(1) if labels is None else _checked(labels, logits)
-            return random_targets(known, logits.shape[1]) if at_random else known
+        def attack_labels(logits: Tensor) -> Tensor:
+            known = logits.argmax(1) if labels is None else _validate_labels(labels, logits)
+            return random_targets(known, logits.shape[1]) if has_random_targets else known
 
-        return goal
+        return attack_labels
 
-    def objective(self, loss: Loss, logits: Tensor, goal: Tensor) -> Tensor:
-        """What the attack raises. `loss` is the attack's own, unless the user gave one."""
-        total = (self.loss or loss)(logits.float(), goal).sum()
+    def objective(self, loss: Loss, logits: Tensor, attack_labels: Tensor) -> Tensor:
+        """Return the value that the attack maximises. `loss` is used unless the user passed a loss function."""
+        total = (self.loss or loss)(logits.float(), attack_labels).sum()
         return -total if self.targeted else total
 
     def save(self, *args: Any, **kwargs: Any) -> Any:

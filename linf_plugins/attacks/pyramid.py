@@ -1,4 +1,4 @@
-"""The pyramid perturbation (Herrmann et al., CVPR 2022).
+"""The pyramid perturbation (Herrmann et al., CVPR 2022), and `PyramidAttack`, its torchattacks interface.
 
 x' = clip(x + Σ m · clip(δ, ±ε)), with one δ for each block size.
 """
@@ -7,50 +7,40 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..layers import check_pixels
 from ..utils.errors import UsageError
-from ..utils.logits import squeeze_labels
+from .base import ROUND_OFF, BaseAttack, Labels, Loss
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Summed over the batch: in float16, a mean's gradient underflows."""
+    """Return the cross-entropy summed over the batch, because the gradient of a mean underflows in float16."""
     return F.cross_entropy(logits, labels, reduction="sum")
 
 
 def sigmoid_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The loss of the authors' code, summed over the classes and the batch."""
-    wanted = labels if labels.ndim == 2 else torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)
-    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
-
-
-def random_targets(labels: Tensor, classes: int) -> Tensor:
-    """For each image, a class that is not its own.
-
-    Soft labels rule out every class that was mixed in, if others remain.
-    """
-    labels = squeeze_labels(labels)
-    if labels.ndim == 1:
-        return (labels.long() + torch.randint(1, classes, labels.shape, device=labels.device)) % classes
-    allowed = labels <= labels.amin(1, keepdim=True)
-    return (torch.rand(labels.shape, device=labels.device) + allowed).argmax(1)
+    """Return the loss of the authors' code, summed over the classes and the batch."""
+    targets = labels if labels.ndim == 2 else torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
 
 
 def scales_for(side: int) -> tuple[int, int, int]:
-    """The paper's blocks, or for small images a half and a quarter of the side."""
+    """Return the paper's block sizes or, for small images, half the side, a quarter of it, and one pixel."""
     return (32, 16, 1) if side >= 128 else (max(1, side // 2), max(1, side // 4), 1)
 
 
 def per_level(limits: Sequence[float]) -> float | Sequence[float]:
-    """`--pyramid-eps` is always a list, and a list of one is meant for every level."""
+    """Convert `--pyramid-eps`, which is always a list, to the `eps` of `Pyramid`. One value applies to every level."""
     return limits[0] if len(limits) == 1 else limits
 
 
 class Pyramid:
-    """Levels are coarse tensors δ, with one value for each channel and block.
+    """The settings and operations of a pyramid perturbation. See `PyramidAttack` for the arguments.
 
-    Blocks at the right and bottom edges may be cut short.
+    Each level is a tensor δ with one value for each channel and block. Blocks at the right and bottom edges may be
+    smaller than the others.
     """
 
     def __init__(
@@ -73,27 +63,31 @@ class Pyramid:
             raise UsageError(f"eps and alpha are in [0, 1] pixel units, such as 6 / 255, but got {eps=}, {alpha=}")
         if not all(0 <= value < math.inf for value in (*multipliers, steps)) or steps != int(steps):
             raise UsageError(
-                f"multipliers and a whole number of steps must not be negative, but got {multipliers=}, {steps=}"
+                f"multipliers must not be negative, and steps must be a whole number, but got {multipliers=}, {steps=}"
             )
-        self.scales, self.multipliers = [int(scale) for scale in scales], [float(value) for value in multipliers]
-        self.limits, self.alpha, self.steps = [float(limit) for limit in limits], alpha, int(steps)
+        self.scales = [int(scale) for scale in scales]
+        self.multipliers = [float(value) for value in multipliers]
+        self.limits = [float(limit) for limit in limits]
+        self.alpha = alpha
+        self.steps = int(steps)
 
     def scaled(self, strength: float) -> "Pyramid":
-        """The same pyramid, with every level amplified by `strength` more."""
+        """Return a copy in which every multiplier is multiplied by `strength`."""
         multipliers = [strength * multiplier for multiplier in self.multipliers]
         return Pyramid(self.scales, multipliers, self.limits, self.alpha, self.steps)
 
     def random(self, like: Tensor) -> list[Tensor]:
-        """Levels of random signs, as large as the attack's steps could make them."""
+        """Return levels with random signs, as large as the attack's steps could make them."""
         sizes = [min(limit, self.alpha * self.steps) for limit in self.limits]
         return [size * (2 * level.bernoulli_(0.5) - 1) for size, level in zip(sizes, self.zeros(like), strict=True)]
 
     def zeros(self, like: Tensor) -> list[Tensor]:
+        """Return levels of zeros for images in the shape of `like`."""
         *leading, height, width = like.shape
         return [like.new_zeros(*leading, math.ceil(height / scale), math.ceil(width / scale)) for scale in self.scales]
 
     def perturbations(self, levels: Sequence[Tensor], like: Tensor) -> list[Tensor]:
-        """What each level adds to the pixels."""
+        """Return what each level adds to the pixels, at the resolution of `like`."""
         rows, columns = (torch.arange(side, device=like.device) for side in like.shape[-2:])
         return [
             multiplier * level
@@ -103,17 +97,17 @@ class Pyramid:
         ]
 
     def apply(self, images: Tensor, levels: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The perturbed images, and where a gradient passes the clip.
+        """Return the perturbed images, and a mask of the pixels whose gradient passes through the clipping.
 
-        It passes at exactly 0 and 1, unlike autograd's: otherwise no black or white pixel would ever start to move.
-        A pixel that lay outside [0, 1] already, as timm's random erasing leaves some, moves no further out.
+        Unlike in autograd, it passes at exactly 0 and 1. Otherwise black and white pixels would never start to move.
+        A pixel that is already outside [0, 1], as timm's random erasing can leave it, moves no further out.
         """
         unclipped = sum(self.perturbations(levels, images), images)
         clipped = unclipped.clamp(images.clamp_max(0), images.clamp_min(1))
         return clipped, clipped == unclipped
 
     def ascend(self, levels: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
-        """One sign step up the gradient with respect to the pixels."""
+        """Return the levels after one step of sign gradient ascent. `gradient` is with respect to the pixels."""
         sums = (
             gradient if scale == 1 else F.avg_pool2d(gradient, scale, ceil_mode=True, divisor_override=1)
             for scale in self.scales
@@ -126,11 +120,12 @@ class Pyramid:
     def attack(
         self, loss: Callable[[Tensor], Tensor], images: Tensor, first_gradient: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        """Images that raise `loss`, and their levels. The gradient at the clean images may be given, to save a pass.
+        """Return images that maximise `loss`, and their levels. Pass the gradient at the clean images to save a pass.
 
-        The loss should be a sum over the batch: in float16, a mean's gradient underflows.
+        The loss should be a sum over the batch, because the gradient of a mean underflows in float16.
         """
-        images, levels = images.detach(), self.zeros(images)
+        images = images.detach()
+        levels = self.zeros(images)
         for step in range(self.steps):
             if step == 0 and first_gradient is not None:
                 gradient = first_gradient
@@ -140,3 +135,71 @@ class Pyramid:
                     gradient = torch.autograd.grad(loss(perturbed.requires_grad_()), perturbed)[0] * passes
             levels = self.ascend(levels, gradient)
         return self.apply(images, levels)[0], levels
+
+
+class PyramidAttack(BaseAttack):
+    """The attack of "Pyramid Adversarial Training Improves ViT Performance" (Herrmann et al., CVPR 2022).
+
+    A pixel can move by up to Σ multiplier · eps. `attack(images, labels, return_levels=True)` also returns
+    what each level added, before the clip to [0, 1], in pixel units and the shape of `images`.
+
+    The defaults are the paper's numbers in [0, 1] units, which is twice the strength of the authors' code: its images
+    lie in [−1, 1]. For theirs, pass `eps=3 / 255, alpha=0.5 / 255`.
+
+    Args:
+        model: It takes images in [0, 1], unless `set_normalization_used` is called. A single logit is that of class 1.
+        scales: Each level's block size, in pixels.
+        multipliers: How much each level is amplified.
+        eps: The limit of each level before it is amplified: one number, or one for each level.
+        alpha: The step size.
+        steps: The number of steps.
+        loss: `loss(logits, labels)`, by default cross-entropy. It is maximised, or minimised if targeted.
+
+    Example:
+        >>> resnet = linf_plugins.with_normalization(timm.create_model("test_resnet"))
+        >>> attack = linf_plugins.PyramidAttack(resnet, scales=(8, 4, 1), steps=2)
+        >>> attack(torch.rand(2, 3, 32, 32), torch.tensor([3, 7])).shape
+        torch.Size([2, 3, 32, 32])
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        scales: Sequence[int] = (32, 16, 1),
+        multipliers: Sequence[float] = (20, 10, 1),
+        eps: float | Sequence[float] = 6 / 255,
+        alpha: float = 1 / 255,
+        steps: int = 5,
+        loss: Loss | None = None,
+    ) -> None:
+        super().__init__("PyramidAttack", model, loss)
+        self.scales = tuple(scales)
+        self.multipliers = tuple(multipliers)
+        self.alpha = alpha
+        self.steps = steps
+        self.eps = tuple(eps) if isinstance(eps, Sequence) else eps
+        self._pyramid()  # validates the settings
+
+    def _pyramid(self) -> Pyramid:
+        """Build the pyramid from the current attributes, which users may change between calls."""
+        return Pyramid(self.scales, self.multipliers, self.eps, self.alpha, self.steps)
+
+    def forward(
+        self, images: Tensor, labels: Labels = None, return_levels: bool = False
+    ) -> Tensor | tuple[Tensor, tuple[Tensor, ...]]:
+        check_pixels(images, ROUND_OFF)
+        images = images.clamp(0, 1)
+        pyramid = self._pyramid()
+        find_labels = self.label_function(images, labels)
+        attack_labels = None
+
+        def objective(perturbed: Tensor) -> Tensor:
+            nonlocal attack_labels
+            logits = self.get_logits(perturbed)
+            if attack_labels is None:
+                attack_labels = find_labels(logits)
+            return self.objective(cross_entropy, logits, attack_labels)
+
+        adversarial, levels = pyramid.attack(objective, images)
+        adversarial = adversarial.contiguous()  # save() cannot take channels_last
+        return (adversarial, tuple(pyramid.perturbations(levels, images))) if return_levels else adversarial

@@ -17,7 +17,7 @@ from dataclasses import fields
 
 from ..data import AugmentationConfig, SplitConfig
 from ..training.config import ClassificationConfig, LoggingConfig, RunConfig, StartConfig
-from ..training.methods.adversaries import AdversaryConfig
+from ..training.methods.pyramid import AdversaryConfig
 from ..training.methods.certified import CertifiedConfig
 from ..training.optimizers import OptimizerConfig
 from ..training.results import SeedRuns

@@ -6,4 +6,4 @@
 Nothing changes them after that. `train.train` runs the whole path.
 """
 
-from .methods import adversaries, certified  # noqa: F401, since importing a method registers it
+from .methods import certified, pyramid  # noqa: F401, since importing a method registers it

@@ -40,7 +40,7 @@ from ..utils.errors import UsageError, as_usage_error
 from ..utils.options import Values, as_flag, check_needs, check_radius, parse_settings
 from ..utils.values import did_you_mean
 from .config import DEFAULT_RELAXATION, RELAXATIONS, ClassificationConfig, LoggingConfig, StartConfig, TrainConfig
-from .methods.bounds import first_interval_layer
+from .methods.margin_losses import first_interval_layer
 from .methods.task import ADVERSARIES, FLAGS, METHODS, Config, Method
 
 __all__ = ["FLAGS", "Settings", "presets", "resolve", "resolve_task"]

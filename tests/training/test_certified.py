@@ -8,9 +8,9 @@ from torch import nn
 
 from linf_plugins.certification import Interval
 from linf_plugins.layers import Dense, DenseConv
-from linf_plugins.training.methods import losses
-from linf_plugins.training.methods.bounds import least_margins
+from linf_plugins.training.methods import margin_losses as losses
 from linf_plugins.training.methods.certified import CertifiedTask, lp_decay_
+from linf_plugins.training.methods.margin_losses import least_margins
 from linf_plugins.training.optimizers import OptimizerConfig
 from linf_plugins.training.schedules import learning_rates
 

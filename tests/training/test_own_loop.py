@@ -25,8 +25,8 @@ from linf_plugins import (
     with_normalization,
 )
 from linf_plugins.certification import Interval
-from linf_plugins.training.methods import losses
-from linf_plugins.training.methods.bounds import least_margins
+from linf_plugins.training.methods import margin_losses as losses
+from linf_plugins.training.methods.margin_losses import least_margins
 from linf_plugins.training.stepper import Stepper
 
 SMALL = {"scales": (4, 2, 1), "steps": 2}

@@ -38,9 +38,8 @@ from ..config import DEFAULT_RELAXATION, RELAXATIONS, TrainConfig
 from ..optimizers import OptimizerConfig, create_optimizer, with_scaled_rate
 from ..schedules import Tightening, learning_rates, warm_up
 from ..settings import resolve_task
-from . import losses
-from .bounds import first_interval_layer
-from .margin_module import LogitsAndBounds
+from . import margin_losses as losses
+from .margin_losses import LogitsAndBounds, first_interval_layer
 from .task import FLAGS, Method, MethodConfig, Plan, Task, add_method
 
 LOOP_KEYS = (

@@ -9,14 +9,22 @@ from timm.task import ClassificationTask
 from torch import nn
 from torch.nn import functional as F
 
-from linf_plugins import PyramidAttack, with_normalization
+from linf_plugins import PyramidAttack, PyramidTask, with_normalization
 
 DROPS = dict.fromkeys(("drop_rate", "pos_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate"), 0.3)
 
 
-def stepper_for(model, **settings):
-    usual = {"pyramid_scales": [4, 2, 1], "pyramid_eps": 6 / 255, "attack_alpha": 1 / 255, "attack_steps": 3}
-    return stepper_of(model, **usual | {"pyramid_multipliers": [20, 10, 1], "smoothing": 0} | settings)
+LEVELS = {"pyramid_scales": [4, 2, 1], "pyramid_multipliers": [20, 10, 1], "pyramid_eps": 6 / 255}
+ADVERSARIES = {
+    "none": {},
+    "pixel": {"attack_alpha": 1 / 255, "attack_steps": 3},
+    "pyramid": {**LEVELS, "attack_alpha": 1 / 255, "attack_steps": 3},
+    "universal-pyramid": {**LEVELS, "attack_alpha": 1 / 255},
+}
+
+
+def stepper_for(model, adversary="none", **settings):
+    return stepper_of(model, adversary=adversary, **ADVERSARIES[adversary] | {"smoothing": 0} | settings)
 
 
 def batch(count=8, classes=5):
@@ -38,6 +46,23 @@ def test_without_an_adversary_a_step_is_timms():
     ClassificationTask(theirs, criterion_kwargs={"smoothing": 0.1})((images - 0.5) / 0.5, labels)["loss"].backward()
     optimizer.step()
     assert_same(ours.state_dict(), theirs.state_dict())
+
+
+def test_with_a_weight_of_zero_timms_loop_gives_the_same_weights_and_moving_average():
+    initial = tiny_vit(**DROPS)
+    states = []
+    for create_task in (ClassificationTask, lambda model: PyramidTask(model, weight=0)):
+        torch.manual_seed(1)
+        task = create_task(copy.deepcopy(initial))
+        task.setup_ema(decay=0.99)
+        optimizer = create_optimizer_v2(task.get_trainable_module(), "adamw", 1e-2)
+        for step in range(1, 6):
+            optimizer.zero_grad()
+            task(*batch())["loss"].backward()
+            optimizer.step()
+            task.update_ema(step=step)
+        states.append([task.get_trainable_module(ema=ema).state_dict() for ema in (False, True)])
+    assert_same(*states)
 
 
 def masks_of_two_steps(**settings):
