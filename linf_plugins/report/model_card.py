@@ -1,26 +1,18 @@
-"""A run's README.md, which is the model card of timm's hub upload. It names no folder of this machine."""
+"""A run's README.md, which timm uploads to the hub as the model card. It contains no local paths."""
 
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from ..evaluation import measures_in
-from ..evaluation.results import notes_on
+from ..evaluation import measures_in, notes_on
 from ..models import Description
 from ..runs.saved_model import read_config
 from ..utils.files import write_text
+from ..utils.options import as_flag
+from .uncertainty import Row
 
-_SETTINGS = ("epochs", "batch_size", "opt", "lr", "weight_decay", "seed")
-_CERTIFYING = """
-It takes its inputs as they are, and normalises them itself. `certify` proves that no change of up to ε in each value
-can alter a prediction:
-
-```python
-proof = linf_plugins.certify(model, images, labels, eps={eps!r}{domain})
-```
-"""
-_FROM_TIMM = """```python
+_LISTED_SETTINGS = ("epochs", "batch_size", "opt", "lr", "weight_decay", "seed")
+_TIMM_USAGE = """```python
 import timm
 
 import linf_plugins  # registers the architecture
@@ -28,47 +20,66 @@ import linf_plugins  # registers the architecture
 model = timm.create_model("hf-hub:OWNER/NAME", pretrained=True).eval()  # or "local-dir:FOLDER"
 ```
 """
-_OWN_MODULE = "`model.safetensors` holds the weights of a module that timm cannot build. Load them into it yourself.\n"
+_MODULE_USAGE = (
+    "`model.safetensors` holds the weights of a module that timm cannot build. Load them into it yourself.\n"
+)
+_CERTIFY_USAGE = """
+The model normalises its own inputs. `certify` proves that changing each input value by up to ε cannot alter a
+prediction:
+
+```python
+proof = linf_plugins.certify(model, images, labels, eps={eps!r})
+```
+"""
 
 
-def _as_code(text: Any) -> str:
-    return f"`{' '.join(str(text).replace('`', ' ').split())}`"
+def _inline_code(value: object) -> str:
+    return f"`{' '.join(str(value).replace('`', ' ').split())}`"
 
 
-def _results(results: dict[str, Any]) -> list[str]:
+def _metadata(results: Row) -> str:
+    tags = ["image-classification", "timm", "linf-plugins"]
+    if "certified" in results:
+        tags.append("certified-robustness")
+    elif results["settings"]["adversary"] != "none":
+        tags.append("adversarial-training")
+    metadata = {"library_name": "timm", "pipeline_tag": "image-classification", "tags": tags}
+    return f"---\n{yaml.safe_dump(metadata)}---"
+
+
+def _origin(results: Row, description: Description) -> str:
+    if "imported_from" in results:
+        return f"Imported from {_inline_code(results['imported_from'])}."
+    settings = results["settings"]
+    flags = [f"{as_flag(name)} {settings[name]}" for name in _LISTED_SETTINGS]
+    if settings["adversary"] != "none":
+        flags.append(f"--adversary {settings['adversary']}")
+    return f"Trained on {_inline_code(description.dataset)}, with {_inline_code(' '.join(flags))}."
+
+
+def _results_section(results: Row) -> list[str]:
     if not results["images"]:
         return []
     radius = "" if results["eps"] is None else f", at ε = {results['eps']:.4g} in ℓ∞"
+    setting = f"On {results['images']:,} inputs of {_inline_code(results['dataset'])}{radius}."
     rows = [f"| {label[0].upper()}{label[1:]} | {results[key]:.2f}% |" for key, label in measures_in(results).items()]
-    where = f"On {results['images']:,} inputs of {_as_code(results['dataset'])}{radius}."
-    return ["## Results", where, "\n".join(["| Accuracy | |", "|---|---:|", *rows]), *notes_on(results)]
+    return ["## Results", setting, "\n".join(["| Accuracy | |", "|---|---:|", *rows]), *notes_on(results)]
 
 
-def write_model_card(folder: Path, results: dict[str, Any]) -> None:
-    """After `config.json`. It states no licence, which is the owner's to choose."""
-    config, settings = read_config(folder), results["settings"]
-    is_proved, adversary = "certified" in results, settings["adversary"]
-    tags = ["image-classification", "timm", "linf-plugins"]
-    tags += ["certified-robustness"] if is_proved else [] if adversary == "none" else ["adversarial-training"]
-    head = {"library_name": "timm", "pipeline_tag": "image-classification", "tags": tags}
-    if "imported_from" in results:
-        origin = f"Imported from {_as_code(results['imported_from'])}."
-    else:
-        flags = " ".join(f"--{name.replace('_', '-')} {settings[name]}" for name in _SETTINGS)
-        flags += "" if adversary == "none" else f" --adversary {adversary}"
-        dataset = Description.from_pretrained_cfg(config["pretrained_cfg"]).dataset
-        origin = f"Trained on {_as_code(dataset)}, with {_as_code(flags)}."
+def write_model_card(folder: Path, results: Row) -> None:
+    """Write README.md beside an existing `config.json`. It states no licence, because that is the owner's choice."""
+    config = read_config(folder)
+    origin = _origin(results, Description.from_pretrained_cfg(config["pretrained_cfg"]))
     versions = ", ".join(f"{name} {version}" for name, version in config["linf_plugins"]["versions"].items())
-    usage = _FROM_TIMM if "architecture" in config else _OWN_MODULE
-    if is_proved:
-        domain = "" if settings["domain"] == [0, 1] else f", domain={settings['domain']}"
-        usage += _CERTIFYING.format(eps=results["eps"], domain=domain)
-    parts = [
-        f"---\n{yaml.safe_dump(head)}---",
-        f"# Model card for {_as_code(config.get('architecture', 'a module'))}",
+    usage = _TIMM_USAGE if "architecture" in config else _MODULE_USAGE
+    if "certified" in results:
+        usage += _CERTIFY_USAGE.format(eps=results["eps"])
+    sections = [
+        _metadata(results),
+        f"# Model card for {_inline_code(config.get('architecture', 'a module'))}",
         f"{origin} Saved by {versions}.",
-        *_results(results),
+        *_results_section(results),
         "## Use",
         usage,
     ]
-    write_text(folder / "README.md", "\n\n".join(parts))
+    write_text(folder / "README.md", "\n\n".join(sections))

@@ -1,44 +1,60 @@
-"""report.html: the tables, the figures and the command that made them."""
+"""The self-contained report.html of a run or a comparison."""
 
 import base64
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import jinja2
 
-from ..evaluation import Evaluator, Results
-from ..evaluation.cost import costs
+from ..evaluation import Evaluation, Results, costs
 from ..loading import LoadedModel
 from ..runs import Run
 from ..utils.files import write_text
 from ..utils.options import as_flag
 from .tables import Table
 
+MAX_CONFUSION_CLASSES = 50
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_MAX_CLASSES_IN_A_MATRIX = 50
 
 
-def _figures(models: Sequence[tuple[LoadedModel, Evaluator | None]], radii: Sequence[float]) -> dict[str, str]:
-    """By their titles, as SVG in base 64. A model with no evaluator has no images to show."""
-    from . import figures
+@dataclass(frozen=True)
+class PageEntry:
+    """The models behind one row of the table."""
 
-    samples, drawn = [figures.Sample.of(evaluator, loaded) for loaded, evaluator in models if evaluator], {}
-    if provable := [sample for sample in samples if not sample.loaded.why_not_certifiable]:
-        drawn["Accuracy against radius"] = figures.radius_curves(provable, radii, attacked_radii=3)
-    if trained := [loaded for loaded, _ in models if loaded.history]:
-        drawn["Training"] = figures.training_curves(trained)
-    if ordinary := [sample for sample in samples if sample.has_images and sample.loaded.why_not_certifiable]:
-        drawn[f"A pyramid attack on {ordinary[0].label}"] = figures.pyramid_levels(ordinary[0])
-    return {name: base64.b64encode(figures.render(figure, "svg")).decode() for name, figure in drawn.items()}
+    label: str
+    models: Sequence[LoadedModel]
+    evaluations: Sequence[Evaluation]
+    """The evaluations that produced the row. Empty if there are no images to draw figures from."""
 
 
-def _by_class(results: Results) -> dict[str, Any]:
-    """The table by class, and the confusion matrix with a row for each true class."""
+def _draw_figures(entries: Sequence[PageEntry], radii: Sequence[float]) -> dict[str, str]:
+    """Return each figure's title and its SVG in base 64."""
+    from . import curves, images  # matplotlib is slow to import
+
+    figures = {}
+    series = [curves.Series(entry.label, entry.evaluations) for entry in entries if entry.evaluations]
+    certifiable = [curve for curve in series if not curve.evaluations[0].loaded.why_not_certifiable]
+    if certifiable:
+        figures["Accuracy against radius"] = curves.radius_curves(certifiable, radii, sweep_attacks=False)
+    trained = [(entry.label, entry.models) for entry in entries if entry.models[0].history]
+    if trained:
+        figures["Training"] = curves.training_curves(trained)
+    for curve in series:
+        evaluation = curve.evaluations[0]
+        if evaluation.has_pixel_images and evaluation.loaded.why_not_certifiable:
+            figures[f"A pyramid attack on {curve.label}"] = images.pyramid_levels(evaluation.sample())
+            break
+    return {title: base64.b64encode(curves.render(figure, "svg")).decode() for title, figure in figures.items()}
+
+
+def _class_details(results: Results) -> dict[str, object]:
+    """Return the per-class table, and the confusion matrix with a row for each true class."""
     confusion = results["confusion"]
     names = list(dict.fromkeys([*confusion, *(name for row in confusion.values() for name in row)]))
-    shown = confusion if len(names) <= _MAX_CLASSES_IN_A_MATRIX else {}
+    shown = confusion if len(names) <= MAX_CONFUSION_CLASSES else {}
     return {
         "model": results["model"],
         "eps": results["eps"],
@@ -48,24 +64,32 @@ def _by_class(results: Results) -> dict[str, Any]:
     }
 
 
-def page(
-    title: str, table: Table, models: Sequence[tuple[LoadedModel, Evaluator | None]], command: str, **details: Any
+def render_page(
+    title: str,
+    table: Table,
+    entries: Sequence[PageEntry],
+    command: str,
+    details: Mapping[str, Mapping[str, object]] | None = None,
 ) -> str:
+    """Return the HTML of a report. Each of `details` becomes a collapsed table under its title."""
     radii = sorted({row["eps"] for row in table.rows if row["eps"] and not row.get("published")})
     return _TEMPLATES.get_template("report.html").render(
         title=title,
         table=table,
-        by_class=[_by_class(Results(row)) for row in table.rows if "confusion" in row],
-        figures=_figures(models, radii),
+        by_class=[_class_details(Results(row)) for row in table.rows if "confusion" in row],
+        figures=_draw_figures(entries, radii),
         command=command,
-        details=details,
+        details=details or {},
     )
 
 
-def write_run_page(run: Run, loaded: LoadedModel, evaluator: Evaluator | None) -> None:
+def write_run_page(run: Run, loaded: LoadedModel, evaluation: Evaluation | None) -> None:
+    """Write a finished run's report.html. Without an evaluation, it has no figures that need images."""
     results = run.results()
-    table = Table.of([{**results, **costs(loaded), "model": loaded.label}])
-    settings = {as_flag(name): value for name, value in results["settings"].items() if value is not None}
-    classes = dict(enumerate(loaded.description.label_names or ()))
-    text = page(loaded.label, table, [(loaded, evaluator)], run.command(), Classes=classes, Settings=settings)
-    write_text(run.folder / "report.html", text)
+    table = Table.from_results([{**results, **costs(loaded), "model": loaded.label}])
+    entry = PageEntry(loaded.label, [loaded], [evaluation] if evaluation else [])
+    details: dict[str, Mapping[str, object]] = {
+        "Classes": {str(index): name for index, name in enumerate(loaded.description.label_names or ())},
+        "Settings": {as_flag(name): value for name, value in results["settings"].items() if value is not None},
+    }
+    write_text(run.folder / "report.html", render_page(loaded.label, table, [entry], run.command(), details))
