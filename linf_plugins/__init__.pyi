@@ -13,7 +13,7 @@ from .models import VQEncoder, with_normalization
 from .ops import linf_distance_bounds, lp_distance, lse_distance
 from .packing import pack_weights
 from .proofs import certified_radius, certify
-from .report import compare, plot
+from .report import Comparison, compare, plot
 from .training.importing import import_checkpoint
 from .training.methods.certified import CertifiedTask
 from .training.methods.pyramid import PyramidTask
@@ -26,6 +26,7 @@ from .version import __version__
 __all__ = [
     "BrokenCertificate",
     "CertifiedTask",
+    "Comparison",
     "Proof",
     "PyramidAttack",
     "PyramidTask",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..evaluation import EvalConfig, Evaluator, Results
+from ..evaluation import EvalConfig, Evaluation, Results
 from ..models.authors import Checkpoint
 from ..models.description import set_description
 from ..models.pretrained import CLASS_NAMES
@@ -81,11 +81,11 @@ def import_checkpoint(
     names = names if len(names or ()) == config.num_classes else None
     loaded = loaded.described(eps=config.eps, dataset=trained_on, label_names=names)
     set_description(loaded.model, loaded.description)
-    results, evaluator = Results(eps=config.eps, images=0), None
+    results, evaluation = Results(eps=config.eps, images=0), None
     if config.data_dir or config.dataset:
-        evaluator = Evaluator(EvalConfig(**{key: getattr(config, key) for key in _OF_EVALUATION}))
-        results = evaluator.run(loaded, config.eps)[0]
-        evaluator.journal.discard()
+        evaluation = Evaluation.bind(loaded, None, EvalConfig(**{key: getattr(config, key) for key in _OF_EVALUATION}))
+        results = Results(evaluation.results(config.eps))
+        evaluation.discard_journal()
     with claim(output, config.experiment, str(config.model)) as run:
         saved = chosen.as_dict() | {"experiment": run.folder.name}
         results |= {"imported_from": theirs.path.name, "loss_scale": theirs.loss_scale, "settings": saved}
@@ -95,5 +95,5 @@ def import_checkpoint(
         write_model_card(run.folder, results)
         run.write_results(results)
         run.write_args(saved, Record())  # after the results, or a killed import would look like training to be resumed
-        write_run_page(run, replace(loaded, run=run), evaluator)
+        write_run_page(run, replace(loaded, run=run), evaluation)
     return TrainedRun(loaded.model, Results(run.results()), run.folder)

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from ..evaluation import Results, measures_in
+from ..evaluation import Results
 from ..evaluation.results import html_table
-from ..report.seeds import over_seeds
+from ..report import Table, summarize_seeds
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,11 @@ class SeedRuns(Sequence):
     @property
     def results(self) -> Results:
         """Each measure's mean, and under `MEASURE_std` its sample standard deviation."""
-        return Results(over_seeds([run.results for run in self.runs]))
+        return Results(summarize_seeds([run.results for run in self.runs]))
 
     def summary(self) -> dict[str, str]:
-        """Each measure's label, and its mean ± deviation."""
-        results = self.results
-        return {
-            label: f"{results[key]:.2f} ± {results.get(f'{key}_std', 0):.2f}"
-            for key, label in measures_in(results).items()
-        }
+        """Each measure's label, and its mean with a 95% interval that covers both test images and seeds."""
+        return Table.from_results([self.results]).summary()
 
     def __repr__(self) -> str:
         return f"SeedRuns({len(self)} seeds, {', '.join(f'{label} {cell}' for label, cell in self.summary().items())})"

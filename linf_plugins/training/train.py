@@ -13,7 +13,7 @@ import torch
 from torch import distributed, nn
 
 from ..data import Shard, with_data
-from ..evaluation import EvalConfig, Evaluator, Results
+from ..evaluation import EvalConfig, Evaluation, Results
 from ..loading import LoadedModel, Model, is_factory, open_model
 from ..models.creation import architecture_of
 from ..report import write_model_card, write_run_page
@@ -298,7 +298,9 @@ class _Runner:
             trainer.loaded.model.eval().load_state_dict(final.state_dict())
             saved = replace(trainer.loaded, name=str(run.folder))
 
-        results, _ = evaluator.run(saved, config.eps)
+        eval_config = replace(trainer.eval_config, check_class_order=False)
+        evaluation = Evaluation.bind(saved, trainer.held_out, eval_config, trainer.shard)
+        results = Results(evaluation.results(config.eps))
         if config.adversary != "none":
             results["train_clean"] = training_accuracy(saved, trainer.train_split, evaluator)
             advice = advice_on_fit(results["train_clean"], results["clean"])
@@ -313,8 +315,8 @@ class _Runner:
             write_model_card(run.folder, results)
             run.write_results(results)
             results = Results(run.results())
-            write_run_page(run, saved, replace(evaluator, shard=Shard()))
-        evaluator.journal.discard()
+            write_run_page(run, saved, evaluation)
+        evaluation.discard_journal()
         return TrainedRun(saved.on_pixels, results, run.folder)
 
     def _reopen(self, job: Job, run: Run) -> TrainedRun:
@@ -328,5 +330,7 @@ class _Runner:
         saved = self._load_saved_model(run)
         if self.is_main and not (run.folder / "report.html").exists():
             has_data = held_out is not None or not (set(run.record().in_python) - {"model"} or run.imported)
-            write_run_page(run, saved, Evaluator(EvalConfig(attacks=config.attacks), held_out) if has_data else None)
+            eval_config = EvalConfig(attacks=config.attacks, check_class_order=False)
+            evaluation = Evaluation.bind(saved, held_out, eval_config) if has_data else None
+            write_run_page(run, saved, evaluation)
         return TrainedRun(saved.on_pixels, Results(run.results()), run.folder)

@@ -228,6 +228,7 @@ class EvalSettings(TypedDict, total=False):
     audit: bool
     batch_size: int | None
     channels: str | None
+    check_class_order: bool
     class_map: str | PathLike | None
     corrupt: bool
     crop_pct: float | None
@@ -235,7 +236,7 @@ class EvalSettings(TypedDict, total=False):
     dataset: str | None
     dataset_download: bool
     device: str | None
-    domain: Any
+    domain: Sequence[float] | str | None
     eps: float | Sequence[float] | None
     img_size: int | None
     in_chans: int | None
@@ -252,6 +253,84 @@ class EvalSettings(TypedDict, total=False):
     pixel_max: float | None
     seed: int
     severities: Sequence[int]
+    split: str | None
+    std: Sequence[float] | None
+    workers: int
+
+
+class CompareSettings(TypedDict, total=False):
+    """The settings of `compare`."""
+
+    attacks: Sequence[str] | None
+    audit: bool
+    batch_size: int | None
+    channels: str | None
+    check_class_order: bool
+    class_map: str | PathLike | None
+    columns: Sequence[str] | None
+    corrupt: bool
+    crop_pct: float | None
+    data_dir: str | PathLike | None
+    dataset: str | None
+    dataset_download: bool
+    dataset_name: str | None
+    device: str | None
+    domain: Sequence[float] | str | None
+    eps: float | Sequence[float] | None
+    group_seeds: bool
+    img_size: int | None
+    in_chans: int | None
+    input_size: Sequence[int] | None
+    interpolation: str | None
+    intervals: bool
+    label_column: str | None
+    labels: Sequence[str] | None
+    limit: int | None
+    mask_logits: bool
+    mean: Sequence[float] | None
+    model_kwargs: dict[str, Any] | None
+    num_classes: int | None
+    pgd_restarts: int
+    pgd_steps: int
+    pixel_max: float | None
+    seed: int
+    severities: Sequence[int]
+    split: str | None
+    std: Sequence[float] | None
+    workers: int
+
+
+class PlotSettings(TypedDict, total=False):
+    """The settings of `plot`."""
+
+    attacks: Sequence[str] | None
+    batch_size: int | None
+    channels: str | None
+    check_class_order: bool
+    class_map: str | PathLike | None
+    crop_pct: float | None
+    data_dir: str | PathLike | None
+    dataset: str | None
+    dataset_download: bool
+    device: str | None
+    domain: Sequence[float] | str | None
+    eps: float | Sequence[float] | None
+    group_seeds: bool
+    img_size: int | None
+    in_chans: int | None
+    input_size: Sequence[int] | None
+    interpolation: str | None
+    label_column: str | None
+    labels: Sequence[str] | None
+    limit: int | None
+    mask_logits: bool
+    mean: Sequence[float] | None
+    model_kwargs: dict[str, Any] | None
+    num_classes: int | None
+    pgd_restarts: int
+    pgd_steps: int
+    pixel_max: float | None
+    seed: int
     split: str | None
     std: Sequence[float] | None
     workers: int

@@ -79,6 +79,6 @@ def test_several_seeds_give_a_run_each_and_one_row(small_data, capsys):
     runs = [Run(Path(f"runs/mine-{seed}")) for seed in range(3)]
     clean = [run.results()["clean"] for run in runs]
     assert [run.args()["seed"] for run in runs] == [0, 1, 2] and stdev(clean)
-    assert f"{fmean(clean):.2f} ± {stdev(clean):.2f}" in capsys.readouterr().out
+    assert f"{fmean(clean):.2f} [" in capsys.readouterr().out
     assert "never overwritten" in error_of(capsys, *command)
     assert linf(*command, "--resume --seed 0 1 2 3") == 0 and Run(Path("runs/mine-3")).finished

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import linf_plugins.utils.keywords
 from linf_plugins.evaluation import EvalConfig
+from linf_plugins.report.compare import TableConfig
+from linf_plugins.report.plot import UNUSED_SETTINGS
+from linf_plugins.report.rows import RowConfig
 from linf_plugins.training.methods.certified import LOOP_KEYS, CertifiedConfig
 from linf_plugins.training.optimizers import OptimizerConfig
 from linf_plugins.training.settings import FLAGS, PATH_FLAGS
@@ -34,6 +37,8 @@ KEYWORDS = {
     ),
     "OptimizerSettings": ("CertifiedTask.create_optimizer", without(OptimizerConfig.flags(), *LOOP_KEYS)),
     "EvalSettings": ("evaluate", EvalConfig.flags()),
+    "CompareSettings": ("compare", EvalConfig.flags() | TableConfig.flags()),
+    "PlotSettings": ("plot", without(EvalConfig.flags(), *UNUSED_SETTINGS) | RowConfig.flags()),
 }
 
 
