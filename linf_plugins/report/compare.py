@@ -339,7 +339,7 @@ def compare(
         markdown: The same for Markdown.
         latex: The same for LaTeX.
         command: The command that the report names as its origin.
-        **settings: Unpack[CompareSettings] other flag of `linf compare`. Every attack runs, unless `attacks` or `columns` selects some.
+        **settings: Any other flag of `linf compare`. Every attack runs, unless `attacks` or `columns` selects some.
             `eps` may be a list. `group_seeds`, `labels`, `columns`, `intervals` and `dataset_name` shape the table.
 
     Returns:

@@ -82,7 +82,7 @@ def plot(
         data: The images, as for `evaluate`.
         checkpoint: A file of weights, as for `evaluate`.
         output: One or more PNG, SVG or PDF files to write.
-        **settings: Unpack[PlotSettings] other flag of `linf plot`. `group_seeds` averages the runs that differ only in their seed,
+        **settings: Any other flag of `linf plot`. `group_seeds` averages the runs that differ only in their seed,
             and `labels` names the curves.
 
     Returns:
