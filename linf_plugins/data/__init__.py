@@ -1,10 +1,19 @@
 """Datasets: reading them, matching their classes to a model's, and loading them in batches."""
 
 from .augment import IMAGE_AUGMENTATIONS, AugmentationConfig
-from .classes import count_classes_in, locate_class_map, match_classes, ordered_class_names
+from .classes import count_classes_in, locate_class_map, match_classes, match_names, ordered_class_names
 from .decoding import own_shape, shape_for_a_new_model
+from .holdout import legacy_record, record_training, training_fingerprint
 from .loaders import Shard, TrainLoader, eval_batches
-from .opening import SplitConfig, load_dataset, open_data, training_splits, with_data
+from .opening import (
+    SplitConfig,
+    evaluation_split,
+    load_dataset,
+    open_data,
+    training_splits,
+    validation_split,
+    with_data,
+)
 from .readers import corruptions
 from .readers.arrays import with_features
 from .readers.named import DATASETS
@@ -25,14 +34,20 @@ __all__ = [
     "corruptions",
     "count_classes_in",
     "eval_batches",
+    "evaluation_split",
+    "legacy_record",
     "load_dataset",
     "locate_class_map",
     "match_classes",
+    "match_names",
     "open_data",
     "ordered_class_names",
     "own_shape",
+    "record_training",
     "shape_for_a_new_model",
+    "training_fingerprint",
     "training_splits",
+    "validation_split",
     "with_data",
     "with_features",
 ]

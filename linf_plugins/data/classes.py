@@ -1,10 +1,10 @@
-"""Which logit each of a dataset's classes is."""
+"""Match the classes of a dataset to the logits of a model."""
 
 import pickle
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,42 +15,62 @@ from timm.data.readers.class_map import load_class_map
 from ..models.pretrained import CLASS_NAMES
 from ..utils.errors import UsageError, as_usage_error
 from ..utils.files import check_size, read_text
-from ..utils.values import normalize_name
+from ..utils.values import class_key
 from .split import Split
 
-_CURE = "rename them, or give --class-map FILE with their names, one on each line, in the order of the logits"
-_CLASS_MAP_MEBIBYTES = 4
+_MAX_CLASS_MAP_MEBIBYTES = 4
 _MAX_CLASSES = 10**7
+_MIN_EXAMPLES_PER_CLASS = {100: 2, 10_000: 10}
+"""Above each number of classes, labels that average fewer examples than this are taken for identifiers."""
 
 
-def _without_number(name: str) -> str:
-    return normalize_name(re.sub(r"^\d+[\W_]+", "", name))
+def _key_without_number(name: str) -> str:
+    """Return the key of `dress` for `03_dress`."""
+    return class_key(re.sub(r"^\d+[-_.) ]+(?=[^\W\d_])", "", name))
 
 
-def _find(names: Sequence[str], classes: Sequence[Sequence[str]]) -> list[int | None]:
-    """For each name, the one class that it means. Each class is a list of its spellings.
+# A number is removed from only one of two names, so that `1_star` never matches `5_star`.
+_COMPARISONS: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
+    (str, str),
+    (class_key, class_key),
+    (_key_without_number, class_key),
+    (class_key, _key_without_number),
+)
 
-    An exact name wins. Then case, spaces and punctuation are ignored, and then a number in front, as in `03_dress`.
-    A class that one name has taken is not given to another.
-    """
-    found: list[int | None] = [None] * len(names)
-    for spell in (str, normalize_name, _without_number):
-        owners, claimants, taken = defaultdict(set), defaultdict(list), set(found)
-        for number, spellings in enumerate(classes):
-            for key in filter(None, map(spell, spellings)):
-                owners[key].add(number)
+
+def _match_aliases(names: Sequence[str], classes: Sequence[Sequence[str]]) -> list[int | None]:
+    """Return the index of the one class that each name means, or None. Each class is a list of its aliases."""
+    matches: list[int | None] = [None] * len(names)
+    for name_key, alias_key in _COMPARISONS:
+        classes_by_key = defaultdict(set)
+        for index, aliases in enumerate(classes):
+            for key in filter(None, map(alias_key, aliases)):
+                classes_by_key[key].add(index)
+        claims = defaultdict(list)
         for n, name in enumerate(names):
-            if found[n] is None and len(candidates := owners[spell(name)]) == 1:
-                claimants[min(candidates)].append(n)
-        for number, (first, *rivals) in claimants.items():
-            if not rivals and number not in taken:
-                found[first] = number
-    return found
+            candidates = classes_by_key[name_key(name)]
+            if matches[n] is None and len(candidates) == 1:
+                claims[min(candidates)].append(n)
+        taken = set(matches)
+        for index, claimants in claims.items():
+            if len(claimants) == 1 and index not in taken:
+                matches[claimants[0]] = index
+    return matches
 
 
-def _spellings(names: Sequence[str] | None, count: int) -> list[list[str]]:
-    """What each class may be called: its own name, and for ImageNet its WordNet id and its English names."""
-    if subset := infer_imagenet_subset({"num_classes": count}):
+def match_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
+    """Return the index in `known` of each name, or None where no class or several classes match.
+
+    An exact match wins. Next, `class_key` is compared, and then a leading number is ignored on one side. Two names
+    never get the same index.
+    """
+    return _match_aliases(names, [[name] for name in known])
+
+
+def _aliases(names: Sequence[str] | None, count: int) -> list[list[str]]:
+    """Return each class's own name, and for ImageNet its WordNet id and English names."""
+    subset = infer_imagenet_subset({"num_classes": count})
+    if subset:
         info = ImageNetInfo(subset)
         ids = names or info.label_names()
         if set(ids) <= set(info.label_names()):
@@ -59,75 +79,142 @@ def _spellings(names: Sequence[str] | None, count: int) -> list[list[str]]:
     return [[name] for name in names or ()]
 
 
-def _only_numbers(names: Sequence[str] | None) -> bool:
-    """Whether the names say no more than the labels do."""
+def _are_indices(names: Sequence[str] | None) -> bool:
+    """Return True if there are no names, or if they only repeat the class indices."""
     return not names or list(names) == [str(n) for n in range(len(names))]
 
 
-def _by_number(split: Split, names: Sequence[str] | None, count: int) -> list[int] | None:
-    """The logits of classes that are named by number, or that the data numbers for a model that names none."""
-    own = split.names or []
-    if not all(name.isdecimal() for name in own):
-        return list(range(count)) if split.is_numbered and _only_numbers(names) and len(own) == count else None
-    numbers = [int(name) for name in own]
+def _match_by_number(split: Split, names: Sequence[str] | None, count: int) -> list[int] | None:
+    """Return the logit of each class where numbers identify it, or None if that would be a guess."""
+    data_names = split.names or []
+    if not all(name.isdecimal() for name in data_names):
+        is_same_numbering = split.is_numbered and _are_indices(names) and len(data_names) == count
+        return list(range(count)) if is_same_numbering else None
+    numbers = [int(name) for name in data_names]
     if max(numbers) >= count or len(set(numbers)) < len(numbers):
         return None
-    if split.is_numbered and numbers != list(range(len(numbers))):  # as ImageFolder puts 10 before 2: which is meant?
-        return None
-    if _only_numbers(names) or list(names or ()) in CLASS_NAMES.values():
+    if split.is_numbered and numbers != list(range(len(numbers))):
+        return None  # ImageFolder puts "10" before "2", so the name and the label disagree
+    if _are_indices(names) or list(names or ()) in CLASS_NAMES.values():
         return numbers
-    # The model's order is its own, so a few numbered folders might as well start at 1.
-    is_whole = len(numbers) == count or split.is_numbered
-    return numbers if is_whole and not any(name.isdecimal() for name in names or ()) else None
+    # The model has its own class order, and an incomplete set of numbered folders might count from 1.
+    is_complete = len(numbers) == count or split.is_numbered
+    return numbers if is_complete and not any(name.isdecimal() for name in names or ()) else None
+
+
+def _relabel(split: Split, logits: Sequence[int], names: Sequence[str] | None, count: int) -> Split:
+    data_names = dict(zip(logits, split.names or (), strict=True))
+    return split.relabelled(logits, names or [data_names.get(n, str(n)) for n in range(count)])
+
+
+def _match_mapped_classes(split: Split, names: Sequence[str] | None, count: int, owner: str) -> Split:
+    """Keep the numbering of a class map, unless it contradicts the names that the model has."""
+    if _are_indices(names):
+        return split
+    mapped_names = split.names or ()
+    matches = match_names(mapped_names, names or ())
+    moved = [n for n, logit in enumerate(matches) if logit not in (None, n)]
+    if not moved:
+        return split
+    logits = [logit for logit in matches if logit is not None]
+    if len(logits) == len(matches) and logits == sorted(logits):  # the map only leaves classes out
+        return _relabel(split, logits, names, count)
+    raise UsageError(
+        f"the class map makes {mapped_names[moved[0]]!r} class {moved[0]}, but it is class {matches[moved[0]]} of "
+        f"{owner}; list the classes in the model's order, or leave out --class-map"
+    )
 
 
 def match_classes(split: Split, names: Sequence[str] | None, count: int, owner: str) -> Split:
-    """The split, with its labels numbered as the `count` logits of `owner` are, whose classes may have `names`.
+    """Return the split with labels that index the `count` logits of `owner`, whose classes may have `names`.
 
-    Classes go by name. They go by number where one side has no names and the other is numbered.
+    Classes are matched by name. They are matched by number where one side has no names and the other is numbered.
     """
-    if not (split.names or _only_numbers(names)) and all(name.isdecimal() for name in names or ()):
+    if not split.names:
+        if names and not _are_indices(names) and all(name.isdecimal() for name in names):
+            raise UsageError(
+                f"the class names of {owner} are numbers in another order, {', '.join(names[:12])}, so the labels of "
+                f"{split.origin} are ambiguous; give --class-map FILE with those numbers, one per line"
+            )
+        return replace(split, names=names)
+    if split.is_mapped:
+        return _match_mapped_classes(split, names, count, owner)
+    matches = _match_aliases(split.names, _aliases(names, count))
+    logits = [logit for logit in matches if logit is not None]
+    if len(logits) == len(matches):
+        return _relabel(split, logits, names, count)
+    by_number = _match_by_number(split, names, count)
+    if by_number is not None:
+        return _relabel(split, by_number, names, count)
+    unknown = split.names[matches.index(None)]
+    if names or logits:
+        cause = f"the class {unknown!r} of {split.origin} is not a class of {owner}, or matches several"
+    else:
+        cause = f"{owner} does not name its {count} classes, and {split.origin} has names such as {unknown!r}"
+    raise UsageError(
+        f"{cause}, so the classes cannot be matched; rename them, or give --class-map FILE with their names, "
+        "one per line, in the order of the logits"
+    )
+
+
+def check_names_are_distinct(names: Sequence[str], origin: str) -> None:
+    """Raise if several class names look like spellings of one. Single letters may differ by case alone."""
+    spellings = defaultdict(list)
+    for name in names:
+        spellings[name.strip() if len(name.strip()) == 1 else (class_key(name),)].append(name)
+    for group in spellings.values():
+        if len(group) > 1:
+            raise UsageError(
+                f"the classes {', '.join(map(repr, group[:10]))} of {origin} differ only in case, spaces or "
+                "punctuation; give them one spelling if they are one class, or else clearly different names"
+            )
+
+
+def check_training_classes(split: Split) -> None:
+    """Raise if the labels cannot be the classes that the user means to train on."""
+    for name in split.names or ():
+        if any("\ud800" <= character <= "\udfff" for character in name):
+            raise UsageError(f"the name of the class folder {name!a} in {split.origin} is not UTF-8; rename it")
+    if not split.is_numbered:
+        check_names_are_distinct(split.names or (), split.origin)
+    if split.streamed:
+        return
+    classes = len(np.unique(split.labels()))
+    if classes == 1:
+        raise UsageError(f"the data has one class, and training needs at least two; check the labels of {split.origin}")
+    are_identifiers = any(
+        classes > threshold and len(split) < minimum * classes for threshold, minimum in _MIN_EXAMPLES_PER_CLASS.items()
+    )
+    if are_identifiers and not getattr(split.items, "files", None):
         raise UsageError(
-            f"{owner} has classes that are named by numbers in another order, {', '.join((names or ())[:12])}, so the "
-            f"labels of {split.origin} could mean either; give --class-map FILE with those numbers, one on each line"
+            f"{split.origin} has {classes:,} different labels for {len(split):,} examples, so they look like "
+            "identifiers; pass the labels that hold the classes"
         )
-    if not split.names or split.is_mapped:
-        return replace(split, names=split.names or names)
-    found = _find(split.names, _spellings(names, count))
-    numbers = [number for number in found if number is not None]
-    if None in found:
-        if (by_number := _by_number(split, names, count)) is None:
-            unknown = split.names[found.index(None)]
-            if names or numbers:
-                cause = f"the class {unknown!r} of {split.origin} is not a class of {owner}, or is several"
-            else:
-                cause = f"{owner} does not name its {count} classes, and {split.origin} has names such as {unknown!r}"
-            raise UsageError(f"{cause}, so the classes cannot be matched; {_CURE}")
-        numbers = by_number
-    matched = dict(zip(numbers, split.names, strict=True))
-    return split.relabelled(numbers, names or [matched.get(n, str(n)) for n in range(count)])
 
 
 def count_classes_in(split: Split) -> int | None:
-    """None for a stream that does not say."""
-    if split.names or split.streamed:
-        return len(split.names) if split.names else None
+    """Return the number of classes, or None for a stream that does not name them."""
+    if split.names:
+        return len(split.names)
+    if split.streamed:
+        return None
     present = np.unique(split.labels())
-    if (largest := int(present[-1])) > 2 * len(present) + 10:
+    largest = int(present[-1])
+    if largest > 2 * len(present) + 10:
         raise UsageError(
-            f"{split.origin} has the label {largest:,}, but only {len(present):,} different ones; "
-            "number the classes from 0, or give --num-classes if so many are meant"
+            f"{split.origin} has the label {largest:,}, but only {len(present):,} different labels; "
+            "number the classes from 0, or give --num-classes if there really are that many"
         )
     return largest + 1
 
 
 def ordered_class_names(names: Mapping[int, str], classes: int = 0) -> list[str]:
-    """From the names of some classes, by number, to a name for each of at least so many."""
+    """Return a list of at least `classes` names, with a placeholder for each index that `names` lacks."""
     return [names.get(n, f"unused {n}") for n in range(max(classes, max(names) + 1))]
 
 
 def locate_class_map(class_map: str, data_dir: str | None) -> Path:
-    """As in timm, a relative path may start at the data's folder."""
+    """Return the path of a class map. As in timm, it may be relative to the data folder."""
     given = Path(class_map).expanduser()
     for path in (given, Path(data_dir or "").expanduser() / given):
         if path.is_file():
@@ -136,38 +223,42 @@ def locate_class_map(class_map: str, data_dir: str | None) -> Path:
 
 
 def read_class_map(path: Path) -> dict[str, int]:
-    if path.suffix.lower() == ".pkl":  # timm's unpickler admits no code
-        check_size(path, _CLASS_MAP_MEBIBYTES)
+    """Return the class index of each name in a text file or a pickled dict."""
+    if path.suffix.lower() == ".pkl":  # timm's unpickler runs no code
+        check_size(path, _MAX_CLASS_MAP_MEBIBYTES)
         with as_usage_error(f"{path} is not a pickled dict of names and numbers", EOFError, pickle.UnpicklingError):
             numbers = {str(name): number for name, number in load_class_map(str(path)).items()}
-    else:  # timm's reader of text would keep a byte-order mark, and count a blank line as a class
-        names = [line.strip() for line in read_text(path, _CLASS_MAP_MEBIBYTES).rstrip().splitlines()]
+    else:  # timm's text reader would keep a byte-order mark, and count a blank line as a class
+        names = [line.strip() for line in read_text(path, _MAX_CLASS_MAP_MEBIBYTES).rstrip().splitlines()]
         numbers = {name: number for number, name in enumerate(names)}
-        if odd := [n for n, name in enumerate(names) if not name or numbers[name] != n]:
-            raise UsageError(f"{path}, line {odd[0] + 1} is blank, or is there twice, but a line's place is its class")
+        for n, name in enumerate(names):
+            if not name or numbers[name] != n:
+                raise UsageError(f"{path}, line {n + 1} is blank or occurs twice; each line must name one class")
     if not numbers or not all(isinstance(n, int) and 0 <= n < _MAX_CLASSES for n in numbers.values()):
-        raise UsageError(f"the class map {path} is empty, or does not map each name to a class number")
+        raise UsageError(f"the class map {path} is empty, or does not map each name to a class index")
     return numbers
 
 
 def apply_class_map(split: Split, path: Path) -> Split:
-    """The images of the classes that the file lists, under its numbers. Classes with no names go by their numbers."""
-    if split.is_mapped:  # by timm
+    """Return the examples of the classes that the file lists, with its indices. Unnamed classes match by number."""
+    if split.is_mapped:  # timm has applied it already
         return split
     if split.streamed:
-        raise UsageError("--class-map needs data that can be indexed, and not batches")
+        raise UsageError("--class-map needs a dataset that can be indexed, not a stream of batches")
     numbers = read_class_map(path)
-    listed, own = list(numbers), split.names or [str(n) for n in range(count_classes_in(split) or 0)]
-    new = [-1 if found is None else numbers[listed[found]] for found in _find(own, [[name] for name in listed])]
+    listed = list(numbers)
+    data_names = split.names or [str(n) for n in range(count_classes_in(split) or 0)]
+    labels = [-1 if match is None else numbers[listed[match]] for match in match_names(data_names, listed)]
     first_names = {number: name for name, number in reversed(numbers.items())}
-    names = ordered_class_names(first_names)
-    mapped = replace(split.relabelled(new, names), is_mapped=True)
-    if not (left_out := [name for name, number in zip(own, new, strict=True) if number < 0]):
+    mapped = replace(split.relabelled(labels, ordered_class_names(first_names)), is_mapped=True)
+    unlisted = [name for name, label in zip(data_names, labels, strict=True) if label < 0]
+    if not unlisted:
         return mapped
-    if len(left_out) == len(own):
-        raise UsageError(f"{path} lists none of the classes of {split.origin}, such as {own[0]!r}")
+    kept = np.flatnonzero(mapped.labels() >= 0)
+    if not len(kept):
+        raise UsageError(f"{path} lists none of the classes of {split.origin}, such as {data_names[0]!r}")
     warnings.warn(
-        f"{path} does not list {len(left_out)} class(es), such as {left_out[0]!r}; they are left out", stacklevel=1
+        f"{path} does not list {len(unlisted)} class(es), such as {unlisted[0]!r}; they are left out", stacklevel=1
     )
-    partial_name = f"{split.dataset}, {len(own) - len(left_out)} of {len(own)} classes"
-    return replace(mapped, dataset=partial_name).subset(np.flatnonzero(mapped.labels() >= 0))
+    dataset = f"{split.dataset}, {len(data_names) - len(unlisted)} of {len(data_names)} classes"
+    return replace(mapped, dataset=dataset).subset(kept)

@@ -30,7 +30,7 @@ from .decoding import (
     to_device,
 )
 from .readers.datasets import Batches
-from .split import Arrays, Batch, Split
+from .split import Arrays, Batch, Split, check_labels
 
 IN_MEMORY_BYTES = 2 << 30
 
@@ -40,14 +40,6 @@ class Shard(NamedTuple):
 
     rank: int = 0
     world_size: int = 1
-
-
-def check_labels(labels: Tensor, classes: int, split: Split) -> None:
-    if labels.min() < 0 or labels.max() >= classes:
-        raise UsageError(
-            f"there are {classes} classes, but the labels of {split.origin} range over "
-            f"{int(labels.min())} to {int(labels.max())}"
-        )
 
 
 def _relabelled(batches: Iterable[Batch], split: Split, classes: int | None = None) -> Iterator[Batch]:

@@ -1,84 +1,83 @@
-"""Open a path, a named dataset or a Python object, and choose its splits."""
+"""Open a path, a named dataset or a Python object, and choose the splits to train and evaluate on."""
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms.functional import to_tensor
 
 from ..utils.errors import UsageError
 from ..utils.options import flag
-from ..utils.values import fraction, integer, is_path, string
-from . import readers
-from .classes import apply_class_map, count_classes_in, locate_class_map, match_classes
+from ..utils.values import fraction, integer, is_path, one_of, string
+from . import holdout, readers
+from .classes import apply_class_map, check_training_classes, count_classes_in, locate_class_map, match_classes
+from .holdout import DEFAULT_HOLDOUT, TrainingRecord
 from .images import as_pillow
-from .split import TEST, TRAIN, VALIDATION, DataConfig, Split, Splits
+from .readers.folders import check_folders_are_classes
+from .split import TEST, TRAIN, VALIDATION, WHOLE, DataConfig, Split, Splits, role_of
 
-DEFAULT_HOLDOUT = 0.1
+_FOLDER_DATASETS = ("folder", "torch/folder", "torch/image_folder")
 
 
 @dataclass(frozen=True)
 class SplitConfig(DataConfig):
-    """What a run trains on, and what it is evaluated on."""
+    """Which examples a run is trained on, and which it is validated on."""
 
-    val_data_dir: str | None = flag(None, string, "the images to evaluate on, if they are not under --data-dir")
+    val_data_dir: str | None = flag(None, string, "the validation data, if it is not under --data-dir")
     train_split: str | None = flag(None, string, "the split to train on")
-    val_split: str | None = flag(None, string, "the split to evaluate on; by default validation, or else test")
-    holdout: float = flag(0.0, fraction, "evaluate on this share of the training images instead, for tuning")
-    train_subset: int | None = flag(None, integer(2), "train on only so many images, the same for every seed")
+    val_split: str | None = flag(None, string, "the split to validate on (default: validation, or else test)")
+    holdout: float = flag(0.0, fraction, "validate on this fraction of the training data instead, for tuning")
+    holdout_by: str = flag(
+        "content", one_of("content", "position"), "how the holdout is chosen; earlier releases chose it by position"
+    )
+    train_subset: int | None = flag(None, integer(2), "train on only this many examples, the same for every seed")
     train_num_samples: int | None = flag(None, integer(1), "the length of a streamed dataset", needs="dataset")
 
 
-def with_data(settings: dict[str, Any], data: Any) -> dict[str, Any]:
-    """A call's settings, given its `data` argument. A path is the same as `data_dir`."""
+def with_data(settings: dict[str, Any], data: object) -> dict[str, Any]:
+    """Return a call's settings, with its `data` argument as `data_dir` if that is a path."""
     if data is not None and (settings.get("data_dir") or (settings.get("dataset") and not is_path(data))):
         raise UsageError("the data was given twice: as an argument, and as data_dir or dataset")
     return {**settings, "data_dir": data} if is_path(data) else settings
 
 
-def open_data(data: Any, config: DataConfig, **stream: Any) -> Splits:
-    """`data` is a path or a Python object. If it is None, the config names the data, or else it is the sample.
+def open_data(data: object, config: DataConfig, **stream: Any) -> Splits:
+    """Return the splits of `data`, a path or a Python object.
 
-    `stream` goes to a streamed timm dataset that is trained on.
+    If `data` is None, the config names the data, by default the bundled sample. `stream` holds the arguments for a
+    streamed timm dataset that is trained on.
     """
-    if is_path(data):
-        data, config = None, replace(config, data_dir=data)
+    if isinstance(data, str | os.PathLike):
+        config = replace(config, data_dir=os.fspath(data))
+        data = None
     if data is not None:
         splits = readers.from_python(data, config)
-    elif config.dataset and config.dataset not in ("folder", "torch/folder", "torch/image_folder"):
-        splits = readers.by_name(config, **stream)
+    elif config.dataset and config.dataset not in _FOLDER_DATASETS:
+        splits = readers.from_name(config, **stream)
+    elif config.data_dir:
+        splits = readers.from_path(Path(config.data_dir).expanduser(), config)
     else:
-        splits = readers.from_path(Path(config.data_dir).expanduser(), config) if config.data_dir else readers.sample()
-    if not config.class_map:
-        return splits
-    class_map = partial(apply_class_map, path=locate_class_map(config.class_map, config.data_dir))
-    return replace(splits, finish=lambda split: class_map(splits.finish(split)))
+        splits = readers.bundled_sample()
+    if data is None:
+        splits = splits.then(partial(replace, source=holdout.describe_source(config.data_dir, config.dataset)))
+    if config.class_map:
+        splits = splits.then(partial(apply_class_map, path=locate_class_map(config.class_map, config.data_dir)))
+    return splits
 
 
-def _divided(split: Split, share: float) -> tuple[Split, Split]:
-    if len(split) < 3 and not split.streamed:
-        raise UsageError(f"{len(split)} image(s) are too few to train on and hold some out")
-    order = np.random.default_rng(0).permutation(len(split))  # the same for every seed, so that runs compare
-    count = min(max(1, round(share * len(split))), len(split) - 2)
-    held_out = replace(split, role="holdout", dataset=f"{split.dataset}, held out from training")
-    return split.subset(np.sort(order[count:])), held_out.subset(np.sort(order[:count]))
-
-
-def _fixed_subset(split: Split, count: int) -> Split:
-    """The same images for every seed. A smaller subset lies within a larger one."""
-    if count > len(split):
-        raise UsageError(f"--train-subset is {count:,}, but there are only {len(split):,} training images")
-    return split.subset(np.sort(np.random.default_rng(1).permutation(len(split))[:count]))
-
-
-def _held_out(splits: Splits, config: SplitConfig, val_data: Any) -> Split | None:
-    """Validation images are preferred to test images. None if there are neither."""
+def _given_validation(splits: Splits, config: SplitConfig, val_data: object) -> Split | None:
+    """Return the validation split, or else the test split. Return None if examples must be held out instead."""
+    val_data = config.val_data_dir if val_data is None else val_data
+    if config.holdout:
+        if val_data is not None or config.val_split:
+            raise UsageError("--holdout conflicts with --val-split and with validation data; give only one of them")
+        return None
     if val_data is not None:
         class_map = config.class_map and str(locate_class_map(config.class_map, config.data_dir))
         splits = open_data(val_data, replace(config, dataset=None, class_map=class_map))
@@ -89,39 +88,104 @@ def _held_out(splits: Splits, config: SplitConfig, val_data: Any) -> Split | Non
     return splits.get(config.val_split, VALIDATION + TEST)
 
 
-def training_splits(config: SplitConfig, train_data: Any = None, val_data: Any = None, **stream: Any) -> list[Split]:
-    """The training images and the held-out ones, with their classes numbered alike."""
-    val_data = config.val_data_dir if val_data is None else val_data
-    if config.holdout and (val_data is not None or config.val_split):
-        raise UsageError("--holdout and --val-split or the validation data each name the held-out images; give one")
+def _unused_test_split(splits: Splits, train: Split, validation: Split | None) -> Split | None:
+    """Return the test split that `evaluate` will choose later, if the run itself does not use it."""
+    if splits.has(TEST) and "test" not in (train.role, None if validation is None else validation.role):
+        with suppress(UsageError):  # a faulty test split must not prevent training
+            return splits.get(None, TEST)
+    return None
+
+
+def _divide(splits: Splits, train: Split, config: SplitConfig, val_data: object) -> list[Split]:
+    validation = _given_validation(splits, config, val_data)
+    if validation is not None and train.names:
+        validation = match_classes(validation, train.names, len(train.names), "the training data")
+    if train.streamed:
+        if validation is None or config.train_subset:
+            raise UsageError(
+                "a stream cannot be divided; name the validation data with --val-split, or pass a Dataset, such as "
+                "loader.dataset"
+            )
+        return [train, validation]
+    held_fraction = config.holdout or DEFAULT_HOLDOUT
+    if config.holdout_by == "position":
+        return list(holdout.divide_by_position(train, validation, held_fraction, config.train_subset))
+    test = _unused_test_split(splits, train, validation)
+    return list(holdout.divide_by_content(train, validation, held_fraction, config.train_subset, test))
+
+
+def _open_for_training(config: SplitConfig, train_data: object, **stream: Any) -> tuple[Splits, Split]:
     splits = open_data(
         train_data, config, train_split=config.train_split, num_samples=config.train_num_samples, **stream
     )
-    train = splits.get(config.train_split, TRAIN)
-    for name in train.names or ():
-        if any("\ud800" <= character <= "\udfff" for character in name):
-            raise UsageError(f"the name of the class folder {name!a} in {train.origin} is not UTF-8; rename it")
-    held_out = None if config.holdout else _held_out(splits, config, val_data)
-    if held_out is None:
-        train, held_out = _divided(train, config.holdout or DEFAULT_HOLDOUT)
-    elif train.names:
-        held_out = match_classes(held_out, train.names, len(train.names), "the training data")
-    return [_fixed_subset(train, config.train_subset) if config.train_subset else train, held_out]
+    return splits, splits.get(config.train_split, TRAIN)
 
 
-class _Transformed(Dataset):
-    def __init__(self, split: Split, transform: Callable) -> None:
-        self.split, self.transform, self.targets = split, transform, split.labels().tolist()
+def training_splits(
+    config: SplitConfig, train_data: object = None, val_data: object = None, **stream: Any
+) -> list[Split]:
+    """Return the training split and the validation split, with the same class numbering.
+
+    Pass both to `record_training` once the starting model is known.
+    """
+    splits, train = _open_for_training(config, train_data, **stream)
+    check_folders_are_classes(train)
+    check_training_classes(train)
+    return _divide(splits, train, config, val_data)
+
+
+def validation_split(config: SplitConfig, record: TrainingRecord, owner: str, has_own_class_map: bool = True) -> Split:
+    """Return the examples that a run is evaluated on by default. `config` holds the run's settings.
+
+    The model stores the class order that its own class map gave it, so that file now only selects classes.
+    """
+    splits = open_data(None, config)
+    split = _given_validation(splits, config, None)
+    if split is not None:
+        split = holdout.select_held_out(split, record, owner)
+    elif record:
+        split = holdout.select_held_out(splits.get(config.train_split, TRAIN), record, owner, is_training_source=True)
+    else:
+        split = training_splits(config)[1]
+    return replace(split, is_mapped=False) if has_own_class_map else split
+
+
+def evaluation_split(splits: Splits, name: str | None, record: TrainingRecord, owner: str) -> Split:
+    """Return the named split, by default the test split, without the examples that the model was trained on.
+
+    Only the name "train" returns training examples. It also applies to data that has no splits.
+    """
+    if name and role_of(name) == "train":
+        is_undivided = splits.has([WHOLE]) and not splits.has(TRAIN)
+        return holdout.select_trained_on(splits.get(None if is_undivided else name, ()), record, owner)
+    if not name and splits.has(TRAIN) and not splits.has([*TEST, *VALIDATION, WHOLE]):
+        split = holdout.select_held_out(splits.get(None, TRAIN), record, owner)
+        if split.role == "holdout":
+            return split
+    return holdout.select_held_out(splits.for_evaluation(name), record, owner)
+
+
+class SplitDataset(Dataset):
+    """A split as a torch `Dataset`, with torchvision's attributes `transform`, `targets` and `classes`."""
+
+    def __init__(self, split: Split, transform: Callable | None) -> None:
+        self.split = split
+        self.transform = transform
+        self.targets = split.labels().tolist()
         self.classes = list(split.names or map(str, range(count_classes_in(split) or 0)))
+        files = getattr(split.items, "files", None)
+        self.files = files and [files[position] for position in split.positions().tolist()]
+        self._positions = split.positions()
 
     def __len__(self) -> int:
         return len(self.split)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        image, _ = self.split.items[int(self.split.positions(np.asarray(index)))]
-        if not (isinstance(image, Tensor) and image.is_floating_point()):
-            image = self.transform(as_pillow(image))
-        elif self.transform is not to_tensor:
+    def __getitem__(self, index: int) -> tuple[object, int]:
+        image, _ = self.split.items[int(self._positions[index])]
+        is_float = isinstance(image, Tensor) and image.is_floating_point()
+        if not is_float:
+            image = as_pillow(image)
+        if self.transform is not None and not (is_float and self.transform is to_tensor):
             image = self.transform(image)
         return image, self.targets[index]
 
@@ -134,15 +198,15 @@ def load_dataset(
     transform: Callable = to_tensor,
     **settings: Any,
 ) -> Dataset:
-    """The images that `train` would read, as a torch `Dataset` for your own loop.
+    """Return the examples that `train` would read, as a torch `Dataset` for your own training loop.
 
     Args:
-        data_dir: A path in any layout that `--data-dir` takes. By default the packaged sample of Fashion-MNIST.
-        train: Whether to take the training images, or the held-out ones.
-        dataset: A dataset's name, as for `--dataset`.
-        transform: From a PIL image to an input. By default a float tensor in [0, 1]. Images of more than 8 bits are
-            such tensors already.
-        **settings: Any other flag in the group "data" of `linf train --help`, such as `pixel_max=4095`.
+        data_dir: A path in any layout that `--data-dir` accepts. The default is the bundled Fashion-MNIST sample.
+        train: Whether to return the training split. If false, the validation split is returned.
+        dataset: The name of a dataset, as for `--dataset`.
+        transform: A function from a PIL image to an input. The default returns a float tensor in [0, 1]. Images with
+            more than 8 bits reach it as such tensors.
+        **settings: Any other flag in the "data" group of `linf train --help`, such as `pixel_max=4095`.
 
     Example:
         >>> image, label = linf_plugins.load_dataset(train=False)[0]
@@ -150,8 +214,9 @@ def load_dataset(
         (torch.Size([1, 28, 28]), 9)
     """
     config = SplitConfig.from_keywords({"data_dir": data_dir, "dataset": dataset, **settings}, "load_dataset")
-    split = training_splits(config, batch_size=1, seed=0)[0 if train else 1]
+    splits, training = _open_for_training(config, None, batch_size=1, seed=0)
+    split = _divide(splits, training, config, None)[0 if train else 1]
     if split.streamed:
         split.items.transform = transform
         return split.items
-    return _Transformed(split, transform)
+    return SplitDataset(split, transform)

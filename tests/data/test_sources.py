@@ -137,7 +137,7 @@ def test_folders_as_people_keep_them(tmp_path):
 def test_the_first_images_span_the_classes(tmp_path):
     for n in range(12):  # numbered class by class
         (folder := tmp_path / "abc"[n // 4]).mkdir(exist_ok=True)
-        Image.new("RGB", (5 + n, 90), (n, 0, 9)).save(folder / f"{n}.jpg")
+        Image.new("RGB", (5 + n, 90), (n, 0, 90)).save(folder / f"{n}.jpg")
     split = evaluation_split(tmp_path)
     assert everything(split.first(4))[1].tolist() == [0, 1, 2, 0] and shape_for_a_new_model(split) == (3, 32, 32)
 

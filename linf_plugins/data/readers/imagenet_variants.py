@@ -70,7 +70,7 @@ def read_objectnet(root: Path) -> tuple[Split, list[list[int]]]:
         raise UsageError(f"{root} must hold ObjectNet's folders images/ and mappings/")
     classes = _objectnet_classes(root / "mappings")
     found = [root / "images" / name for name in classes]
-    files = _WithoutBorder.of_classes(
+    files = _WithoutBorder.from_classes(
         [list(folders.images_under(folder)) if folder.is_dir() else [] for folder in found]
     )
     if not files:

@@ -1,0 +1,443 @@
+"""Hold out examples, record what a model was trained on, and keep those examples out of its evaluation.
+
+A model's training record is a list of JSON objects, one for each training set. Users share it with the weights, so it
+must not reveal whether a given example was trained on. An entry therefore lists no example. It has two parts:
+
+- `groups` recognises the dataset. It holds digests of triples of training examples, so a digest can be checked only by
+  someone who has all three. One matching triple shows that some data overlaps the training set.
+- `holdout` selects examples from data that was recognised. The range of the example hashes is divided into cells, and
+  this bitmap marks the cells in which no example was trained on. Empty cells are marked as often as occupied ones.
+
+Runs of earlier releases held out examples by position. Their entry has the fingerprint of their data instead.
+"""
+
+import base64
+import hashlib
+import json
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, combinations, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..utils.errors import UsageError
+from .hashing import choose_hash_method, has_files, hash_examples, max_examples_to_decode
+from .split import WHOLE, Split, indices_by_class, spread_indices
+
+TrainingRecord = Sequence[dict] | None
+DEFAULT_HOLDOUT = 0.1
+
+_MIN_TRAINING_EXAMPLES = 2
+_GROUP_SIZE = 3
+_DIGEST_BYTES = 6
+_EXAMPLES_PER_BUCKET = 8
+_MAX_BUCKETS = 48
+_MAX_RECORDED_PER_BUCKET = 14
+_MAX_SEARCHED_PER_BUCKET = 64
+_MAX_SEARCHED_GROUPS = 100_000
+_GROUPS_IN_CLASS_ORDER = 512
+_GROUPS_AT_EACH_END = 32
+_CELLS_PER_EXAMPLE = 16
+_MIN_CELL_BITS = 15
+_MAX_CELL_BITS = 22
+
+Group = Sequence[int]
+
+
+def _group_digest(group: Group) -> bytes:
+    first, second, third = sorted(group)
+    content = (first << 128 | second << 64 | third).to_bytes(24, "big")
+    return hashlib.blake2b(content, digest_size=_DIGEST_BYTES).digest()
+
+
+def _groups_by_bucket(hashes: np.ndarray, buckets: int, max_size: int) -> Iterator[Group]:
+    """Yield the triples within the first few hash buckets. They survive shuffling, additions and removals."""
+    distinct = np.unique(hashes)
+    bucket_of = distinct % np.uint64(buckets)
+    for bucket in range(min(buckets, _MAX_BUCKETS)):
+        yield from combinations(distinct[bucket_of == bucket][:max_size].tolist(), _GROUP_SIZE)
+
+
+def _consecutive_groups(hashes: np.ndarray) -> np.ndarray:
+    """Return the triples of neighbours. They identify a small slice of a large dataset, or one of its classes."""
+    if len(hashes) < _GROUP_SIZE:
+        return np.empty((0, _GROUP_SIZE), hashes.dtype)
+    groups = np.lib.stride_tricks.sliding_window_view(hashes, _GROUP_SIZE)
+    return groups[(groups != np.roll(groups, 1, axis=1)).all(1)]  # copies of one example would identify it
+
+
+def _in_class_order(hashes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return hashes[np.argsort(labels, kind="stable")]
+
+
+def _cells(hashes: np.ndarray, cell_bits: int) -> np.ndarray:
+    return (hashes >> np.uint64(64 - cell_bits)).astype(np.int64)
+
+
+def _digest(*arrays: np.ndarray) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """One training set in a training record."""
+
+    method: str
+    """How examples are hashed: "pixels" or "files"."""
+    columns: Sequence[str] | None
+    buckets: int
+    groups: str
+    cell_bits: int = 0
+    holdout: str | None = None
+
+    @classmethod
+    def create(cls, train: Split, method: str, hashes: np.ndarray, held_cells: np.ndarray | None) -> "_Entry":
+        buckets = max(1, len(np.unique(hashes)) // _EXAMPLES_PER_BUCKET)
+        in_order = _consecutive_groups(hashes)
+        by_class = _consecutive_groups(_in_class_order(hashes, train.labels()))
+        groups = chain(
+            _groups_by_bucket(hashes, buckets, _MAX_RECORDED_PER_BUCKET),
+            in_order[:_GROUPS_AT_EACH_END].tolist(),
+            in_order[-_GROUPS_AT_EACH_END:].tolist(),
+            by_class[:: 1 + len(by_class) // _GROUPS_IN_CLASS_ORDER].tolist(),
+        )
+        digests = b"".join(sorted(set(map(_group_digest, groups))))
+        columns = list(train.feature_names) if train.feature_names else None
+        entry = cls(method, columns, buckets, base64.b64encode(digests).decode())
+        if held_cells is None:
+            return entry
+        bitmap = base64.b64encode(zlib.compress(np.packbits(held_cells).tobytes())).decode()
+        return replace(entry, cell_bits=len(held_cells).bit_length() - 1, holdout=bitmap)
+
+    def _hashes(self, split: Split) -> np.ndarray:
+        return hash_examples(split, self.method, self.columns)
+
+    def _sample_to_search(self, split: Split) -> Split:
+        """Limit the decoding of data that is far larger than the training set."""
+        limit = 4 * _EXAMPLES_PER_BUCKET * self.buckets
+        if self.method == "files" or len(split) <= limit:
+            return split
+        limit = max(limit, max_examples_to_decode(split))
+        if len(split) <= limit:
+            return split
+        return split.subset(np.union1d(np.arange(limit // 2), spread_indices(len(split), limit // 2)))
+
+    def overlaps(self, split: Split) -> bool:
+        """Return True if the split contains one of the recorded triples."""
+        if self.method == "files" and not has_files(split):
+            return False
+        sample = self._sample_to_search(split)
+        hashes = self._hashes(sample)
+        candidates = chain(
+            islice(_groups_by_bucket(hashes, self.buckets, _MAX_SEARCHED_PER_BUCKET), _MAX_SEARCHED_GROUPS),
+            _consecutive_groups(hashes).tolist(),
+            _consecutive_groups(_in_class_order(hashes, sample.labels())).tolist(),
+        )
+        digests = base64.b64decode(self.groups)
+        recorded = {digests[start : start + _DIGEST_BYTES] for start in range(0, len(digests), _DIGEST_BYTES)}
+        return not recorded.isdisjoint(map(_group_digest, candidates))
+
+    def _held_cells(self) -> np.ndarray:
+        bitmap = zlib.decompressobj().decompress(base64.b64decode(self.holdout or ""), 1 << _MAX_CELL_BITS)
+        return np.unpackbits(np.frombuffer(bitmap, np.uint8)).astype(bool)
+
+    def is_valid(self) -> bool:
+        base64.b64decode(self.groups, validate=True)
+        if self.method not in ("pixels", "files") or not 0 < self.buckets < 1 << 32:
+            return False
+        return self.holdout is None or (
+            0 < self.cell_bits <= _MAX_CELL_BITS and len(self._held_cells()) == 1 << self.cell_bits
+        )
+
+    def find_held_out(self, split: Split, owner: str) -> np.ndarray | None:
+        if not self.overlaps(split):
+            return None
+        if self.holdout is None:
+            return np.zeros(len(split), bool)
+        return self._held_cells()[_cells(self._hashes(split), self.cell_bits)]
+
+
+def _source_digest(source: str | None) -> str | None:
+    """Hash a path, so that a shared file does not show it."""
+    return None if source is None else hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
+
+
+def describe_source(data_dir: str | None, dataset: str | None) -> str:
+    """Return the value of `Split.source` for data that settings name."""
+    return f"{dataset or ''}:{Path(data_dir).expanduser().resolve() if data_dir else ''}"
+
+
+def _hold_out_by_position(count: int, fraction: float) -> np.ndarray:
+    """Return the mask of the examples that earlier releases held out."""
+    size = min(max(1, round(fraction * count)), count - _MIN_TRAINING_EXAMPLES)
+    mask = np.zeros(count, bool)
+    mask[np.random.default_rng(0).permutation(count)[: max(size, 0)]] = True
+    return mask
+
+
+@dataclass(frozen=True)
+class _LegacyEntry:
+    """A training set of a run that held out examples by position."""
+
+    source: str | None
+    fingerprint: str | None
+    """The fingerprints of the training and validation splits, joined by a hyphen. Format version 1 has none."""
+    fraction: float
+    method: str = "position"
+
+    def is_valid(self) -> bool:
+        return 0 <= self.fraction <= 1 and isinstance(self.fingerprint, str | None)
+
+    def find_held_out(self, split: Split, owner: str) -> np.ndarray | None:
+        mask = _hold_out_by_position(len(split), self.fraction) if self.fraction else np.zeros(len(split), bool)
+        is_source = self.source is not None and self.source == _source_digest(split.source)
+        is_source = is_source and split.role in ("train", WHOLE)
+        if self.fingerprint is None:
+            return mask if is_source else None
+        train, _, validation = self.fingerprint.partition("-")
+        if mask.any() and split.subset(np.flatnonzero(mask)).fingerprint() == validation:
+            return mask
+        if split.fingerprint() == train:
+            return np.zeros(len(split), bool)
+        if is_source:
+            raise UsageError(
+                f"{split.origin} has changed since {owner} was trained on it. An earlier release chose its holdout by "
+                "position, so the held-out examples can no longer be identified; restore the data, or use other data"
+            )
+        return None
+
+
+def _parse(record: TrainingRecord, owner: str) -> list[_Entry | _LegacyEntry]:
+    entries: list[_Entry | _LegacyEntry] = []
+    problem = f"the training record of {owner} is damaged, or is from a newer release"
+    for values in record or ():
+        try:
+            entry = _LegacyEntry(**values) if values.get("method") == "position" else _Entry(**values)
+            is_valid = entry.is_valid()
+        except (TypeError, ValueError, zlib.error) as error:
+            raise UsageError(f"{problem}: {error}") from error
+        if not is_valid:
+            raise UsageError(problem)
+        entries.append(entry)
+    return entries
+
+
+def legacy_record(settings: Mapping[str, Any], fingerprint: str | None, in_python: Sequence[str] = ()) -> list[dict]:
+    """Return the training record of a run that stored none, from the contents of its `args.yaml`."""
+    has_validation_data = settings.get("val_data_dir") or settings.get("val_split") or "val_data" in in_python
+    fraction = settings.get("holdout") or (0.0 if has_validation_data else DEFAULT_HOLDOUT)
+    source = None if "train_data" in in_python else describe_source(settings.get("data_dir"), settings.get("dataset"))
+    return [asdict(_LegacyEntry(_source_digest(source), fingerprint, fraction))]
+
+
+def training_fingerprint(record: TrainingRecord) -> str | None:
+    """Return a hash that is equal for models that were trained on the same data, or None if that is unknown."""
+    if not record:
+        return None
+    return hashlib.sha256(json.dumps(list(record), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _class_quotas(counts: np.ndarray, fraction: float) -> np.ndarray:
+    """Divide the holdout among the classes. A class of two examples or more appears on both sides."""
+    total = min(max(1, round(fraction * counts.sum())), counts.sum() - _MIN_TRAINING_EXAMPLES)
+    ideal = counts * total / counts.sum()
+    quotas = np.minimum(np.maximum(ideal.astype(int), 1), counts - 1)
+    by_remainder = np.argsort(quotas - ideal, kind="stable")
+    can_grow = by_remainder[(quotas < counts - 1)[by_remainder]]
+    quotas[can_grow[: max(0, total - quotas.sum())]] += 1
+    return quotas
+
+
+def _choose_cells(hashes: np.ndarray, labels: np.ndarray, fraction: float) -> np.ndarray:
+    """Return a mask of the held-out cells. Each class contributes the examples that have its lowest hashes."""
+    hashes, first_copies = np.unique(hashes, return_index=True)
+    labels = np.unique(labels[first_copies], return_inverse=True)[1]
+    cell_bits = min(max(_MIN_CELL_BITS, (_CELLS_PER_EXAMPLE * len(hashes)).bit_length()), _MAX_CELL_BITS)
+    cells = _cells(hashes, cell_bits)
+
+    cutoffs = []
+    for members, quota in zip(indices_by_class(labels), _class_quotas(np.bincount(labels), fraction), strict=True):
+        last_held = cells[members[quota - 1]] if quota else -1
+        cutoffs.append((last_held + cells[members[quota]] + 1) // 2)
+    cutoff_of_class = np.array(cutoffs)
+
+    # An empty cell is given a random class, so that the mask does not show which cells are occupied.
+    generator = np.random.default_rng(int(_digest(hashes), 16))
+    held = np.arange(1 << cell_bits) < cutoff_of_class[generator.choice(labels, 1 << cell_bits)]
+    held[cells] = False
+    held[cells[cells < cutoff_of_class[labels]]] = True
+    return held
+
+
+def _fixed_subset(size: int, count: int | None) -> np.ndarray:
+    """Return the same indices for every seed. A smaller subset is contained in a larger one."""
+    if count is None:
+        return np.arange(size)
+    if count > size:
+        raise UsageError(f"--train-subset is {count:,}, but there are only {size:,} training examples")
+    return np.sort(np.random.default_rng(1).permutation(size)[:count])
+
+
+def _as_holdout(split: Split, mask: np.ndarray) -> Split:
+    if split.role != "holdout":
+        split = replace(split, role="holdout", dataset=f"{split.dataset}, held out from training")
+    return split if mask.all() else split.subset(np.flatnonzero(mask))
+
+
+def _check_can_divide(train_size: int, held_out_size: int, split: Split) -> None:
+    if train_size < _MIN_TRAINING_EXAMPLES or not held_out_size:
+        raise UsageError(
+            f"{split.origin} has too few distinct examples per class to train on some and hold others out "
+            f"({len(split)} in all); add examples, or give validation data"
+        )
+
+
+def divide_by_position(
+    train: Split, validation: Split | None, fraction: float, subset_size: int | None
+) -> tuple[Split, Split]:
+    """Return the training and validation splits as earlier releases chose them."""
+    if validation is None:
+        mask = _hold_out_by_position(len(train), fraction)
+        _check_can_divide(int((~mask).sum()), int(mask.sum()), train)
+        validation = replace(_as_holdout(train, mask), divided_from=train)
+        train = train.subset(np.flatnonzero(~mask))
+    else:
+        fraction = 0.0
+    if subset_size:
+        train = train.subset(_fixed_subset(len(train), subset_size))
+    entry = _LegacyEntry(_source_digest(train.source), f"{train.fingerprint()}-{validation.fingerprint()}", fraction)
+    return replace(train, record=[asdict(entry)]), validation
+
+
+def _find_copies(hashes: np.ndarray, splits: Iterable[Split], method: str, columns: Sequence[str] | None) -> np.ndarray:
+    """Return a mask of the hashes that also occur in one of the splits."""
+    is_copy = np.zeros(len(hashes), bool)
+    for split in splits:
+        indexed = split.indexed()
+        if indexed is not None and (method == "pixels" or has_files(indexed)):
+            is_copy |= np.isin(hashes, hash_examples(indexed, method, columns))
+    return is_copy
+
+
+def _without_training_examples(validation: Split, train: Split, method: str) -> Split:
+    """Leave the training examples out of a validation split. If it has no others, it is labelled as training data."""
+    indexed = validation.indexed()
+    if indexed is None or (method == "files" and not has_files(indexed)):
+        return validation
+    is_copy = _find_copies(hash_examples(indexed, method, train.feature_names), [train], method, train.feature_names)
+    if is_copy.all():
+        return replace(validation, role="train", dataset=f"{validation.dataset}, training examples")
+    return _as_holdout(validation, ~is_copy) if is_copy.any() else validation
+
+
+def divide_by_content(
+    train: Split, validation: Split | None, fraction: float, subset_size: int | None, test: Split | None = None
+) -> tuple[Split, Split]:
+    """Return disjoint training and validation splits. The training split carries its entries for the record.
+
+    Without `validation`, a stratified `fraction` of the training examples is held out, the same for every seed.
+    """
+    whole = train
+    method = choose_hash_method(train)
+    hashes = hash_examples(train, method, train.feature_names)
+    digest = _digest(hashes)
+
+    # Copies are removed from the training side, so that a published test set is still evaluated whole.
+    is_copy = _find_copies(
+        hashes, [each for each in (validation, test) if each is not None], method, train.feature_names
+    )
+    if 2 * is_copy.sum() > len(train):
+        validation = None if validation is None else _without_training_examples(validation, train, method)
+    elif is_copy.any():
+        warnings.warn(
+            f"{is_copy.sum():,} training example(s) also occur in the validation or test data, and are not trained on",
+            stacklevel=1,
+        )
+        train = train.subset(np.flatnonzero(~is_copy))
+        hashes = hashes[~is_copy]
+
+    held_cells = None
+    if validation is None:
+        held_cells = _choose_cells(hashes, train.labels(), fraction)
+        mask = held_cells[_cells(hashes, len(held_cells).bit_length() - 1)]
+        _check_can_divide(int((~mask).sum()), int(mask.sum()), train)
+        validation = replace(_as_holdout(train, mask), divided_from=whole)
+        train = train.subset(np.flatnonzero(~mask))
+        hashes = hashes[~mask]
+
+    # A small subset would be lost among the other examples, so the pool that it came from is recorded too.
+    entries = [_Entry.create(train, method, hashes, held_cells)]
+    if subset_size and subset_size != len(train):
+        indices = _fixed_subset(len(train), subset_size)
+        train = train.subset(indices)
+        entries.append(_Entry.create(train, method, hashes[indices], held_cells))
+    return replace(train, record=[asdict(entry) for entry in entries], digest=digest), validation
+
+
+def _find_held_out(split: Split, record: TrainingRecord, owner: str) -> np.ndarray | None:
+    """Return a mask of the examples that the model was not trained on, or None if the data is new to the model."""
+    entries = _parse(record, owner)
+    indexed = split.indexed() if entries else None
+    if indexed is None:
+        return None
+    masks = [entry.find_held_out(indexed, owner) for entry in entries]
+    found = [mask for mask in masks if mask is not None]
+    return np.logical_and.reduce(found) if found else None
+
+
+def select_held_out(split: Split, record: TrainingRecord, owner: str, is_training_source: bool = False) -> Split:
+    """Return the examples that the model was not trained on. Data that is new to the model is returned whole.
+
+    `is_training_source` says that the split is where the model's training examples came from.
+    """
+    mask = _find_held_out(split, record, owner)
+    if mask is None and is_training_source:
+        raise UsageError(
+            f"{split.origin} no longer holds the examples that {owner} was trained on, so its holdout cannot be "
+            "identified; restore the data, or name new data with --data-dir"
+        )
+    if mask is None:
+        return split
+    if not mask.any():
+        raise UsageError(
+            f"{owner} was trained on examples in {split.origin}, and none there is known to be held out; "
+            "evaluate it on other data, or give --split train to score the training examples"
+        )
+    return _as_holdout(split, mask)
+
+
+def select_trained_on(split: Split, record: TrainingRecord, owner: str) -> Split:
+    """Return the split without the model's holdout, labelled as training data."""
+    mask = _find_held_out(split, record, owner)
+    if mask is not None and mask.any() and not mask.all():
+        split = split.subset(np.flatnonzero(~mask))
+    return replace(split, role="train")
+
+
+def record_training(train: Split, held_out: Split, record: TrainingRecord, owner: str) -> tuple[Split, list[dict]]:
+    """Return the validation split and the training record for a run that starts from a model with `record`.
+
+    The splits come from `training_splits`. Examples that the starting model was trained on leave the validation split.
+    """
+    inherited = [entry for entry in record or () if entry not in train.record]
+    whole = held_out if held_out.divided_from is None else held_out.divided_from
+    mask = None if held_out.role == "train" else _find_held_out(whole, inherited, owner)
+    if mask is not None and whole is not held_out:
+        mask = np.isin(held_out.positions(), whole.positions()[mask])
+    fix = "validate on the data that it held out, or give other data with --val-data-dir"
+    if any(entry.get("method") == "position" for entry in inherited):
+        fix = "give --holdout-by position to keep the holdout that it had, or other data with --val-data-dir"
+    if mask is not None and not mask.any():
+        raise UsageError(
+            f"{owner} was trained on examples in {held_out.origin}, and none of the validation examples is known to be "
+            f"new to it; {fix}"
+        )
+    if mask is not None and not mask.all():
+        if 2 * mask.sum() < len(mask):
+            warnings.warn(f"only {mask.sum():,} validation example(s) are new to {owner}; {fix}", stacklevel=1)
+        held_out = _as_holdout(held_out, mask)
+    return held_out, [*inherited, *train.record]
