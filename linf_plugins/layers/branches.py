@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..utils.errors import UsageError
-from ..utils.values import boolean, normalize_name, parse_value
+from ..utils.values import boolean, class_key, parse_value
 from .sequential import run_layers
 from .tracing import exact_if_traced, refuse_torchscript
 
@@ -72,7 +72,7 @@ def shared_label_names(members: Iterable[nn.Module]) -> list[str] | None:
     configs = (getattr(part, "pretrained_cfg", {}) for member in members for part in member.modules())
     named = [list(config["label_names"]) for config in configs if config.get("label_names")]
     for names in named:
-        if list(map(normalize_name, names)) != list(map(normalize_name, named[0])):
+        if list(map(class_key, names)) != list(map(class_key, named[0])):
             raise UsageError(f"an ensemble's members have different classes, or orders of them: {named[0]} and {names}")
     return named[0] if named else None
 

@@ -39,6 +39,7 @@ def read_settings(path: Path) -> tuple[dict[str, Any], Record | None]:
     if "format_version" not in settings:
         return settings, None
     del versioned(path, settings)["format_version"]
+    settings.setdefault("holdout_by", "position")  # earlier releases knew no other way
     with as_usage_error(f"{path}: its record is damaged"):
         return settings, Record(**settings.pop("record", {}))
 

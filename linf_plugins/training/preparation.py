@@ -21,6 +21,7 @@ from ..data import (
     eval_batches,
     match_classes,
     ordered_class_names,
+    record_training,
     shape_for_a_new_model,
     training_splits,
     with_features,
@@ -124,6 +125,8 @@ def prepare(
     if train.dataset == SAMPLE_NAME and start.dataset and not is_trained_on_fashion_mnist(start):
         raise UsageError(f"{loaded.name} was trained on {start.dataset}; give --data-dir or --dataset to fine-tune it")
 
+    held_out, record = record_training(train, held_out, start.training_data, loaded.name)
+    loaded = loaded.described(training_data=record or None)
     train, held_out = (split.within(config.domain) for split in align_classes_with_model([train, held_out], loaded))
     loaded = _describe(loaded, config, train).described(plugins=sorted({*(start.plugins or ()), *inputs.plugins}))
     if isinstance(loaded.model, ChainNet) and not resumed_from:

@@ -77,6 +77,7 @@ class TrainSettings(TypedDict, total=False):
     hflip: float
     hinge_mix: float
     holdout: float
+    holdout_by: str
     img_size: int | None
     in_chans: int | None
     initial_checkpoint: str | PathLike | None
