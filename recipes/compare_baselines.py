@@ -23,14 +23,14 @@ MODELS = {
     "groupsort": {"model": "groupsort_mlp_tiny"},
 }
 EPOCHS_IN_EQUAL_TIME = {"relu-crown-ibp": 0.5, "relu-conv-crown-ibp": 0.5, "groupsort": 2.5}
-"""For each epoch of the ℓ∞-dist net. The models that are not named here keep pace with it."""
+"""How many epochs a model trains for each epoch of the ℓ∞-dist net. For the other models it is 1."""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--data-dir", help="by default the sample inside the package")
-    parser.add_argument("--epochs", type=int, default=8, help="those of the ℓ∞-dist net")
+    parser.add_argument("--epochs", type=int, default=8, help="the epochs of the ℓ∞-dist net")
     parser.add_argument("--width", default="1024")
     parser.add_argument("--output", type=Path, default=Path("runs/baselines"))
     args, comparison_flags = parser.parse_known_args()

@@ -1,4 +1,4 @@
-"""Take away or replace one ingredient of an ℓ∞-dist net's training at a time.
+"""Remove or replace one component of an ℓ∞-dist net's training at a time, and compare with the full method.
 
 python recipes/linf_dist_ablations.py --data-dir DIR [--seeds 0] [any flag of linf train]
 
@@ -7,12 +7,11 @@ Every row shares the full method's settings. Running the script again resumes it
 
 import argparse
 from pathlib import Path
-from statistics import fmean
 
 import linf_plugins
 
 FULL = {"model": "linf_dist_tiny", "relaxation": "lp", "epochs": 2, "attacks": []}
-# A name, settings, and arguments of the model.
+# Each variant's name, its training settings and its model arguments.
 CHANGES = [
     ("full", {}, {}),
     ("no-relaxation", {"relaxation": "none"}, {}),
@@ -33,13 +32,11 @@ if __name__ == "__main__":
     flags = FULL | linf_plugins.parse_flags(["train", *training_flags]) | {"output": args.output}
     size = {"depth": 4, "width": 800, **flags.pop("model_kwargs", {})}
 
-    lines = []
+    folders = []
     for name, change, kwargs in CHANGES:
-        runs = []
-        for seed in args.seeds:
-            own = {"model_kwargs": size | kwargs, "seed": seed, "experiment": f"{name}-seed{seed}"}
-            resume = (args.output / own["experiment"] / "args.yaml").exists()
-            runs.append(linf_plugins.train(**flags | change | own, resume=resume))
-        clean, certified = (fmean(run.results[key] for run in runs) for key in ("clean", "certified"))
-        lines.append(f"{name}: clean {clean:.2f}, certified {certified:.2f}")
-    print("\n".join(lines))
+        variant = {**change, "model_kwargs": size | kwargs, "experiment": name}
+        runs = linf_plugins.train(**flags | variant, seed=args.seeds, resume=True)
+        folders += [str(run.folder) for run in runs]
+
+    table = ["--group-seeds", "--baseline", folders[0], "--columns", "clean", "certified"]
+    raise SystemExit(linf_plugins.main(["compare", *folders, *table, "--output", str(args.output / "comparison")]))

@@ -2,7 +2,7 @@
 
     python recipes/pyramid_ablations.py adversaries --data-dir CIFAR10 [--epochs 30] [any flag of linf train]
 
-Finished runs are kept and unfinished ones resumed, so the script can be run again after a kill.
+The table also has each variant's paired difference from the first. Running the script again resumes it.
 """
 
 import argparse
@@ -60,4 +60,8 @@ if __name__ == "__main__":
 
     runs = [str(args.output / name) for name in STUDIES[args.study]]
     shift = ["--corrupt", "--limit", args.limit, "--severities", *args.severities]
-    sys.exit(main(["compare", *runs, *shift, "--output", str(args.output / f"{args.study}-comparison")]))
+    sys.exit(
+        main(
+            ["compare", *runs, *shift, "--baseline", runs[0], "--output", str(args.output / f"{args.study}-comparison")]
+        )
+    )

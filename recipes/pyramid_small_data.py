@@ -1,15 +1,13 @@
-"""Where the pyramid helps: a small ViT that overfits a subset of CIFAR-10, under each adversary.
+"""Train a small ViT that overfits a subset of CIFAR-10 under each variant of a study, and compare the variants.
 
     python recipes/pyramid_small_data.py STUDY --data-dir CIFAR10 [--seeds 0 1 2] [--only VARIANT] [flags of linf train]
 
-It prints each variant's clean and corrupted accuracy on the test set, as a mean over the seeds. Finished runs and
-evaluations are kept, and unfinished ones resumed, so the script can be run again after a kill.
+The table has each variant's clean and corrupted test accuracy, and its paired difference from the first variant.
+Running the script again resumes it.
 """
 
 import argparse
-import json
 from pathlib import Path
-from statistics import fmean, stdev
 
 from matplotlib.figure import Figure
 
@@ -51,29 +49,13 @@ STUDIES = {
 }
 
 
-def scores(name: str, settings: dict, output: Path, corrupted: dict) -> dict[str, float]:
-    """Train one run and evaluate it on corrupted images, unless that has been done."""
-    folder, preset = output / name, {"preset": "pyramid-vit-small-data"}
-    resume = (folder / "args.yaml").exists()
-    results = linf_plugins.train(**preset | settings, output=output, experiment=name, resume=resume).results
-    file = output / f"{name}-corrupted.json"
-    if not file.exists():
-        linf_plugins.evaluate(folder, corrupt=True, json=file, **corrupted)
-    saved = results["settings"]
-    strength = 0 if saved["adversary"] == "none" else saved["attack_strength"]
-    return {"clean": results["clean"], "corrupted": json.loads(file.read_text())["corrupted"], "strength": strength}
-
-
-def summary(values: list[float]) -> str:
-    return f"{fmean(values):.2f} ± {stdev(values):.2f}" if len(values) > 1 else f"{values[0]:.2f}"
-
-
-def draw_against_strength(variants: list[list[dict[str, float]]], path: Path) -> None:
+def draw_against_strength(strengths: list[float], rows: linf_plugins.Comparison, path: Path) -> None:
+    """Plot each row's clean and corrupted accuracy against the strength of its adversary."""
     figure = Figure((5.5, 3.6), layout="constrained")
-    axes, variants = figure.subplots(), sorted(variants, key=lambda runs: runs[0]["strength"])
-    for key in ("clean", "corrupted"):
-        means = [fmean(run[key] for run in runs) for runs in variants]
-        axes.plot([runs[0]["strength"] for runs in variants], means, marker="o", label=key)
+    axes = figure.subplots()
+    for measure in ("clean", "corrupted"):
+        points = sorted(zip(strengths, (row[measure] for row in rows), strict=True))
+        axes.plot(*zip(*points, strict=True), marker="o", label=measure)
     axes.set(xlabel="the adversary's strength", ylabel="accuracy (%)")
     axes.legend(frameon=False)
     figure.savefig(path, dpi=130)
@@ -87,26 +69,31 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
     parser.add_argument("--only", nargs="+", metavar="VARIANT", help="of the study; by default all")
     parser.add_argument("--output", type=Path, default=Path("runs/pyramid-small-data"))
-    parser.add_argument("--limit", help="test images to corrupt; by default all")
+    parser.add_argument("--limit", help="the number of test images; by default all")
     parser.add_argument("--severities", nargs="+", default=["1", "2"], help="of the corruptions")
     args, training_flags = parser.parse_known_args()
     variants = STUDIES[args.study]
     if unknown := set(args.only or ()) - variants.keys():
         parser.error(f"{min(unknown)} is not one of {', '.join(variants)}")
     flags = linf_plugins.parse_flags(["train", *training_flags])
-    corrupted = {"limit": args.limit, "severities": args.severities}
 
-    table = {
-        name: [
-            scores(f"{name}-seed{seed}", flags | variant | {"seed": seed}, args.output, corrupted)
-            for seed in args.seeds
-        ]
-        for name, variant in variants.items()
-        if name in (args.only or variants)
-    }
-    for name, runs in table.items():
-        print(
-            f"{name}: clean {summary([r['clean'] for r in runs])}, corrupted {summary([r['corrupted'] for r in runs])}"
-        )
+    folders = []
+    strengths = []
+    for name in args.only or variants:
+        settings = {"preset": "pyramid-vit-small-data"} | flags | variants[name]
+        runs = linf_plugins.train(**settings, seed=args.seeds, output=args.output, experiment=name, resume=True)
+        folders += [run.folder for run in runs]
+        strengths.append(runs[0].results["settings"].get("attack_strength", 0))
+
+    rows = linf_plugins.compare(
+        folders,
+        baseline=folders[0] if len(strengths) > 1 else None,
+        group_seeds=True,
+        corrupt=True,
+        limit=args.limit,
+        severities=args.severities,
+        output=args.output / f"{args.study}-comparison",
+    )
+    print((rows.folder / "comparison.md").read_text("utf-8"))
     if args.study == "strength":
-        draw_against_strength(list(table.values()), args.output / "strength.png")
+        draw_against_strength(strengths, rows, args.output / "strength.png")

@@ -29,7 +29,7 @@ from linf_plugins.training.methods import margin_losses as losses
 from linf_plugins.training.methods.margin_losses import least_margins
 from linf_plugins.training.stepper import Stepper
 
-SMALL = {"scales": (4, 2, 1), "steps": 2}
+SMALL = {"scales": (4, 2, 1)}
 MEAN, STD = torch.tensor([0.4, 0.5, 0.6]), torch.tensor([0.2, 0.3, 0.25])
 DROPS = dict.fromkeys(("drop_rate", "proj_drop_rate", "drop_path_rate"), 0.3)
 
@@ -232,7 +232,7 @@ def normalised(images):
 def test_swapping_timms_task_adds_the_adversarial_branch(criterion):
     model, (images, labels) = tiny_vit(num_classes=2).double(), batch()
     twin = copy.deepcopy(model)
-    pyramid = SMALL | {"multipliers": (20, 10, 1), "eps": 3 / 255, "alpha": 0.5 / 255}
+    pyramid = SMALL | {"steps": 2, "multipliers": (20, 10, 1), "eps": 3 / 255, "alpha": 0.5 / 255}
     result = PyramidTask(model, criterion, mean=MEAN, std=STD, weight=0.5, **pyramid)(normalised(images), labels)
     result["loss"].backward()
 
@@ -260,6 +260,7 @@ def test_swapping_timms_task_adds_the_adversarial_branch(criterion):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_plain_call_is_what_the_built_in_loop_does(model, options, checkpointing):
     (first := model().double()).set_grad_checkpointing(checkpointing and model is not tiny_resnet)
+    options = options if "universal" in options else {"steps": 2, **options}
     ours, theirs = (PyramidTask(copy.deepcopy(first), **SMALL, **options) for _ in range(2))
     stepper, optimizer, same = (
         Stepper(theirs, torch.optim.SGD(theirs.parameters(), 0.1)),

@@ -41,9 +41,9 @@ def after_an_own_loop(task, batch):
 
 def check_own_loops(joint, own):
     """The plain call, with the model wrapped by the task or by the user."""
-    pyramid = partial(PyramidTask, scales=(4, 2, 1), steps=2)
+    pyramid = partial(PyramidTask, scales=(4, 2, 1))
     cases = [(scrambled("linf_dist_tiny", in_chans=3, img_size=8), partial(CertifiedTask, eps=0.1, steps=3))]
-    cases += [(tiny_vit(num_classes=2), make) for make in (pyramid, partial(pyramid, universal=True))]
+    cases += [(tiny_vit(num_classes=2), make) for make in (partial(pyramid, steps=2), partial(pyramid, universal=True))]
     for model, make in cases:
         alone = after_an_own_loop(make(copy.deepcopy(model.double())), joint)
         for task in (make(copy.deepcopy(model)).prepare_distributed(), make(DDP(copy.deepcopy(model)))):
