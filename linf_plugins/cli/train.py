@@ -5,6 +5,7 @@
   linf train --preset cifar10 --dry-run             what it would do, and how long it would take here
   linf train --data-dir FOLDER --eps 2/255          your own images
   linf train --seed 0 1 2 --experiment mine         three runs, and their mean
+  linf train --sweep lr=0.02,0.05 p-end=100,300     a grid of runs, ranked on validation data
   linf train --model vit_tiny_patch16_224 --adversary pyramid --data-dir FOLDER
 
 Flags override the preset, and the preset overrides the defaults of the model's family. Each flag below shows its
@@ -17,16 +18,16 @@ from dataclasses import fields
 
 from ..data import AugmentationConfig, SplitConfig
 from ..training.config import ClassificationConfig, LoggingConfig, RunConfig, StartConfig
-from ..training.methods.pyramid import AdversaryConfig
 from ..training.methods.certified import CertifiedConfig
+from ..training.methods.pyramid import AdversaryConfig
 from ..training.optimizers import OptimizerConfig
-from ..training.results import SeedRuns
+from ..training.results import SeedRuns, SweepRuns
 from ..training.settings import resolve
 from ..training.train import train
 from ..utils.options import Values
 from ..utils.values import ListOf, integer
 from .flags import add_fields, add_flag
-from .output import print_results, print_table
+from .output import print_comparison, print_results
 
 _GROUPS = {
     "data": SplitConfig,
@@ -49,7 +50,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=True,
         metavar="RUN",
-        help="continue a run: this folder or checkpoint, or else OUTPUT/EXPERIMENT, or else the last unfinished run",
+        help="continue a run or a sweep: this folder, or else OUTPUT/EXPERIMENT, or else the last unfinished run",
+    )
+    parser.add_argument(
+        "--sweep",
+        nargs="+",
+        action="extend",
+        metavar="FLAG=A,B",
+        help="train every combination of these values with every seed, such as lr=0.02,0.05 model-kwargs.width=64,128",
     )
     parser.add_argument("--dry-run", action="store_true", help="print the plan and a measured time, and write nothing")
     parser.add_argument("--quiet", action="store_true", help="print only the results")
@@ -75,9 +83,12 @@ def run(flags: Values, command: str) -> None:
     if isinstance(outcome, dict):  # a dry run
         for name in ("model", "data", "schedule", "time"):
             print(f"{name.title()}: {outcome[name]}")
+    elif isinstance(outcome, SweepRuns):
+        print_comparison(outcome.table)
+        print(outcome.conclusion())
+        print(f"Sweep: {outcome.folder}")
     elif isinstance(outcome, SeedRuns):
-        cells = outcome.summary()
-        print_table(["seeds", *cells], [[str(len(outcome)), *cells.values()]], outcome.results.title)
+        print_comparison(outcome.table)
         print("Runs:", *(each.folder for each in outcome))
     else:
         print_results(str(outcome.folder), outcome.results)

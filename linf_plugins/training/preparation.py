@@ -26,6 +26,7 @@ from ..data import (
     training_splits,
     with_features,
 )
+from ..data.opening import DEFAULT_HOLDOUT
 from ..layers import MeanShift
 from ..loading import LoadedModel, ModelConfig, open_model
 from ..models import ChainNet, Description
@@ -97,7 +98,12 @@ def fingerprint(splits: list[Split]) -> str:
 
 
 def prepare(
-    settings: Settings, inputs: Inputs, device: torch.device, shard: Shard, resumed_from: Path | None = None
+    settings: Settings,
+    inputs: Inputs,
+    device: torch.device,
+    shard: Shard,
+    resumed_from: Path | None = None,
+    needs_validation: bool = False,
 ) -> Prepared:
     """Complete and check the settings against the data and the model. It writes nothing.
 
@@ -107,8 +113,12 @@ def prepare(
         device: Where the model is placed.
         shard: This process's rank, and the number of processes.
         resumed_from: The checkpoint of a resumed run.
+        needs_validation: Whether to hold out training examples rather than evaluate on a test set.
     """
     train, held_out = inputs.open_splits(settings.config)
+    if needs_validation and held_out.role == "test":
+        settings = _fill_in(settings, {"holdout": _holdout_instead_of_test_set(settings, inputs)})
+        train, held_out = inputs.open_splits(settings.config)
     settings = _fill_in(settings, _run_length(settings, train, shard))
     if inputs.model is None:
         settings = _fill_in(settings, _input_shape(settings.config, train))
@@ -138,6 +148,16 @@ def prepare(
 
 def _fill_in(settings: Settings, values: Values) -> Settings:
     return replace(settings, config=replace(settings.config, **values))
+
+
+def _holdout_instead_of_test_set(settings: Settings, inputs: Inputs) -> float:
+    config = settings.config
+    if config.val_split or config.val_data_dir or inputs.val_data is not None or "holdout" in settings.typed:
+        raise UsageError(
+            "a sweep ranks its runs, so it must not evaluate them on a test set; "
+            "give validation data instead, or --holdout 0.1 to use part of the training data"
+        )
+    return DEFAULT_HOLDOUT
 
 
 def _run_length(settings: Settings, train: Split, shard: Shard) -> Values:

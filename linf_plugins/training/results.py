@@ -1,23 +1,32 @@
-"""What `train` returns."""
+"""What `train` returns: one run, the runs of several seeds, or the ranked runs of a sweep."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar, overload
 
 from torch import nn
 
-from ..evaluation import Results
-from ..evaluation.results import html_table
+from ..data import SplitConfig
+from ..evaluation import Results, html_table
 from ..report import Table, summarize_seeds
+from ..utils.errors import UsageError
+from ..utils.options import Values
+from .sweep import Sweep, describe_point
+
+_VALIDATION_FLAGS = {*SplitConfig.flags(), "domain"} - {"workers", "dataset_download", "train_subset"}
+"""Runs that differ in one of these may not have been evaluated on the same examples."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class TrainedRun:
-    """What `train` returns. It prints as one line, and in a notebook as a table by class.
+    """A finished run, as `train` returns it. It prints as one line, and in a notebook as a table by class.
 
     Args:
-        model: The trained network, in evaluation mode and taking [0, 1]. A timm model is behind its normalisation.
+        model: The trained network in evaluation mode, with its input normalisation. It is on the CPU, except that a
+            module that you passed stays on its own device.
         results: The content of `results.json`.
         folder: The run folder.
 
@@ -39,30 +48,136 @@ class TrainedRun:
         return self.results._repr_html_()
 
 
-@dataclass(frozen=True)
-class SeedRuns(Sequence):
-    """A `TrainedRun` for each of several seeds."""
+@dataclass(frozen=True, repr=False)
+class _Runs(Sequence[T], Generic[T]):
+    """A sequence of runs, which a notebook shows as a table."""
 
-    runs: list[TrainedRun]
+    runs: list[T]
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+
+    def __getitem__(self, index: int | slice) -> T | list[T]:
         return self.runs[index]
 
     def __len__(self) -> int:
         return len(self.runs)
 
     @property
-    def results(self) -> Results:
-        """Each measure's mean, and under `MEASURE_std` its sample standard deviation."""
-        return Results(summarize_seeds([run.results for run in self.runs]))
-
-    def summary(self) -> dict[str, str]:
-        """Each measure's label, and its mean with a 95% interval that covers both test images and seeds."""
-        return Table.from_results([self.results]).summary()
-
-    def __repr__(self) -> str:
-        return f"SeedRuns({len(self)} seeds, {', '.join(f'{label} {cell}' for label, cell in self.summary().items())})"
+    def table(self) -> Table:
+        raise NotImplementedError
 
     def _repr_html_(self) -> str:
-        cells = self.summary()
-        return html_table(f"{len(self)} seeds, {self.results.title}", [list(cells), list(cells.values())])
+        return html_table(self.table.caption, self.table.text_rows())
+
+
+@dataclass(frozen=True)
+class SeedRuns(_Runs[TrainedRun]):
+    """The result of `train` with a list of seeds: a sequence with a `TrainedRun` for each seed.
+
+    Args:
+        runs: The runs, in the order of the seeds.
+
+    Example:
+        >>> rows = torch.rand(64, 4)
+        >>> runs = linf_plugins.train(None, (rows, rows[:, 0] > 0.5), seed=[0, 1], epochs=1, attacks=[])
+        >>> len(runs), runs.results["seeds"]
+        (2, 2)
+    """
+
+    @property
+    def results(self) -> Results:
+        """The mean of each measure, and under `MEASURE_std` its sample standard deviation over the seeds."""
+        return Results(summarize_seeds([run.results for run in self.runs]))
+
+    @property
+    def table(self) -> Table:
+        """One row of means, with 95% intervals that cover both the test images and the seeds."""
+        experiment, _, _ = self.runs[0].folder.name.rpartition("-")
+        return Table.from_results([{**self.results, "model": experiment}])
+
+    def __repr__(self) -> str:
+        cells = ", ".join(f"{label} {cell}" for label, cell in self.table.summary().items())
+        return f"SeedRuns({len(self)} seeds, {cells})"
+
+
+@dataclass(frozen=True)
+class SweepRuns(_Runs[SeedRuns]):
+    """The result of `train` with a sweep: a sequence with a `SeedRuns` for each point of the grid, best first.
+
+    Args:
+        runs: The runs of each point.
+        points: The swept values of each point, in the same order.
+        metric: The validation accuracy that ranks the points, "certified" or "clean". It is None if their radii or
+            their validation data differ, and the points are then in the order of the grid.
+        diverged: The points whose loss became non-finite, which have no results.
+        sweep: The grid, the seeds and the shared settings.
+
+    Example:
+        >>> rows = torch.rand(64, 4)
+        >>> data = rows, rows[:, 0] > 0.5
+        >>> runs = linf_plugins.train(None, data, sweep={"lr": [0.01, 0.05]}, epochs=1, attacks=[])
+        >>> runs.metric, list(runs.best)
+        ('certified', ['lr'])
+    """
+
+    points: list[Values]
+    metric: str | None
+    diverged: list[Values]
+    sweep: Sweep
+
+    @classmethod
+    def rank(cls, sweep: Sweep, outcomes: Sequence[SeedRuns | None]) -> "SweepRuns":
+        """Sort the outcomes of a sweep's points. None stands for a point that diverged."""
+        pairs = list(zip(sweep.points, outcomes, strict=True))
+        finished = [(point, runs) for point, runs in pairs if runs is not None]
+        if not finished:
+            raise FloatingPointError("the loss became non-finite at every point of the sweep; try a lower --lr")
+        metric = _ranking_metric(sweep, [runs.results for _, runs in finished])
+        if metric:
+            finished.sort(key=lambda pair: pair[1].results[metric], reverse=True)
+        diverged = [point for point, runs in pairs if runs is None]
+        return cls([runs for _, runs in finished], [point for point, _ in finished], metric, diverged, sweep)
+
+    @property
+    def folder(self) -> Path:
+        """The folder that holds the runs and the table."""
+        return self.sweep.folder
+
+    @property
+    def best(self) -> Values:
+        """The swept settings of the best point, as keywords of `train`."""
+        if not self.metric:
+            raise UsageError("the sweep is not ranked, because its points differ in their radius or validation data")
+        request = self.sweep.request.at(self.points[0])
+        values = {**request.flags, "preset": request.preset}
+        return {name: values[name] for name, _, _ in (key.partition(".") for key in self.points[0])}
+
+    @property
+    def table(self) -> Table:
+        """A row for each point, with 95% intervals that cover the validation images and the seeds."""
+        pairs = zip(self.points, self.runs, strict=True)
+        return Table.from_results([{**runs.results, "model": describe_point(point)} for point, runs in pairs])
+
+    def conclusion(self) -> str:
+        """Return lines of text that name the best point, and any that diverged."""
+        if self.metric:
+            lines = [f"Best by {self.metric} accuracy on validation data: {describe_point(self.points[0])}"]
+        else:
+            lines = ["The points are not ranked, because they differ in their radius or validation data."]
+        return "\n".join([*lines, *(f"Diverged: {describe_point(point)}" for point in self.diverged)])
+
+    def __repr__(self) -> str:
+        return f"SweepRuns({self.folder}, {len(self)} points. {' '.join(self.conclusion().splitlines())})"
+
+
+def _ranking_metric(sweep: Sweep, results: Sequence[Results]) -> str | None:
+    """Return the accuracy to rank by, or None if the results are not comparable."""
+    conditions = {(each["eps"], each["dataset"], each["images"]) for each in results}
+    if len(conditions) > 1 or sweep.grid.keys() & _VALIDATION_FLAGS:
+        return None
+    prefers_clean = any(each["settings"]["eval_metric"] in ("top1", "clean") for each in results)
+    return "certified" if all("certified" in each for each in results) and not prefers_clean else "clean"

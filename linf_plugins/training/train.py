@@ -3,8 +3,8 @@
 import copy
 import os
 import shlex
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Unpack, overload
@@ -21,6 +21,7 @@ from ..runs import FORMAT_VERSION, Record, Run, claim, lock_run
 from ..runs.saved_model import write_model
 from ..utils.errors import UsageError
 from ..utils.keywords import TrainSettings
+from ..utils.modules import device_of, on_device
 from ..utils.options import Values
 from ..utils.system import import_plugins
 from ..utils.values import ListOf, is_path, parse_value, string
@@ -31,9 +32,9 @@ from .dry_run import describe_run
 from .dry_run import dry_run as time_run
 from .logging import Callback, Logger
 from .preparation import Inputs, fingerprint, prepare
-from .results import SeedRuns, TrainedRun
+from .results import SeedRuns, SweepRuns, TrainedRun
 from .settings import PATH_FLAGS, Preset
-from .sweep import Job, Request, Resume, plan_run, plan_seeds
+from .sweep import Job, Request, Resume, Sweep, find_sweep, plan_run, plan_seeds
 from .trainer import Trainer
 
 
@@ -55,6 +56,7 @@ def train(
     val_data: object = None,
     *,
     seed: int | None = None,
+    sweep: None = None,
     dry_run: Literal[False] = False,
     **settings: Unpack[_Keywords],
 ) -> TrainedRun: ...
@@ -67,6 +69,7 @@ def train(
     val_data: object = None,
     *,
     seed: Sequence[int],
+    sweep: None = None,
     dry_run: Literal[False] = False,
     **settings: Unpack[_Keywords],
 ) -> SeedRuns: ...
@@ -79,6 +82,20 @@ def train(
     val_data: object = None,
     *,
     seed: int | Sequence[int] | None = None,
+    sweep: Mapping[str, Sequence[object]],
+    dry_run: Literal[False] = False,
+    **settings: Unpack[_Keywords],
+) -> SweepRuns: ...
+
+
+@overload
+def train(
+    model: Model | None = None,
+    train_data: object = None,
+    val_data: object = None,
+    *,
+    seed: int | Sequence[int] | None = None,
+    sweep: Mapping[str, Sequence[object]] | None = None,
     dry_run: Literal[True],
     **settings: Unpack[_Keywords],
 ) -> Values: ...
@@ -92,13 +109,14 @@ def train(
     preset: Preset = None,
     resume: Resume = False,
     seed: int | Sequence[int] | None = None,
+    sweep: Mapping[str, Sequence[object]] | None = None,
     callback: Callback | None = None,
     plugins: Sequence[str] = (),
     quiet: bool = False,
     command: str = "linf_plugins.train(...)",
     dry_run: bool = False,
     **settings: Unpack[TrainSettings],
-) -> TrainedRun | SeedRuns | Values:
+) -> TrainedRun | SeedRuns | SweepRuns | Values:
     """Train a model, evaluate it and write a run folder, as `linf train` does.
 
     A model that `certify` supports is trained for certificates. Any other is trained as timm would train it, with an
@@ -112,9 +130,11 @@ def train(
         val_data: The data to evaluate on, in the same forms. Defaults to the path's own validation or test split, or
             else a tenth of the training data.
         preset: A preset's name, or a YAML file of flags.
-        resume: A run folder to continue. True means `output`/`experiment`, or else the last unfinished run. A module
-            or data that the run was given as objects must be passed again.
+        resume: The folder of a run or a sweep to continue. True means `output`/`experiment`, or else the last
+            unfinished run. A module or data that the run was given as objects must be passed again.
         seed: The random seed, or a list of seeds to train one run for each. Defaults to the preset's, or else 42.
+        sweep: The values to try for each setting, such as `{"lr": [0.02, 0.05], "model_kwargs.width": [64, 128]}`.
+            Every combination is trained with every seed, and ranked on validation data.
         callback: A function that the first process calls with each epoch's row of `summary.csv`. If it raises an
             exception, the run stops and can be resumed.
         plugins: The names of modules to import first. The run records them, as it does with `--plugin`.
@@ -124,9 +144,8 @@ def train(
         **settings: Any other flag of `linf train`, such as `eps=8 / 255`, `epochs=8` or `adversary="pyramid"`.
 
     Returns:
-        A `TrainedRun`. With a list of seeds, a sequence of them, whose own `results` holds their means. With
-        `dry_run`, a dict that describes the `model`, `data`, `schedule` and `time`, and holds the estimated `seconds`
-        and the resolved `settings`.
+        A `TrainedRun`. With a list of seeds, a `SeedRuns`, and with a sweep, a `SweepRuns`. With `dry_run`, a dict that
+        describes the `model`, `data`, `schedule` and `time`, and holds the estimated `seconds` and the `settings`.
 
     Example:
         >>> rows = torch.rand(256, 4)
@@ -143,15 +162,23 @@ def train(
     request = _create_request(model, train_data, val_data, preset, dict(settings), plugin_names)
 
     has_several_seeds = isinstance(seed, Iterable) and not isinstance(seed, str)
-    if has_several_seeds:
+    grid = find_sweep(request, sweep, seed, resume, dry_run)
+    if grid:
+        request = grid.request
+        jobs = grid.plan(resume, dry_run)
+    elif has_several_seeds:
         jobs = plan_seeds(request, seed, resume, dry_run)
     else:
         jobs = [plan_run(request if seed is None else request.with_flags(seed=seed), resume, dry_run)]
 
     with processes(jobs[0].settings.config.device) as (device, shard):
         runner = _Runner(request, device, shard, command, callback, quiet)
+        if grid:
+            runner.check(jobs[:: len(grid.seeds)])
         if dry_run:
             return runner.estimate(jobs)
+        if grid:
+            return runner.run_sweep(grid, jobs)
         runs = [runner.run(job) for job in jobs]
     return SeedRuns(runs) if has_several_seeds else runs[0]
 
@@ -207,10 +234,43 @@ class _Runner:
             estimate["time"] = f"{len(unfinished)} runs, of which the first takes {estimate['time']}"
         return estimate
 
+    def check(self, jobs: list[Job]) -> None:
+        """Raise now if any of the jobs does not suit its data or its model, rather than after hours of training."""
+        for job in jobs:
+            if not job.run:
+                self._build_trainer(job)
+
+    def run_sweep(self, sweep: Sweep, jobs: list[Job]) -> SweepRuns:
+        """Train the jobs of a sweep, and write its table. A point is dropped if any of its seeds diverges."""
+        if self.shard.world_size > 1:
+            distributed.barrier()  # every process has planned its jobs from the folder as it was
+        if self.is_main:
+            sweep.save()
+        logger = Logger(quiet=self.quiet)
+        seeds = len(sweep.seeds)
+        outcomes: list[SeedRuns | None] = []
+        for start in range(0, len(jobs), seeds):
+            logger.say(f"Sweep: point {start // seeds + 1} of {len(jobs) // seeds}")
+            try:
+                outcomes.append(SeedRuns([self.run(job) for job in jobs[start : start + seeds]]))
+            except FloatingPointError as error:
+                logger.say(f"This point has diverged: {error}")
+                outcomes.append(None)
+        ranked = SweepRuns.rank(sweep, outcomes)
+        if self.is_main:
+            ranked.table.write(sweep.folder)
+        return ranked
+
     def run(self, job: Job) -> TrainedRun:
-        """Train a job to the end, and evaluate it."""
-        if job.run and job.is_finished:
-            return self._reopen(job, job.run)
+        """Finish a job. A module is returned to the device that it came from, and any other model to the CPU."""
+        module = self.request.inputs.model
+        home = torch.device("cpu") if module is None else device_of(module)
+        with nullcontext() if module is None else on_device(module, self.device):
+            trained = self._reopen(job, job.run) if job.run and job.is_finished else self._train(job)
+        trained.model.to(home)
+        return trained
+
+    def _train(self, job: Job) -> TrainedRun:
         with ExitStack() as stack:
             if job.run and self.is_main:
                 stack.enter_context(lock_run(job.run))
@@ -238,7 +298,9 @@ class _Runner:
     def _build_trainer(self, job: Job) -> Trainer:
         checkpoint = job.run.checkpoint() if job.run else None
         resumed_from = job.run.checkpoint_path if job.run and checkpoint else None
-        prepared = prepare(job.settings, self.request.inputs, self.device, self.shard, resumed_from)
+        prepared = prepare(
+            job.settings, self.request.inputs, self.device, self.shard, resumed_from, job.needs_validation
+        )
         if job.same_data_as:
             self._check_same_data(job.same_data_as, prepared.settings.config, prepared.fingerprint)
         return Trainer(prepared.settings, prepared.loaded, prepared.train, prepared.held_out, self.shard, checkpoint)
@@ -289,7 +351,6 @@ class _Runner:
         self, final: nn.Module, trainer: Trainer, run: Run, recorded: Values, logger: Logger
     ) -> TrainedRun:
         config = trainer.settings.config
-        evaluator = trainer.evaluator
         if self.is_main:
             run.write_summary(trainer.progress.history)
             write_model(run.folder, final, trainer.loaded.description)
@@ -298,11 +359,12 @@ class _Runner:
             trainer.loaded.model.eval().load_state_dict(final.state_dict())
             saved = replace(trainer.loaded, name=str(run.folder))
 
+        # A barely trained model may well confuse classes, and refusing it here would lose the run.
         eval_config = replace(trainer.eval_config, check_class_order=False)
         evaluation = Evaluation.bind(saved, trainer.held_out, eval_config, trainer.shard)
         results = Results(evaluation.results(config.eps))
         if config.adversary != "none":
-            results["train_clean"] = training_accuracy(saved, trainer.train_split, evaluator)
+            results["train_clean"] = training_accuracy(saved, trainer.train_split, eval_config)
             advice = advice_on_fit(results["train_clean"], results["clean"])
             if advice:
                 results["advice"] = advice

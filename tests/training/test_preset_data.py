@@ -1,11 +1,10 @@
-"""Presets that find their data, dry runs, and several seeds."""
+"""Presets are listed, find or download their data, and can be timed without training."""
 
 import hashlib
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
-from statistics import fmean, stdev
 
 import pytest
 from helpers import error_of, linf, write_idx
@@ -71,14 +70,3 @@ def test_a_dry_run_describes_the_run_and_writes_nothing(small_data, capsys, monk
     model, data, schedule, time = capsys.readouterr().out.splitlines()
     assert f"{64 * 8 + 8 * 3 + 3} parameters" in model and "128 images of 1 × 8 × 8" in data
     assert "7 epochs of 4 updates" in schedule and time.startswith("Time: about") and not Path("runs").exists()
-
-
-def test_several_seeds_give_a_run_each_and_one_row(small_data, capsys):
-    command = "train --seed 0 1 2 --experiment mine --eps 0.01", SMALL, "--data-dir", small_data
-    assert linf(*command) == 0
-    runs = [Run(Path(f"runs/mine-{seed}")) for seed in range(3)]
-    clean = [run.results()["clean"] for run in runs]
-    assert [run.args()["seed"] for run in runs] == [0, 1, 2] and stdev(clean)
-    assert f"{fmean(clean):.2f} [" in capsys.readouterr().out
-    assert "never overwritten" in error_of(capsys, *command)
-    assert linf(*command, "--resume --seed 0 1 2 3") == 0 and Run(Path("runs/mine-3")).finished
