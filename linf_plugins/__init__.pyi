@@ -17,7 +17,7 @@ from .report import Comparison, compare, plot
 from .training.importing import import_checkpoint
 from .training.methods.certified import CertifiedTask
 from .training.methods.pyramid import PyramidTask
-from .training.results import TrainedRun
+from .training.results import SeedRuns, SweepRuns, TrainedRun
 from .training.settings import presets
 from .training.train import train
 from .utils.errors import UsageError
@@ -31,6 +31,8 @@ __all__ = [
     "PyramidAttack",
     "PyramidTask",
     "RelaxedPGD",
+    "SeedRuns",
+    "SweepRuns",
     "TrainedRun",
     "UsageError",
     "VQEncoder",

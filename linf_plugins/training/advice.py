@@ -1,27 +1,24 @@
-"""Whether an adversary had anything to regularise."""
-
-from dataclasses import replace
+"""Tell the user when an adversary probably cost accuracy, because the model did not fit its training data."""
 
 from ..data import Split
-from ..evaluation import Evaluator
+from ..evaluation import EvalConfig, Evaluation
 from ..loading import LoadedModel
 
-_IMAGES = 2000
-_FITTED = 90
-"""A training accuracy that counts as fitted, whatever the held-out one is."""
-_SHARE_OF_ERROR = 0.5
-"""Below that accuracy, a model has fitted if its training error is at most this share of its held-out error."""
+_SAMPLE_SIZE = 2000
+_FITTED_ACCURACY = 90
+"""A model with this training accuracy has fitted its data, whatever its held-out accuracy is."""
+_FITTED_ERROR_RATIO = 0.5
+"""A less accurate model has fitted its data if its training error is at most this fraction of its held-out error."""
 
 
-def training_accuracy(loaded: LoadedModel, train: Split, evaluator: Evaluator) -> float:
-    """On a sample, without augmentation: under RandAugment or mixup, the batches' accuracy stays low in any case."""
-    plain = evaluator.without_attacks().changed(limit=_IMAGES)
-    pair = plain.pair(replace(loaded), train.representative_sample(_IMAGES))
-    return plain.verdicts(pair, plain.judge(pair, None)).percentages()["clean"]
+def training_accuracy(loaded: LoadedModel, train: Split, config: EvalConfig) -> float:
+    """Return the accuracy on a sample of the training data, without the augmentation that lowers it in training."""
+    return Evaluation.bind(loaded, train.representative_sample(_SAMPLE_SIZE), config).accuracy()["clean"]
 
 
 def advice_on_fit(training: float, held_out: float) -> str | None:
-    if training >= _FITTED or 100 - training <= _SHARE_OF_ERROR * (100 - held_out):
+    """Return advice for a model that has underfitted, or None, given its training and held-out accuracy."""
+    if training >= _FITTED_ACCURACY or 100 - training <= _FITTED_ERROR_RATIO * (100 - held_out):
         return None
     return (
         f"The model has not fitted its training data: it is right on {training:.1f}% of those images, and on "
