@@ -67,7 +67,7 @@ class EvalConfig(AttackConfig, ModelConfig, DataConfig):
     batch_size: int | None = flag(None, integer(1), "by default 256, or 16 for images above 64 × 64", "-b")
     device: str | None = flag(None, string, "by default a module's own device, or else cuda if it is available")
     eps: float | list[float] | None = flag(None, _parse_radii, "one radius or several; by default the model's own")
-    domain: list[float] | str | None = flag(
+    domain: Sequence[float] | str | None = flag(
         "own", _parse_domain, "the lowest and highest input value, or none for no limits; by default the model's own"
     )
     corrupt: bool = flag(False, boolean, "also apply ImageNet-C's fifteen corruptions on the fly")

@@ -1,13 +1,15 @@
 """`evaluate`, the public function behind `linf eval`."""
 
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Unpack, overload
 
 from ..data import with_data
 from ..loading import Model
 from ..runs import FORMAT_VERSION, check_outputs, output_file, write_json
 from ..utils.errors import UsageError
 from ..utils.files import as_csv, write_text
+from ..utils.keywords import EvaluateSettings
 from ..utils.values import parse_value
 from .config import EvalConfig
 from .evaluator import Evaluation
@@ -42,15 +44,42 @@ def _per_image_csv(evaluation: Evaluation, all_results: list[Results]) -> str:
     return as_csv(rows)
 
 
+@overload
 def evaluate(
     model: Model,
     data: object = None,
     *,
+    eps: float | None = None,
     checkpoint: str | os.PathLike | None = None,
     json: str | os.PathLike | None = None,
     per_image: str | os.PathLike | None = None,
-    **settings: Any,
-) -> Any:
+    **settings: Unpack[EvaluateSettings],
+) -> Results: ...
+
+
+@overload
+def evaluate(
+    model: Model,
+    data: object = None,
+    *,
+    eps: Sequence[float],
+    checkpoint: str | os.PathLike | None = None,
+    json: str | os.PathLike | None = None,
+    per_image: str | os.PathLike | None = None,
+    **settings: Unpack[EvaluateSettings],
+) -> list[Results]: ...
+
+
+def evaluate(
+    model: Model,
+    data: object = None,
+    *,
+    eps: float | Sequence[float] | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    json: str | os.PathLike | None = None,
+    per_image: str | os.PathLike | None = None,
+    **settings: Unpack[EvaluateSettings],
+) -> Results | list[Results]:
     """Measure clean, attacked, certified and corrupted accuracy, as `linf eval` does.
 
     Args:
@@ -58,10 +87,11 @@ def evaluate(
             a description must take inputs in [0, 1], unless `mean` and `std` are given.
         data: A path, a pair of arrays or tensors on any device, a `DataFrame`, a `Dataset` or a loader, without
             normalisation. Defaults to a run's held-out images, or for a Fashion-MNIST model to the bundled sample.
+        eps: The radius, or a list of radii to evaluate at in turn. Defaults to the model's own.
         checkpoint: A file of weights to load into the model.
         json: A file to write the results to.
         per_image: A CSV file to write each image's label, prediction, radius and verdicts to.
-        **settings: Any other flag of `linf eval`, such as `eps=8 / 255`, `attacks=["autoattack"]` or `limit=1000`.
+        **settings: Any other flag of `linf eval`, such as `attacks=["autoattack"]` or `limit=1000`.
 
     Returns:
         A dict with the keys of `results.json`: `worst_case`, `clean`, `certified` and each attack as percentages, and
@@ -75,7 +105,7 @@ def evaluate(
         >>> results["certified"] <= results["worst_case"] <= results["clean"]
         True
     """
-    config = EvalConfig.from_keywords(with_data(dict(settings), data), "evaluate")
+    config = EvalConfig.from_keywords(with_data({**settings, "eps": eps}, data), "evaluate")
     json_file = parse_value("json", json, output_file) if json else None
     csv_file = parse_value("per_image", per_image, output_file) if per_image else None
     with load_models([model], checkpoint, config) as (loaded,):
@@ -84,11 +114,11 @@ def evaluate(
         if csv_file and evaluation.is_corrupted_copy:
             raise UsageError("--per-image does not apply to a corrupted copy of a dataset")
         radii = config.radii(loaded.description.eps)
-        for eps in radii:
-            evaluation.attack_names(eps)  # refuse a bad radius before evaluating at the others
+        for radius in radii:
+            evaluation.attack_names(radius)  # refuse a bad radius before evaluating at the others
         all_results = []
-        for eps in radii:
-            measured = evaluation.results(eps)
+        for radius in radii:
+            measured = evaluation.results(radius)
             results = Results(format_version=FORMAT_VERSION, **measured)
             results.outcomes = measured.outcomes
             all_results.append(results)

@@ -18,7 +18,7 @@ from ..certification.rules import RULES
 from ..layers.domain import Domain
 from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError
-from ..utils.logits import ClassLogits, predict_classes
+from ..utils.logits import ClassLogits, class_logits, predict_classes
 from .attacks import Attacker, pgd, relaxed_pgd, run_attack
 
 PROBE_IMAGES = 32
@@ -52,22 +52,26 @@ class BrokenCertificate(Exception):
 
 
 def _logits_of(model: nn.Module, images: Tensor, batch_size: int) -> Tensor:
-    return torch.cat([model(batch.clone()) for batch in images.split(batch_size)]).nan_to_num()
+    return torch.cat([class_logits(model(batch.clone())) for batch in images.split(batch_size)]).nan_to_num()
 
 
 def _check_outputs_are_repeatable(model: nn.Module, images: Tensor) -> None:
     """Refuse a model whose logits are random, or depend on the other images in the batch."""
-    logits = model(images.clone()).nan_to_num()
-    repeated = model(images.clone()).nan_to_num()
+    logits = _logits_of(model, images, len(images))
+    repeated = _logits_of(model, images, len(images))
     if (logits - repeated).abs().max() > 1e-4 * logits.abs().max():  # a GPU may change the order of its sums
         raise UsageError(
             "the model gives other logits each time, even in evaluation mode, so any figure would be one random "
             "draw; turn its randomness off, or fix its draws inside its forward"
         )
-    among_copies = model(images[:1].expand_as(images).clone()).nan_to_num()
+
+    kept = max(1, len(images) // 4)
+    atypical = images.clone()
+    atypical[kept:] = images.amax(0)
+    change = (_logits_of(model, atypical, len(images)) - logits)[:kept].abs().max()
     spread = (logits - logits.mean(1, keepdim=True)).abs().max()
     # The tolerance accepts dynamic quantisation, whose rounding depends on the range of the batch.
-    if (logits[0] - among_copies[0]).abs().max() > 0.05 * spread + 1e-4 * logits.abs().max():
+    if change > 0.05 * spread + 1e-4 * logits.abs().max():
         raise UsageError(
             "the model's logits for an image depend on the other images in its batch, even in evaluation mode, so "
             "any figure would depend on the batch size; use running statistics in every normalisation layer, as "
@@ -84,7 +88,7 @@ def _check_single_output_is_a_logit(model: nn.Module, images: Tensor, logits: Te
     if logits.shape[1] != 2 or logits[:, 0].any() or not is_probability(logits):
         return
     # True logits may lie in [0, 1] by chance, but they leave that range on extreme inputs.
-    if all(is_probability(model(scale * images).nan_to_num()) for scale in (-100, 100)):
+    if all(is_probability(_logits_of(model, scale * images, len(images))) for scale in (-100, 100)):
         raise UsageError(
             "the model's single output always lies in [0, 1], so it is a probability, but a logit is needed; "
             "remove the final sigmoid"
@@ -155,14 +159,11 @@ def probe_model(attacker: Attacker, images: Tensor, attacks: list[str], is_certi
     model = attacker.model
     with torch.no_grad():
         _check_outputs_are_repeatable(model, images[:_REPEATED_IMAGES])
-        if is_certifiable and has_relaxation(model):
-            return False  # the relaxed attack supplies its gradients
         logits = _logits_of(model, images, batch_size)
-        if not is_certifiable:
-            _check_single_output_is_a_logit(model, images[:_REPEATED_IMAGES], logits)
+        _check_single_output_is_a_logit(model, images[:_REPEATED_IMAGES], logits)
     if attacks and not is_certifiable and _is_distribution(logits):
         raise _saturation_error()
-    if not attacker.eps:
+    if not attacker.eps or (is_certifiable and has_relaxation(model)):  # the relaxed attack has its own gradients
         return False
     with attacker.seeded(images.device):
         has_square = bool({"square", "autoattack"} & set(attacks))

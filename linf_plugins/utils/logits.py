@@ -49,7 +49,7 @@ class ClassLogits(nn.Module):
 @torch.no_grad()
 def predict_classes(model: nn.Module, inputs: Tensor) -> Tensor:
     """Return the predicted classes, with -1 where a logit is NaN, which argmax would treat as the largest."""
-    logits = model(inputs.clone())  # the model may change its input in place
+    logits = class_logits(model(inputs.clone()))  # the model may change its input in place
     is_number = ~logits.isnan().any(1)
     if not is_number.all():
         warnings.warn("some logits are NaN, and their images count as misclassified", stacklevel=1)

@@ -13,7 +13,7 @@ import linf_plugins
 from linf_plugins import UsageError, evaluate
 from linf_plugins.layers import DistanceHead
 
-TABLE = pd.DataFrame({"x": [0.1, 0.2, 0.45, 0.9, 0.3], "y": [0, 0, 0, 1, 1]})
+TABLE = pd.DataFrame({"x": [0.1, 0.2, 0.45, 0.9, 0.3], "label": [0, 0, 0, 1, 1]})
 
 
 @pytest.fixture
@@ -44,7 +44,8 @@ def test_names_stay_text_in_the_csv_and_the_notebook_and_files_are_named(capsys)
     rows = list(csv.DictReader(Path("images.csv").read_text().splitlines()))
     assert {row["label"] for row in rows} == {"'=1+1", "<b>"}
     assert all(Path(row["file"]).parent.name == row["label"].lstrip("'") for row in rows)
-    assert "<td>&lt;b&gt;</td>" in run._repr_html_() and len(repr(run)) < 200
+    assert "<td>&lt;b&gt;</td>" in run._repr_html_()
+    assert len(repr(run)) < 200
     assert "onfusion" in (run.folder / "report.html").read_text("utf-8")
 
 
@@ -55,7 +56,8 @@ def test_a_table_is_matched_by_its_columns_and_its_labels_names():
     run = linf_plugins.train(None, table, label_column="kind", eps=0.01, model_kwargs={"width": 16}, epochs=5)
     shuffled = table.query("kind == 'light'")[["kind", "noise", "mass"]]
     results = evaluate(run.folder, shuffled, label_column="kind", attacks=[])
-    assert list(results["per_class"]) == ["light"] and results["clean"] > 85
+    assert list(results["per_class"]) == ["light"]
+    assert results["clean"] > 85
     for broken, message in (
         (table.rename(columns={"noise": "hum"}), "column 'hum'"),
         (table.assign(noise="loud"), "'noise' holds"),

@@ -1,3 +1,5 @@
+"""Corrupted copies, and ImageNet's shifted test sets."""
+
 import csv
 import json
 import pkgutil
@@ -13,7 +15,7 @@ from safetensors.torch import save_file
 from timm.data import ImageNetInfo
 from torch.nn import functional as F
 
-from linf_plugins import compare
+from linf_plugins import compare, evaluate
 from linf_plugins.data.readers.corruptions import ALEXNET_ERRORS, corrupt_on_the_fly
 from linf_plugins.runs import read_json
 
@@ -62,9 +64,8 @@ def test_imagenet_c_gives_mce():
         for severity in "12345":
             write_folders(Path("c", "noise" if "noise" in name else "", name, severity), WNIDS, count=4)
     results = results_of(IMAGENET, "--data-dir c")
-    assert results["corrupted"] == 0 and results["mce"] == pytest.approx(
-        np.mean([100 / e for e in ALEXNET_ERRORS.values()])
-    )
+    assert results["corrupted"] == 0
+    assert results["mce"] == pytest.approx(np.mean([100 / e for e in ALEXNET_ERRORS.values()]))
     assert "mce" not in results_of(IMAGENET, "--data-dir c --severities 1")
 
 
@@ -74,10 +75,9 @@ def test_cifar_10_c_arrays(distance_run, capsys):
     np.save("c/labels.npy", np.tile(labels, 5))
     np.save("c/fog.npy", np.concatenate([pixels] * 4 + [np.roll(pixels, 1, 0)])[..., None].repeat(3, -1))
     results = results_of(distance_run, "--data-dir c")
-    assert (
-        results["corruptions"] == {"fog": {"1": 100, "2": 100, "3": 100, "4": 100, "5": 0}}
-        and results["corrupted"] == 80
-    )
+    assert results["corruptions"] == {"fog": {"1": 100, "2": 100, "3": 100, "4": 100, "5": 0}}
+    assert results["corrupted"] == 80
+    assert evaluate(distance_run, "c").outcomes.scores("corrupted").tolist() == [0.8] * 9
     Path("c/fog.npy").write_bytes(Path("c/fog.npy").read_bytes()[:300])
     assert "fog.npy is truncated" in error_of(capsys, "eval", distance_run, "--data-dir c")
 
@@ -87,8 +87,10 @@ def test_corruption_on_the_fly_is_labelled_and_repeatable(distance_run, capsys):
     first, second = (
         results_of(distance_run, "--corrupt --severities 5 --limit 9 --attacks none -j 0") for _ in range(2)
     )
-    assert first["corruptions"] == second["corruptions"] and first["corruptions"].keys() == ALEXNET_ERRORS.keys()
-    assert first["corrupted"] < first["clean"] and "corrupted (on the fly)" in capsys.readouterr().out
+    assert first["corruptions"] == second["corruptions"]
+    assert first["corruptions"].keys() == ALEXNET_ERRORS.keys()
+    assert first["corrupted"] < first["clean"]
+    assert "corrupted (on the fly)" in capsys.readouterr().out
 
 
 def save(path, pixels):

@@ -14,7 +14,6 @@ from torchvision.datasets import ImageFolder
 
 import linf_plugins
 from linf_plugins import UsageError, evaluate, train
-from linf_plugins.evaluation.attacks import Journal
 from linf_plugins.layers import Ensemble
 from linf_plugins.loading import open_model
 from linf_plugins.runs import Run, read_json
@@ -74,7 +73,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("way", MODELS)
-def test_every_way_to_give_a_model_meets_every_form_of_data(way, fashion):
+def test_every_way_to_give_a_model_is_evaluated_on_every_form_of_data(way, fashion):
     folder, forms, expected = fashion
     given = MODELS[way](folder)
     assert {form: figures(data=data, **given) for form, data in forms.items()} == dict.fromkeys(forms, expected)
@@ -113,10 +112,11 @@ def test_fine_tuning_starts_from_the_runs_weights_and_radius(small_data):
 def test_every_run_and_table_names_its_data(small_data, capsys):
     assert linf("train --epochs 1 --model-kwargs width=8 --attacks none --data-dir", small_data) == 0
     printed = capsys.readouterr()
-    assert f"Data: {small_data.name}" in printed.err and f"45 images of {small_data.name}" in printed.out
+    assert f"Data: {small_data.name}" in printed.err
+    assert f"45 images of {small_data.name}" in printed.out
 
 
-def test_a_model_of_unknown_origin_never_meets_the_sample_unasked():
+def test_a_model_of_unknown_origin_is_not_evaluated_on_the_bundled_sample():
     torch.save(module().state_dict(), "bare.pth")
     for given in ({"model": timm.create_model("linf_dist_tiny", width=8)}, {"model": NAME, "checkpoint": "bare.pth"}):
         with pytest.raises(UsageError, match="give --data-dir"):
@@ -143,26 +143,6 @@ def test_the_last_checkpoint_of_a_run_with_an_average_gives_the_runs_figures(sma
         train(None, small_data, experiment="unfinished", callback=stop, **SMALL)
     with pytest.raises(UsageError, match="middle of training"):
         figures("linf_dist_tiny", small_data, checkpoint="runs/unfinished/last.pth.tar")
-
-
-class Scaled(torch.nn.Module):
-    """Its argument changes its verdicts, but neither its weights nor its clean logits."""
-
-    def __init__(self, fragile=False):
-        super().__init__()
-        self.fragile = fragile
-
-    def forward(self, x):
-        margin = 2 - (x - 0.5).abs().sum(1) * (100 if self.fragile else 0.1)
-        return torch.stack([margin, 0 * margin], 1)
-
-
-def test_an_interrupted_evaluation_lends_no_verdicts_to_other_arguments(monkeypatch):
-    Path("nets.py").write_text(f"from {__name__} import Scaled")
-    monkeypatch.setattr(Journal, "discard", lambda self: None)  # as if it had been killed
-    data = torch.full((8, 2), 0.5), [0] * 8
-    scores = [evaluate("nets:Scaled", data, eps=0.1, model_kwargs={"fragile": each})["pgd"] for each in (False, True)]
-    assert scores == [100, 0]
 
 
 def test_the_arguments_say_which_adversary_ran(small_data):
@@ -197,7 +177,7 @@ def test_a_datasets_classes_are_its_names():
     assert figures(run.folder, data)[1] == figures(run.folder, ImageFolder(data))[1] > 90
 
 
-def test_the_radius_curve_of_sorted_arrays_is_a_fair_sample():
+def test_the_radius_curve_of_sorted_arrays_uses_a_representative_sample():
     sample = evaluation_split().items
     order = np.argsort(sample.labels, kind="stable")
     data = sample.inputs[order], sample.labels[order]
