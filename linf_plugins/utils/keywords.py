@@ -259,6 +259,42 @@ class EvalSettings(TypedDict, total=False):
     workers: int
 
 
+class EvaluateSettings(TypedDict, total=False):
+    """The settings of `evaluate`."""
+
+    attacks: Sequence[str] | None
+    audit: bool
+    batch_size: int | None
+    channels: str | None
+    check_class_order: bool
+    class_map: str | PathLike | None
+    corrupt: bool
+    crop_pct: float | None
+    data_dir: str | PathLike | None
+    dataset: str | None
+    dataset_download: bool
+    device: str | None
+    domain: Sequence[float] | str | None
+    img_size: int | None
+    in_chans: int | None
+    input_size: Sequence[int] | None
+    interpolation: str | None
+    label_column: str | None
+    limit: int | None
+    mask_logits: bool
+    mean: Sequence[float] | None
+    model_kwargs: dict[str, Any] | None
+    num_classes: int | None
+    pgd_restarts: int
+    pgd_steps: int
+    pixel_max: float | None
+    seed: int
+    severities: Sequence[int]
+    split: str | None
+    std: Sequence[float] | None
+    workers: int
+
+
 class CompareSettings(TypedDict, total=False):
     """The settings of `compare`."""
 

@@ -37,6 +37,7 @@ KEYWORDS = {
     ),
     "OptimizerSettings": ("CertifiedTask.create_optimizer", without(OptimizerConfig.flags(), *LOOP_KEYS)),
     "EvalSettings": ("evaluate", EvalConfig.flags()),
+    "EvaluateSettings": ("evaluate", without(EvalConfig.flags(), "eps")),
     "CompareSettings": ("compare", EvalConfig.flags() | TableConfig.flags()),
     "PlotSettings": ("plot", without(EvalConfig.flags(), *UNUSED_SETTINGS) | RowConfig.flags()),
 }
