@@ -43,7 +43,7 @@ class Tightening:
         elapsed = self.elapsed(progress) / fraction
         return start * (end / start) ** elapsed if elapsed < 1 else None
 
-    def p(self, start: float, end: float, progress: float, device: object = None) -> float:
+    def p(self, start: float, end: float, progress: float) -> float:
         """Return the order of the ℓp norm, rounded because the kernels are fastest at whole numbers."""
         return math.inf if self.is_exact(progress) else float(round(self.between(start, end, progress)))
 

@@ -97,7 +97,7 @@ class Stepper:
             self.task.trainable_module_ema.decay = min(self.max_ema_decay, updates / (updates + _EMA_HORIZON))
             self.task.update_ema(updates)
 
-    def distribute(self, device: object = None) -> None:
+    def distribute(self) -> None:
         """Wrap the task's model in DistributedDataParallel, which also copies rank 0's weights to every process."""
         # The trainer averages buffers after each epoch, so they need no broadcast in every step.
         is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters

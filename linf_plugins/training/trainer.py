@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 from ..certification import is_certifiable
 from ..data import Batch, Shard, Split
-from ..evaluation import EvalConfig, Evaluator, ModelOnData
+from ..evaluation import EvalConfig, Evaluation
 from ..layers import MeanShift, recompute_means
 from ..loading import LoadedModel
 from ..models.discrete_vit import check_encoder
@@ -127,7 +127,7 @@ class BestEpochs:
 
 
 @torch.no_grad()
-def _loss_and_top5(evaluation: ModelOnData) -> Row:
+def _loss_and_top5(evaluation: Evaluation) -> Row:
     """Return the cross-entropy and top-5 accuracy that timm validates with. Every process must call this."""
     totals = torch.zeros(3, device=evaluation.loaded.device)
     for images, labels in evaluation.batches():
@@ -189,8 +189,7 @@ class Trainer:
         self.steps_per_epoch = len(self.loader) // config.grad_accum_steps
         self.steps = self.steps_per_epoch * config.total_epochs
         self.stepper = preparation.build_stepper(settings, loaded, self.steps, shard.world_size)
-        self.classification = settings.classification
-        self.mixup = self.classification.create_mixup(loaded.num_classes, config.batch_size)
+        self.mixup = settings.classification.create_mixup(loaded.num_classes, config.batch_size)
         self.set_learning_rates = learning_rates(self.stepper.optimizer, config, config.epochs, self.steps_per_epoch)
         self.progress = _Progress()
         self.has_final_weights = False
@@ -201,7 +200,6 @@ class Trainer:
             attacks=config.attacks, workers=config.workers, batch_size=config.validation_batch_size
         )
         """The settings of the final evaluation."""
-        self.evaluator = Evaluator(self.eval_config, held_out, shard)
         self._check_evaluation()
         certifies = is_certifiable(loaded.model) and config.eps is not None
         self.best_epochs = BestEpochs.from_settings(settings, held_out, certifies)
@@ -211,9 +209,9 @@ class Trainer:
         """Find a bad attack setting, image file or label now, and not at the end of training."""
         with eval_mode(self.loaded.model):
             evaluation = self.bind_held_out(self.loaded.model)
-            self.evaluator.judge(evaluation, self.config.eps)
-            batches = [images for n, (images, _) in enumerate(evaluation.batches()) if n == 0]
-            self.evaluator.without_attacks().judge(evaluation, None).inspect(next(iter(batches), None), self.shard)
+            evaluation.check(self.config.eps)
+            for _ in evaluation.batches():
+                pass
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint["steps"] != self.steps:
@@ -286,7 +284,7 @@ class Trainer:
     def batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         """Yield an epoch's training batches from number `start` on, after mixup."""
         if self.mixup:
-            self.mixup.mixup_enabled = not 0 < self.classification.mixup_off_epoch <= epoch
+            self.mixup.mixup_enabled = not 0 < self.settings.classification.mixup_off_epoch <= epoch
         for images, target in self.loader.epoch(epoch, start):
             if self.mixup:
                 images, target = self.mixup(images, target)
@@ -351,16 +349,15 @@ class Trainer:
         is_kept = self.best_epochs.keep(run, state, self.progress.history)
         return is_kept and self.best_epochs.metric is not None
 
-    def bind_held_out(self, model: nn.Module, limit: int | None = None) -> ModelOnData:
+    def bind_held_out(self, model: nn.Module, limit: int | None = None) -> Evaluation:
         """Bind a model to the held-out examples, or to a sample of `limit` of them, for validation."""
         batch_size = self.config.validation_batch_size or self.config.batch_size
         config = replace(self.eval_config, batch_size=batch_size, limit=limit)
-        return Evaluator(config, self.held_out, self.shard).pair(replace(self.loaded, model=model))
+        return Evaluation.bind(replace(self.loaded, model=model), self.held_out, config, self.shard)
 
-    def validate(self, evaluation: ModelOnData) -> Row:
+    def validate(self, evaluation: Evaluation) -> Row:
         """Return the `eval_` columns of an epoch's row. No attack is run."""
-        plain = self.evaluator.without_attacks()
-        scores = plain.verdicts(evaluation, plain.judge(evaluation, self.config.eps)).percentages()
+        scores = dict(evaluation.accuracy(self.config.eps))
         if self.best_epochs.metric in ("loss", "top5"):
             scores |= _loss_and_top5(evaluation)
         return {f"eval_{name}": scores[name] for name in ("clean", "certified", "loss", "top5") if name in scores}

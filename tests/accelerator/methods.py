@@ -1,4 +1,4 @@
-"""The flags of a tiny run of every family and adversary."""
+"""The flags for a tiny run of each model family and each adversary."""
 
 NET = "--model-kwargs width=64 --crop-pad 1 --crop-prob 0.5 --hflip 0.5"
 VIT = "--preset pyramid-vit-cifar10 --img-size 8 --model-kwargs patch_size=4 embed_dim=16 depth=1"

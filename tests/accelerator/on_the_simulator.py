@@ -1,4 +1,4 @@
-"""Run by test_simulated.py, in a process of its own."""
+"""Tests on the simulated accelerator. test_simulated.py runs them in a separate process."""
 
 import copy
 import re
@@ -11,6 +11,8 @@ from accelerator import simulator
 from accelerator.methods import METHODS, VIT
 from helpers import CERTIFIABLE, assert_same, linf, scrambled, tiny_vit, toy_tensors, write_folders
 from safetensors.torch import load_file
+from torch import distributed
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import linf_plugins
 from linf_plugins.data.decoding import as_floats
@@ -21,7 +23,7 @@ from linf_plugins.training.trainer import Trainer
 
 simulator.install()
 
-OF_LOST_ENTRIES = re.compile(r"at (log_sum_exp|reference)\.py")
+IN_LOG_SUM_EXP = re.compile(r"at (log_sum_exp|reference)\.py")
 COMMON = "--device sim -j 0 -b 32 --epochs 2 --val-interval 9"
 
 
@@ -44,31 +46,82 @@ def test_the_simulator_is_strict():
     simulator.waits.clear()
     state = torch.get_rng_state()
     total = torch.ones(4).pin_memory().to("sim", non_blocking=True) * torch.rand(4, device="sim") * torch.tensor(2.0)
-    assert not simulator.waits and total.device.type == "sim" and torch.equal(state, torch.get_rng_state())
+    assert not simulator.waits
+    assert total.device.type == "sim"
+    assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("flags", METHODS)
-def test_every_method_trains_and_waits_once_in_a_step(flags, small_data, monkeypatch):
-    step, waits = Trainer.step, []
+def test_waits_inside_a_custom_operator_are_counted():
+    x, weight, p = torch.rand(4, 8).to("sim"), torch.rand(3, 8).to("sim"), torch.tensor(8.0)
+    counts = []
+    for order in (p, p.to("sim")):
+        simulator.waits.clear()
+        linf_plugins.lp_distance(x, weight, order)
+        counts.append(len(simulator.waits))
+    assert counts[0] == 0
+    assert counts[1] > 0
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Record the host's waits in each training step."""
+    step = Trainer.step
+    recorded = []
 
     def counted(*args):
         simulator.waits.clear()
         result = step(*args)
-        waits.append(list(simulator.waits))
+        recorded.append(list(simulator.waits))
         return result
 
     monkeypatch.setattr(Trainer, "step", counted)
+    return recorded
+
+
+@pytest.fixture
+def process_group():
+    """Pretend to be the first of two processes. The collective calls do nothing."""
+    distributed.init_process_group("sim:fake,cpu:fake", rank=0, world_size=2, store=FakeStore())
+    yield
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("flags", [METHODS[0], METHODS[2], f"{VIT} --adversary universal-pyramid"])
+def test_a_distributed_step_waits_once(flags, small_data, process_group, waits, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "_check_evaluation", lambda self: None)  # It needs answers from the other process.
+    monkeypatch.setattr(Trainer, "_validate_if_due", stop)
+    monkeypatch.setattr(distributed, "broadcast_object_list", lambda objects: None)
+    assert linf("train", COMMON, flags, "-b 16 --data-dir", small_data) == 130
+    assert [len(step) for step in waits[1:]] == [1, 1, 1], waits
+
+
+def test_a_certified_task_never_waits_under_ddp_with_device_ids(process_group):
+    images, labels = (part.to("sim") for part in toy_tensors(16))
+    net = timm.create_model("linf_dist_tiny", img_size=8, width=64, num_classes=3).to("sim")
+    task = linf_plugins.CertifiedTask(net, 0.1, steps=3, relaxation="lp").prepare_distributed([0])
+    for _ in range(2):
+        simulator.waits.clear()
+        with task.no_sync():
+            task(images, labels)["loss"].backward()
+    assert not simulator.waits
+
+
+@pytest.mark.parametrize("flags", METHODS)
+def test_every_method_trains_and_waits_once_in_a_step(flags, small_data, waits):
     assert linf("train --experiment run", COMMON, flags, "--data-dir", small_data) == 0
-    # The first step also sets things up. Without Triton, log-sum-exp looks for its lost entries on the host.
-    others = [[wait for wait in step if "lse" not in flags or not OF_LOST_ENTRIES.search(wait)] for step in waits[1:]]
-    assert {len(step) for step in others} == {1}
+    # The first step also sets things up. Without Triton, log-sum-exp searches for underflowed entries on the host.
+    others = [[wait for wait in step if "lse" not in flags or not IN_LOG_SUM_EXP.search(wait)] for step in waits[1:]]
+    assert {len(step) for step in others} == {1}, others
     assert linf("eval runs/run --attacks none --device cpu --json cpu.json") == 0
     on_cpu, on_device = linf_plugins.runs.read_json(Path("cpu.json")), Run(Path("runs/run")).results()
     assert (on_cpu["clean"], on_cpu.get("certified")) == (on_device["clean"], on_device.get("certified"))
 
 
 @pytest.mark.parametrize("relaxation", ["lp", "lse"])
-def test_training_follows_the_cpus(relaxation, small_data):
+def test_training_losses_match_those_on_a_cpu(relaxation, small_data):
     for device in ("cpu", "sim"):
         flags = f"--model-kwargs width=64 --relaxation {relaxation} --attacks none --experiment {device}"
         assert linf("train", COMMON, flags, f"--device {device} --data-dir", small_data) == 0
@@ -78,10 +131,8 @@ def test_training_follows_the_cpus(relaxation, small_data):
 
 @pytest.mark.parametrize("flags", [METHODS[3], f"{VIT} --adversary universal-pyramid", METHODS[-1]])
 def test_resuming_is_exact(flags, small_data, monkeypatch):
-    command, update = (
-        ("train", COMMON, flags, "--recovery-interval 1 --attacks none --data-dir", small_data),
-        Stepper.update,
-    )
+    command = ("train", COMMON, flags, "--recovery-interval 1 --attacks none --data-dir", small_data)
+    update = Stepper.update
     assert linf(*command, "--experiment whole") == 0
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Stepper, "update", lambda self, step: (1 / (step - 5), update(self, step)))
@@ -91,11 +142,12 @@ def test_resuming_is_exact(flags, small_data, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CERTIFIABLE)
-def test_proofs_are_the_cpus(name):
+def test_proofs_match_those_on_a_cpu(name):
     model, images = scrambled(name), torch.rand(20, 1, 2, 2)
-    labels, twin = model(images).argmax(1), copy.deepcopy(model).to("sim")
+    labels = model(images).argmax(1)
+    moved = copy.deepcopy(model).to("sim")
     for eps in (0.01, torch.full((1, 2, 2), 0.05)):
-        proof = linf_plugins.certify(twin, images.to("sim"), labels, eps)
+        proof = linf_plugins.certify(moved, images.to("sim"), labels, eps)
         assert_same(
             [part.cpu() for part in proof], list(linf_plugins.certify(model, images, labels, eps)), rtol=0, atol=1e-6
         )
@@ -113,14 +165,18 @@ def test_evaluation_tables_and_figures(distance_run, vit_run):
 def test_class_folders_rows_and_a_module_that_goes_back_to_its_device():
     write_folders(Path("data/train"), count=30), write_folders(Path("data/val"), ("ant", "cat"))
     run = linf_plugins.train(None, "data", device="sim", epochs=1, model_kwargs={"width": 8}, workers=0)
-    assert linf_plugins.evaluate(run.model, "data/val", workers=0, attacks=["pgd"], mask_logits=True)["classes"] == 2
+    assert run.model.head.weight.is_cpu
+    results = linf_plugins.evaluate(run.model, "data/val", device="sim", workers=0, attacks=["pgd"], mask_logits=True)
+    assert results["classes"] == 2
     rows, net = 5 * torch.randn(40, 3), timm.create_model("linf_dist_tiny", in_features=3, width=8, num_classes=2)
     linf_plugins.train(net, (rows, rows[:, 0] > 0), device="sim", epochs=1, domain=None)
+    assert net.head.weight.is_cpu
+    net.to("sim")
     assert linf_plugins.evaluate(net, (rows, rows[:, 0] > 0), device="cpu", attacks=["pgd"])["images"] == 40
     assert net.head.weight.device.type == "sim"
 
 
-def test_the_own_loops_never_wait_after_their_first_step():
+def test_tasks_in_a_custom_loop_never_wait_after_their_first_step():
     images, labels = (part.to("sim") for part in toy_tensors(16))
     net = timm.create_model("linf_dist_tiny", img_size=8, width=64, num_classes=3).to("sim")
     certified = linf_plugins.CertifiedTask(net, 0.1, steps=3, relaxation="lp")
@@ -137,7 +193,7 @@ def test_the_own_loops_never_wait_after_their_first_step():
     assert not certified.finish([toy_tensors(16)]).training
 
 
-def test_pixels_are_the_cpus_bit_for_bit():
+def test_pixels_match_those_on_a_cpu_bit_for_bit():
     pixels = torch.arange(256, dtype=torch.uint8)
     assert_same(as_floats(pixels.to("sim")).cpu(), pixels / 255)
     assert not torch.equal((pixels.float().to("sim") / 255).cpu(), pixels / 255)

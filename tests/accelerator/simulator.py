@@ -1,8 +1,8 @@
-"""An accelerator named "sim", which computes on the CPU but is as strict as a GPU.
+"""A simulated accelerator named "sim", which computes on the CPU but is as strict as a GPU.
 
-It raises on mixed devices, has a random generator of its own, and notes each time that the host would wait for it.
-Like CUDA, it divides by a number by multiplying with the reciprocal.
-It cannot run Triton, autocast, Inductor or NCCL. Installing it cannot be undone, so it needs a process of its own.
+It raises on mixed devices, has its own random generator, and records each time that the host would wait for it.
+Like CUDA, it divides by a scalar by multiplying with the reciprocal. It cannot run Triton, autocast, Inductor or NCCL.
+Installing it cannot be undone, so it needs its own process.
 """
 
 import os
@@ -11,23 +11,27 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from torch._C import DispatchKey
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from linf_plugins.certification import propagation
+from linf_plugins.utils import modules
 
 aten = torch.ops.aten
 READ_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero}
 SIZED_BY_VALUES = {aten.nonzero, aten.masked_select, aten._unique2, aten.unique_dim, aten.bincount}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
-IS_APPLES = bool(os.environ.get("SIMULATE_APPLE"))
-"""If so, it has no float64."""
+LACKS_FLOAT64 = bool(os.environ.get("SIMULATE_APPLE"))
 
 waits = []
-"""Why the host waited, and the line of the package that made it."""
+"""The reason for each wait of the host, and the line of the package that caused it."""
+
+uses_cpu_kernels = False
+"""If True, the package's operators run their fast CPU kernels. Otherwise their own code runs on the device."""
 
 
 def wait(reason):
@@ -40,7 +44,7 @@ class OnDevice(torch.Tensor):
 
     @staticmethod
     def __new__(cls, values):
-        if IS_APPLES and values.dtype == torch.float64:
+        if LACKS_FLOAT64 and values.dtype == torch.float64:
             raise TypeError("Cannot convert a tensor to float64, as the device does not support it")
         self = torch.Tensor._make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device="sim:0"
@@ -93,7 +97,8 @@ def own_generator():
 
 
 def pinned(tensor):
-    (copy := tensor.clone()).is_in_pinned_memory = True
+    copy = tensor.clone()
+    copy.is_in_pinned_memory = True
     return copy
 
 
@@ -105,7 +110,7 @@ def note_copy(source, to_device, non_blocking):
 
 
 def check(op, args, kwargs, to_device):
-    """What a GPU would refuse, or make the host wait for."""
+    """Raise where a GPU would, and record a wait where a GPU would make the host wait."""
     kind = op.overloadpacket
     if kind is aten._to_copy:
         return note_copy(args[0], to_device, kwargs.get("non_blocking"))
@@ -127,9 +132,14 @@ def check(op, args, kwargs, to_device):
 
 
 def run(op, args, kwargs):
-    if op.namespace == "linf_plugins":  # our operators' own code must meet the device too
+    if op.namespace == "linf_plugins" and not uses_cpu_kernels:
         with Factories():
             return OPDEFS[op.name()]._init_fn(*args, **kwargs)
+    # Autograd splits operators such as item() and to() into the primitives that `check` knows, but it is switched off
+    # inside a custom operator.
+    if op.namespace == "aten" and op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        with Factories():
+            return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     to_device = kwargs.get("device") is None or kwargs["device"].type == "sim"
     check(op, args, kwargs, to_device)
     given = {id(t.held): t for t in tree_leaves((args, kwargs)) if isinstance(t, OnDevice)}
@@ -160,7 +170,7 @@ def run(op, args, kwargs):
 
 
 class Factories(TorchDispatchMode):
-    """Catches the operators that are told the device, and have no tensor on it."""
+    """Intercept operators such as torch.zeros, which have a device argument but no tensor on the device."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -181,3 +191,11 @@ def install():
     propagation.PLAIN_TENSORS += (OnDevice,)
     torch.autograd.set_multithreading_enabled(False)
     Factories().__enter__()
+
+
+def install_as_default():
+    """Make every call that names no device behave as it would on a machine with a GPU."""
+    global uses_cpu_kernels
+    install()
+    uses_cpu_kernels = True
+    modules.default_device = lambda: "sim"

@@ -1,4 +1,4 @@
-"""What the simulator cannot show: whole runs and proofs through the real kernels."""
+"""Whole runs and proofs through the real GPU kernels, which the simulator cannot test."""
 
 import copy
 from pathlib import Path
@@ -39,16 +39,16 @@ def test_every_method_trains_and_a_cpu_scores_it_alike(flags, small_data):
 
 
 @pytest.mark.parametrize("name", CERTIFIABLE)
-def test_proofs_are_the_cpus(name):
+def test_proofs_match_those_on_a_cpu(name):
     model, images = scrambled(name), torch.rand(20, 1, 2, 2)
-    labels, twin = model(images).argmax(1), copy.deepcopy(model).cuda()
+    labels, moved = model(images).argmax(1), copy.deepcopy(model).cuda()
     on_gpu, on_cpu = (
-        linf_plugins.certify(net, inputs, labels, 0.01) for net, inputs in ((twin, images.cuda()), (model, images))
+        linf_plugins.certify(net, inputs, labels, 0.01) for net, inputs in ((moved, images.cuda()), (model, images))
     )
     assert_same([part.cpu() for part in on_gpu], list(on_cpu), rtol=0, atol=1e-6)
 
 
-def test_packaged_weights_give_the_cpus_logits_and_certificates():
+def test_packaged_weights_give_the_same_logits_and_certificates_as_on_a_cpu():
     model = timm.create_model("linf_dist_mini.e01_fmnist_cpu", pretrained=True).eval()
     images, labels = next(iter(torch.utils.data.DataLoader(linf_plugins.load_dataset(), batch_size=500)))
     logits, proof = model(images), linf_plugins.certify(model, images, labels, 0.1)

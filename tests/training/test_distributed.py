@@ -11,9 +11,11 @@ from linf_plugins.runs import Run, read_json
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
+TINY = "--model-kwargs width=8 --epochs 2 -b 16 -j 0 --attacks none --data-dir"
 
 
 def torchrun(*parts, **environment):
+    """Run a command in two CPU processes that talk over the loopback interface, and return what it printed."""
     launcher = [
         sys.executable,
         "-m",
@@ -23,8 +25,12 @@ def torchrun(*parts, **environment):
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parent), "CUDA_VISIBLE_DEVICES": "", **environment}
-    subprocess.run([*launcher, *words(*parts)], env=environment, check=True, timeout=400)
+    search_path = os.pathsep.join(map(str, HERE.parents[:2]))
+    environment = {**os.environ, "PYTHONPATH": search_path, "CUDA_VISIBLE_DEVICES": "", **environment}
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    done = subprocess.run([*launcher, *words(*parts)], env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def test_gradients_equal_those_of_one_process():
@@ -44,3 +50,20 @@ def test_evaluation_counts_each_image_once_and_resuming_is_exact(small_data):
     assert linf("eval runs/whole --attacks none --json alone.json") == 0
     shared, alone = Run(Path("runs/whole")).results(), read_json(Path("alone.json"))
     assert [shared[key] for key in ("images", "clean", "certified")] == [45, alone["clean"], alone["certified"]]
+
+
+def test_a_dry_run_takes_the_same_steps_in_every_process(small_data):
+    printed = torchrun(HERE / "two_processes.py", "dry_run", TINY, small_data)
+    assert printed.count("Time: about") == 1
+    assert not Path("runs").exists()
+
+
+def test_several_seeds_stop_and_resume_together(small_data):
+    command = (HERE / "two_processes.py", "train --seed 0 1 2 --experiment e")
+    torchrun(*command, TINY, small_data, STOP_AT="2")
+    assert [path.name for path in Path("runs").iterdir()] == ["e-0"]
+    printed = torchrun(*command, "--resume")
+    assert printed.count("Runs:") == 1
+    for seed in range(3):
+        settings = Run(Path(f"runs/e-{seed}")).results()["settings"]
+        assert (settings["seed"], settings["epochs"]) == (seed, 2)

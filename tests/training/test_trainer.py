@@ -16,7 +16,7 @@ import linf_plugins
 from linf_plugins.data import AugmentationConfig, DataConfig, TrainLoader, open_data
 from linf_plugins.extend import Task, register_method
 from linf_plugins.runs import Run
-from linf_plugins.training.methods import METHODS
+from linf_plugins.training.methods.task import METHODS
 from linf_plugins.training.trainer import CheckpointTimer
 
 TINY = "train --epochs 4 -b 32 --model-kwargs width=64 -j 0 --attacks none --experiment a --data-dir"
@@ -43,7 +43,7 @@ def test_the_best_epochs_are_kept(metric, best, small_data, capsys):
     assert torch.load(RUN.best_path, weights_only=True)["epoch"] == first["epoch"]
     results = linf_plugins.evaluate(RUN.folder, checkpoint=RUN.best_path, attacks="none")
     assert (results["clean"], results["certified"]) == (first["eval_clean"], first["eval_certified"])
-    assert "weights alone" in error_of(capsys, "train --resume", RUN.best_path)
+    assert "only weights" in error_of(capsys, "train --resume", RUN.best_path)
 
 
 def test_the_held_out_loss_and_top5_are_timms():
