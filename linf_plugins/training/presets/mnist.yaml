@@ -18,6 +18,7 @@ epochs: 400
 relaxed-fraction: 50/400
 exact-fraction: 50/400
 lr-hold: 50/400
+val-interval: 25  # a validation can take as long as an epoch
 batch-size: 512
 opt-betas: [0.9, 0.99]
 lr: 0.02
