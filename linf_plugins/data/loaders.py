@@ -1,12 +1,12 @@
-"""Batches of floats on the device. Images lie in [0, 1].
+"""Loaders that yield batches of floats on the device, with images in [0, 1].
 
-A training batch depends only on the seed and its place in the run, so a run can resume anywhere.
+A training batch depends only on the seed, the epoch and its index, so a run can resume at any step.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,36 +14,24 @@ from torch import Tensor
 from torchvision.transforms import Compose
 
 from ..utils.errors import UsageError
+from . import decoding
 from .augment import AugmentationConfig, augment_batch, image_transform, resize_config
-from .decoding import (
-    Prepare,
-    as_floats,
-    decoded,
-    eval_transform,
-    is_ready,
-    joined,
-    prefetch,
-    seed_all,
-    sized,
-    sliced,
-    streamed,
-    to_device,
-)
+from .decoding import InputConfig, Preprocessor, as_floats, needs_no_decoding, prefetch, slice_batch
 from .readers.datasets import Batches
 from .split import Arrays, Batch, Split, check_labels
 
-IN_MEMORY_BYTES = 2 << 30
+MAX_CACHED_BYTES = 2 << 30
 
 
 class Shard(NamedTuple):
-    """This process's place among all."""
+    """This process's rank, and the number of processes."""
 
     rank: int = 0
     world_size: int = 1
 
 
-def _relabelled(batches: Iterable[Batch], split: Split, classes: int | None = None) -> Iterator[Batch]:
-    """Some datasets tell their labels only as they are read, so this is where they are checked."""
+def _relabel(batches: Iterable[Batch], split: Split, classes: int | None = None) -> Iterator[Batch]:
+    """Apply the split's class numbering. Labels are checked here because some datasets do not list them."""
     for pixels, labels in batches:
         if split.relabel is not None:
             check_labels(labels, len(split.relabel), split)
@@ -53,20 +41,22 @@ def _relabelled(batches: Iterable[Batch], split: Split, classes: int | None = No
         yield pixels, labels
 
 
-def _runs(count: int, size: int) -> list[np.ndarray]:
-    return np.split(np.arange(count), range(size, count, size))
+def _batch_indices(count: int, batch_size: int) -> list[np.ndarray]:
+    return np.split(np.arange(count), range(batch_size, count, batch_size))
 
 
-def _first(limit: int | None, batches: Iterable[Batch]) -> Iterator[Batch]:
+def _truncate(batches: Iterable[Batch], limit: int | None) -> Iterator[Batch]:
     for pixels, labels in batches:
         yield pixels[:limit], labels[:limit]
-        if limit is not None and (limit := limit - len(labels)) <= 0:
-            return
+        if limit is not None:
+            limit -= len(labels)
+            if limit <= 0:
+                return
 
 
 def eval_batches(
     split: Split,
-    config: dict[str, Any],
+    config: InputConfig,
     batch_size: int,
     *,
     limit: int | None = None,
@@ -75,30 +65,32 @@ def eval_batches(
     workers: int = 0,
     shard: Shard | None = None,
 ) -> Iterator[Batch]:
-    """The first `limit` images in order. Across the shards, each comes once."""
+    """Yield the first `limit` examples in order. Each example goes to exactly one shard."""
     rank, world_size = shard or Shard()
+    batches: Iterator[Batch]
     if isinstance(split.items, Batches):
-        batches: Iterator[Batch] = islice(_first(limit, split.items), rank, None, world_size)
+        batches = islice(_truncate(split.items, limit), rank, None, world_size)
     elif split.streamed:
-        batches = _first(limit, streamed(split, Prepare.for_evaluation(config), batch_size, workers, drop_last=False))
+        preprocess = Preprocessor.for_evaluation(config)
+        batches = _truncate(decoding.stream_batches(split, preprocess, batch_size, workers, drop_last=False), limit)
     else:
-        indices = _runs(min(len(split), limit or len(split)), batch_size)[rank::world_size]
-        batches = sized(split, config, indices, workers)
-    for pixels, labels in prefetch(_relabelled(batches, split, classes), device):
+        indices = _batch_indices(min(len(split), limit or len(split)), batch_size)[rank::world_size]
+        batches = decoding.resized_batches(split, config, indices, workers)
+    for pixels, labels in prefetch(_relabel(batches, split, classes), device):
         yield as_floats(pixels), labels
 
 
 class TrainLoader:
-    """Shuffled, augmented batches.
+    """Shuffled and augmented batches. The last batch of an epoch is dropped if it is incomplete.
 
-    A dataset under 2 GiB that is cropped by padding is decoded once and kept, on the device unless a step needs PIL.
-    The processes' batches are slices of the one that a single process would draw. A last, short batch is dropped.
+    With a fixed resize, a dataset under 2 GiB is decoded once and cached, on the device unless a step needs PIL.
+    The batches of several processes are slices of the batch that a single process would draw.
     """
 
     def __init__(
         self,
         split: Split,
-        config: dict[str, Any],
+        config: InputConfig,
         augmentation: AugmentationConfig,
         batch_size: int,
         *,
@@ -108,73 +100,91 @@ class TrainLoader:
         workers: int = 0,
         shard: Shard | None = None,
     ) -> None:
-        repeats = augmentation.aug_repeats or 1
-        if repeats != 1 and split.streamed:
-            raise UsageError("--aug-repeats needs a dataset that can be indexed, and not a streamed one")
+        if augmentation.aug_repeats > 1 and split.streamed:
+            raise UsageError("--aug-repeats needs a dataset that can be indexed, not a streamed one")
         if isinstance(split.items, Batches):
             raise UsageError(
-                "training draws its own batches, so it cannot take a stream, or a loader with a sampler or collate_fn "
-                "of its own; pass a Dataset, such as loader.dataset, or use CertifiedTask or PyramidTask in your loop"
+                "training draws its own batches, so it cannot use a stream, or a loader with a custom sampler or "
+                "collate_fn; pass a Dataset, such as loader.dataset, or use CertifiedTask or PyramidTask in your loop"
             )
-        self.repeats, self.classes = repeats, classes
-        self.config, self.augmentation, self.batch_size = config, augmentation, batch_size
-        self.seed, self.device, self.workers, self.shard = seed, torch.device(device), workers, shard or Shard()
-        self.resizing, self.on_image = resize_config(augmentation, config), image_transform(augmentation, config)
-        self.split, self.resident = split, None
-        if not self.resizing or split.streamed:
-            return
-        first = next(split.examples(1))[0]
-        bytes_each = first.element_size() if isinstance(first, Tensor) else 1
-        if len(split) * np.prod(self.resizing["input_size"]) * bytes_each > IN_MEMORY_BYTES:
-            return
-        if split.is_fixed and not is_ready(split, self.resizing):
-            self.split, self.resizing = self._in_memory(split, self.resizing), {**self.resizing, "crop_pct": 1.0}
-        if self.device.type != "cpu" and not self.on_image and is_ready(self.split, self.resizing):
-            everything = sliced(self.split.items, self.split.positions(np.arange(len(split))))
-            ((pixels, labels),) = _relabelled([everything], split, classes)
-            self.resident = pixels.contiguous().to(device), labels.to(device)
+        self.split = split
+        self.config = config
+        self.augmentation = augmentation
+        self.batch_size = batch_size
+        self.classes = classes
+        self.seed = seed
+        self.device = torch.device(device)
+        self.workers = workers
+        self.shard = shard or Shard()
+        self._resize = resize_config(augmentation, config)
+        self._image_transform = image_transform(augmentation, config)
+        self._on_device: Batch | None = None
+        if self._resize and not split.streamed:
+            self._cache_if_small(self._resize)
+        self._preprocess = self._create_preprocessor()
 
-    def _in_memory(self, split: Split, config: dict[str, Any]) -> Split:
-        images, labels = zip(*sized(split, config, _runs(len(split), 1024), self.workers), strict=True)
-        return replace(split, items=Arrays(joined(list(images)), torch.cat(labels).numpy()), chosen=None)
+    def _cache_if_small(self, resize: InputConfig) -> None:
+        first, _ = next(self.split.examples(1))
+        bytes_per_value = first.element_size() if isinstance(first, Tensor) else 1
+        if len(self.split) * np.prod(resize["input_size"]) * bytes_per_value > MAX_CACHED_BYTES:
+            return
+        if self.split.is_fixed and not needs_no_decoding(self.split, resize):
+            batches = decoding.resized_batches(self.split, resize, _batch_indices(len(self.split), 1024), self.workers)
+            images, labels = zip(*batches, strict=True)
+            arrays = Arrays(decoding.concatenate(list(images)), torch.cat(labels).numpy())
+            self.split = replace(self.split, items=arrays, chosen=None)
+            self._resize = {**resize, "crop_pct": 1.0}
+        if self.device.type != "cpu" and self._can_slice():
+            everything = slice_batch(self.split.items, self.split.positions())
+            pixels, targets = next(_relabel([everything], self.split, self.classes))
+            self._on_device = (pixels.contiguous().to(self.device), targets.to(self.device))
+
+    def _can_slice(self) -> bool:
+        return self._resize is not None and not self._image_transform and needs_no_decoding(self.split, self._resize)
+
+    def _create_preprocessor(self) -> Preprocessor:
+        if self._resize and not self._image_transform:
+            return Preprocessor.for_evaluation(self._resize)
+        steps = [self._image_transform]
+        if self._resize:  # without the last step, which converts to a tensor
+            steps = [*decoding.eval_transform(self._resize).transforms[:-1], *steps]  # type: ignore[attr-defined]
+        return Preprocessor(tuple(self.config["input_size"]), Compose(steps), needs_pillow=bool(self.augmentation.aa))
 
     def __len__(self) -> int:
-        return len(self.split) // (self.batch_size * (1 if self.split.streamed else self.shard.world_size))
+        processes = 1 if self.split.streamed else self.shard.world_size  # a stream has been divided already
+        return len(self.split) // (self.batch_size * processes)
 
-    def _prepare(self) -> Prepare:
-        if self.resizing and not self.on_image:
-            return Prepare.for_evaluation(self.resizing)
-        resize = eval_transform(self.resizing).transforms[:-1] if self.resizing else []  # type: ignore[attr-defined]
-        return Prepare(
-            tuple(self.config["input_size"]), Compose([*resize, self.on_image]), needs_pillow=bool(self.augmentation.aa)
-        )
-
-    def _order(self, epoch: int, start: int) -> np.ndarray:
-        """(batches, batch_size) indices, for this process."""
+    def _indices(self, epoch: int, start: int) -> np.ndarray:
+        """Return this process's indices, with the shape (batches, batch_size)."""
         order = np.random.default_rng((self.seed, epoch)).permutation(len(self.split))
-        order = order[(np.arange(len(order)) // self.repeats).astype(int)]
+        order = order[(np.arange(len(order)) // (self.augmentation.aug_repeats or 1)).astype(int)]
         joint = order[: len(self) * self.shard.world_size * self.batch_size].reshape(len(self), -1, self.batch_size)
         return joint[start:, self.shard.rank]
 
-    def _from_host(self, epoch: int, start: int) -> Iterable[Batch]:
+    def _host_batches(self, epoch: int, start: int) -> Iterable[Batch]:
         if self.split.streamed:
             self.split.items.set_epoch(epoch)
-            batches = streamed(self.split, self._prepare(), self.batch_size, self.workers, drop_last=True)
+            batches = decoding.stream_batches(
+                self.split, self._preprocess, self.batch_size, self.workers, drop_last=True
+            )
             return islice(batches, start, len(self))
-        order = [self.split.positions(indices) for indices in self._order(epoch, start)]
-        if self.resizing and not self.on_image and is_ready(self.split, self.resizing):
-            return (sliced(self.split.items, positions) for positions in order)
-        keys = [((self.seed, epoch, n, self.shard.rank, 0), positions) for n, positions in enumerate(order, start)]
-        return decoded(self.split.items, self._prepare(), keys, self.workers)
+        order = [self.split.positions(indices) for indices in self._indices(epoch, start)]
+        if self._can_slice():
+            return (slice_batch(self.split.items, positions) for positions in order)
+        keys: list[decoding.BatchKey] = [
+            ((self.seed, epoch, n, self.shard.rank, 0), positions) for n, positions in enumerate(order, start)
+        ]
+        return decoding.decode_batches(self.split, self._preprocess, keys, self.workers)
 
-    def _on_device(self, epoch: int, start: int) -> Iterable[Batch]:
-        if self.resident is None:
-            return prefetch(_relabelled(self._from_host(epoch, start), self.split, self.classes), self.device)
-        pixels, labels = self.resident
-        return ((pixels[at], labels[at]) for at in to_device(torch.from_numpy(self._order(epoch, start)), self.device))
+    def _device_batches(self, epoch: int, start: int) -> Iterable[Batch]:
+        if self._on_device is None:
+            return prefetch(_relabel(self._host_batches(epoch, start), self.split, self.classes), self.device)
+        pixels, labels = self._on_device
+        order = decoding.to_device(torch.from_numpy(self._indices(epoch, start)), self.device)
+        return ((pixels[indices], labels[indices]) for indices in order)
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
-        """Batches from number `start` on. Each reseeds the global generators, for mixup and dropout too."""
-        for n, (pixels, labels) in enumerate(self._on_device(epoch, start), start):
-            seed_all(self.seed, epoch, n, self.shard.rank, 1, device=self.device)
+        """Yield an epoch's batches from index `start`. Each reseeds the global generators, for mixup and dropout."""
+        for n, (pixels, labels) in enumerate(self._device_batches(epoch, start), start):
+            decoding.seed_all(self.seed, epoch, n, self.shard.rank, 1, device=self.device)
             yield augment_batch(self.augmentation, as_floats(pixels), self.config), labels

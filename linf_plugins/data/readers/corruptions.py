@@ -1,17 +1,16 @@
-"""Corrupted test sets: ImageNet-C's folders, CIFAR-10-C's arrays, or corruption on the fly."""
+"""Read corrupted test sets, as ImageNet-C's folders or CIFAR-10-C's arrays, or corrupt images on the fly."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from ...utils.errors import UsageError
-from ..decoding import LARGEST_NATIVE, eval_transform
-from ..images import as_pillow
+from ..decoding import MAX_NATIVE_SIDE, InputConfig, eval_transform
+from ..images import Picture, as_pillow
 from ..split import DataConfig, Split, Splits
 from .arrays import from_arrays
 from .folders import read_split
@@ -33,31 +32,29 @@ ALEXNET_ERRORS = {
     "pixelate": 0.717840,
     "jpeg_compression": 0.606500,
 }
-"""The benchmark's fifteen corruptions, and AlexNet's mean error on each, by which mCE divides."""
+"""The benchmark's fifteen corruptions, and AlexNet's mean error on each, which normalises mCE."""
 SEVERITIES = (1, 2, 3, 4, 5)
-_SMALLEST_SIDE = 32
-
-Corrupted = Iterator[tuple[str, int, Split]]
+_GROUPS = ("noise", "blur", "weather", "digital")
+"""The folders into which ImageNet-C's archives unpack."""
+_MIN_SIDE = 32
+"""imagecorruptions refuses smaller images."""
 
 
 def stored_corruptions(data_dir: str | None) -> dict[str, Path]:
-    """The corruptions in a folder, which may be grouped one folder deeper, as ImageNet-C's archives are."""
+    """Return the file or folder of each corruption in `data_dir`. The result is empty for ordinary data."""
     if not data_dir:
         return {}
     root = Path(data_dir).expanduser()
-    parents = [root, *(root / group for group in ("noise", "blur", "weather", "digital"))]
-    places = (
-        (name, place)
-        for name in ALEXNET_ERRORS
-        for parent in parents
-        for place in (parent / f"{name}.npy", parent / name)
-    )
-    return {
-        name: place for name, place in places if place.is_file() or any((place / str(n)).is_dir() for n in SEVERITIES)
-    }
+    found = {}
+    for name in ALEXNET_ERRORS:
+        for parent in (root, *(root / group for group in _GROUPS)):
+            for path in (parent / f"{name}.npy", parent / name):
+                if path.is_file() or any((path / str(severity)).is_dir() for severity in SEVERITIES):
+                    found[name] = path
+    return found
 
 
-def _array(path: Path) -> np.ndarray:
+def _map_array(path: Path) -> np.ndarray:
     try:
         return np.load(path, mmap_mode="r", allow_pickle=False)
     except (EOFError, ValueError) as error:
@@ -69,8 +66,8 @@ def _read_severity(path: Path, severity: int, config: DataConfig) -> Split:
         if not (path / str(severity)).is_dir():
             raise UsageError(f"the data folder {path / str(severity)} does not exist")
         return read_split(path / str(severity), config)
-    pixels = _array(path)
-    labels = _array(path.with_name("labels.npy"))
+    pixels = _map_array(path)
+    labels = _map_array(path.with_name("labels.npy"))
     count = len(pixels) // len(SEVERITIES)
     if (
         pixels.dtype != np.uint8
@@ -100,7 +97,7 @@ def read_corrupted(root: Path, config: DataConfig) -> Splits | None:
     return Splits(str(root), readers, corruptions=tuple(paths))
 
 
-def _corrupt() -> Callable[..., np.ndarray]:
+def _import_corrupt() -> Callable[..., np.ndarray]:
     try:
         from imagecorruptions import corrupt
     except ImportError as error:
@@ -112,8 +109,10 @@ def _corrupt() -> Callable[..., np.ndarray]:
 
 @dataclass(frozen=True)
 class _CorruptedImages:
-    items: Any
-    config: dict[str, Any]
+    """Items that are corrupted as they are read, and resized for the model."""
+
+    items: Sequence[tuple[Picture, int]]
+    config: InputConfig
     name: str
     severity: int
 
@@ -121,35 +120,41 @@ class _CorruptedImages:
         return len(self.items)
 
     @cached_property
-    def _resize(self) -> Callable:
+    def _transform(self) -> Callable:
         return eval_transform(self.config)
 
-    def _sized(self, image: Image.Image) -> Image.Image:
-        return Image.fromarray(self._resize(image).permute(1, 2, 0).numpy())
+    def _resize(self, image: Image.Image) -> Image.Image:
+        return Image.fromarray(self._transform(image).permute(1, 2, 0).numpy())
 
-    def _corrupted(self, image: Image.Image, index: int) -> Image.Image:
+    def _corrupt(self, image: Image.Image, index: int) -> Image.Image:
         width, height = image.size
-        top, left = (max(0, _SMALLEST_SIDE - side + 1) // 2 for side in (height, width))
+        top = max(0, _MIN_SIDE - height + 1) // 2
+        left = max(0, _MIN_SIDE - width + 1) // 2
         padded = np.pad(np.asarray(image), ((top, top), (left, left), (0, 0)), "edge")
-        seed = index * len(SEVERITIES) + self.severity  # every model meets the same images
+        seed = index * len(SEVERITIES) + self.severity  # every model is evaluated on the same images
         np.random.seed(seed)
         own_generator = {"seed": seed} if self.name in ("impulse_noise", "glass_blur") else {}
-        corrupted = _corrupt()(padded, self.severity, self.name, **own_generator)
+        corrupted = _import_corrupt()(padded, self.severity, self.name, **own_generator)
         return Image.fromarray(corrupted[top : top + height, left : left + width])
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
         item, label = self.items[index]
         image = as_pillow(item).convert("RGB")
-        if max(image.size) <= LARGEST_NATIVE:
-            return self._sized(self._corrupted(image, index)), label
-        return self._corrupted(self._sized(image), index), label
+        if max(image.size) <= MAX_NATIVE_SIDE:
+            return self._resize(self._corrupt(image, index)), label
+        return self._corrupt(self._resize(image), index), label
 
 
-def corrupt_on_the_fly(split: Split, config: dict[str, Any], severities: Sequence[int]) -> Corrupted:
-    """Small images are corrupted at their own size, as in CIFAR-10-C. Photos are cropped first, as in ImageNet-C."""
-    _corrupt()  # fail now, not after the clean evaluation
+def corrupt_on_the_fly(
+    split: Split, config: InputConfig, severities: Sequence[int]
+) -> Iterator[tuple[str, int, Split]]:
+    """Yield the corruption, the severity and a corrupted copy of the split, for every combination.
+
+    Small images are corrupted at their own size, as in CIFAR-10-C. Photos are cropped first, as in ImageNet-C.
+    """
+    _import_corrupt()  # fail now, not after the clean evaluation
     if split.streamed or len(config["input_size"]) != 3:
-        raise UsageError("--corrupt needs images that can be indexed, and not rows, a loader or a streamed dataset")
+        raise UsageError("--corrupt needs images that can be indexed, not rows, a loader or a streamed dataset")
     return (
         (name, severity, replace(split, items=_CorruptedImages(split.items, config, name, severity)))
         for name in ALEXNET_ERRORS

@@ -1,4 +1,4 @@
-"""Read datasets that are stored in a few large files: IDX, NumPy archives and CIFAR."""
+"""Read datasets that are stored in a few large files: IDX files, NumPy archives and CIFAR's batches."""
 
 import gzip
 import math
@@ -21,14 +21,32 @@ from . import folders
 from .arrays import from_arrays
 
 MAX_IDX_BYTES = 4 << 30
-_NAME = re.compile(r"(?!\.).*?(train|t10k|test)[-_](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
+MAX_NPZ_BYTES = 32 << 30
+
+_IDX_NAME = re.compile(r"(?!\.).*?(train|t10k|test)[-_](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
+_NPZ_KEYS = {
+    "train": [("train_images", "train_labels"), ("x_train", "y_train")],
+    "val": [("val_images", "val_labels"), ("x_val", "y_val"), ("x_valid", "y_valid")],
+    "test": [("test_images", "test_labels"), ("x_test", "y_test")],
+    WHOLE: [("images", "labels"), ("x", "y")],
+}
+"""The keys of each split's inputs and labels, in the conventions of MedMNIST and Keras."""
+
+IdxFiles = dict[tuple[str, str], Path]
+"""The path for each split ("train" or "test") and content ("images" or "labels")."""
+
+
+def _train_and_test(root: Path, read: Callable[[str], Split]) -> Splits:
+    """Return the splits of a dataset whose test split also serves for validation."""
+    test = partial(read, "test")
+    return Splits(str(root), {"train": partial(read, "train"), "val": test, "test": test})
 
 
 def _read_idx_file(path: Path, dimensions: int) -> np.ndarray:
     with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"  # browsers unpack downloads and keep the name
+        is_gzipped = file.read(2) == b"\x1f\x8b"  # browsers may unpack a download and keep its suffix
     try:
-        with gzip.open(path) if zipped else path.open("rb") as file:
+        with gzip.open(path) if is_gzipped else path.open("rb") as file:
             header = file.read(4 + 4 * dimensions)
             if header[:4] != bytes([0, 0, 8, dimensions]) or len(header) < 4 + 4 * dimensions:
                 raise UsageError(f"{path} is truncated, or is not an IDX file of bytes in {dimensions} dimension(s)")
@@ -40,37 +58,38 @@ def _read_idx_file(path: Path, dimensions: int) -> np.ndarray:
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UsageError(f"{path} is truncated or damaged: {error}") from error
     if len(body) != size:
-        raise UsageError(
-            f"{path} is {'truncated' if len(body) < size else 'too long'}: its header declares {size:,} bytes"
-        )
+        problem = "truncated" if len(body) < size else "too long"
+        raise UsageError(f"{path} is {problem}: its header declares {size:,} bytes")
     return np.frombuffer(body, np.uint8).reshape(shape)
 
 
-def _find(root: Path) -> dict[tuple[str, str], Path]:
-    """The files by split and kind: in `root`, in torchvision's `NAME/raw`, or each in a folder of its own name."""
+def _without_punctuation(path: Path) -> str:
+    return re.sub(r"[-_.]", "", str(path).removesuffix(".gz"))
+
+
+def _find_idx_files(root: Path) -> IdxFiles:
+    """Search `root`, folders that are named after each file, and torchvision's `NAME/raw`."""
     for pattern in ("*", "*ubyte/*", "raw/*", "*/raw/*"):
-        found: dict[tuple[str, str], Path] = {}
+        found: IdxFiles = {}
         for path in sorted(root.glob(pattern)):
-            if (match := _NAME.fullmatch(path.name)) and path.is_file():
-                first = found.setdefault(("train" if match[1].lower() == "train" else "test", match[2].lower()), path)
-                if _dataset(first) != _dataset(path):
+            match = _IDX_NAME.fullmatch(path.name)
+            if match and path.is_file():
+                split = "train" if match[1].lower() == "train" else "test"
+                first = found.setdefault((split, match[2].lower()), path)
+                if _without_punctuation(first) != _without_punctuation(path):
                     raise UsageError(f"{root} holds more than one dataset, {first} and {path}; give the folder of one")
         if found:
             return found
     return {}
 
 
-def _dataset(path: Path) -> str:
-    return re.sub(r"[-_.]|\.gz$", "", str(path).removesuffix(".gz"))
-
-
-def _split(root: Path, files: dict[tuple[str, str], Path], config: DataConfig, split: str) -> Split:
-    for kind, dimensions in (("images", 3), ("labels", 1)):
-        if (split, kind) not in files:
-            raise UsageError(
-                f"{root} has no {'t10k' if split == 'test' else split}-{kind}-idx{dimensions}-ubyte, gzipped or not"
-            )
-    pixels, labels = _read_idx_file(files[split, "images"], 3), _read_idx_file(files[split, "labels"], 1)
+def _read_idx_split(root: Path, files: IdxFiles, config: DataConfig, split: str) -> Split:
+    for content, dimensions in (("images", 3), ("labels", 1)):
+        if (split, content) not in files:
+            prefix = "t10k" if split == "test" else split
+            raise UsageError(f"{root} has no {prefix}-{content}-idx{dimensions}-ubyte, gzipped or not")
+    pixels = _read_idx_file(files[split, "images"], 3)
+    labels = _read_idx_file(files[split, "labels"], 1)
     if len(pixels) != len(labels):
         raise UsageError(
             f"{files[split, 'images']} has {len(pixels)} images, but {files[split, 'labels']} has {len(labels)} labels"
@@ -79,27 +98,17 @@ def _split(root: Path, files: dict[tuple[str, str], Path], config: DataConfig, s
 
 
 def read_idx(root: Path, config: DataConfig) -> Splits | None:
-    if not (files := _find(root)):
-        return None
-    train, test = (partial(_split, root, files, config, name) for name in ("train", "test"))
-    return Splits(str(root), {"train": train, "val": test, "test": test})
-
-
-MAX_NPZ_BYTES = 32 << 30
-_KEYS = {
-    "train": [("train_images", "train_labels"), ("x_train", "y_train")],
-    "val": [("val_images", "val_labels"), ("x_val", "y_val"), ("x_valid", "y_valid")],
-    "test": [("test_images", "test_labels"), ("x_test", "y_test")],
-    WHOLE: [("images", "labels"), ("x", "y")],
-}
+    """Read the IDX files of MNIST or a similar dataset."""
+    files = _find_idx_files(root)
+    return _train_and_test(root, partial(_read_idx_split, root, files, config)) if files else None
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+def _open_npz(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
     try:
         with zipfile.ZipFile(path) as listing:
             if sum(member.file_size for member in listing.infolist()) > MAX_NPZ_BYTES:
-                raise UsageError("it unpacks to more than the 32 GiB that an archive may hold")
+                raise UsageError("it unpacks to more than the limit of 32 GiB")
         with np.load(path, allow_pickle=False) as archive:
             yield archive
     except UsageError as error:
@@ -108,13 +117,13 @@ def _opened(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
         raise UsageError(f"{path} is truncated, or is not an .npz file of plain arrays: {error}") from error
 
 
-def _read_npz_file(path: Path, config: DataConfig, inputs: str, labels: str) -> Split:
-    with _opened(path) as archive:
+def _read_npz_split(path: Path, config: DataConfig, inputs: str, labels: str) -> Split:
+    with _open_npz(path) as archive:
         return replace(from_arrays(archive[inputs], archive[labels], config), origin=f"{labels} in {path}")
 
 
-def _the_archive_in(root: Path) -> Path | None:
-    """None where there are class folders beside it."""
+def _find_npz(root: Path) -> Path | None:
+    """Return the only archive in a folder, or None if it has none or also has class folders."""
     found = sorted(path for path in root.glob("[!.]*") if path.suffix.lower() == ".npz")
     if not found or any(map(folders.has_images, folders.subfolders(root))):
         return None
@@ -124,52 +133,58 @@ def _the_archive_in(root: Path) -> Path | None:
 
 
 def read_npz(root: Path, config: DataConfig) -> Splits | None:
-    if not (path := root if root.is_file() else _the_archive_in(root)):
+    """Read an .npz file, or a folder that holds one."""
+    path = root if root.is_file() else _find_npz(root)
+    if path is None:
         return None
-    found: dict[str, Callable[[], Split]] = {}
-    with _opened(path) as archive:
+    readers: dict[str, Callable[[], Split]] = {}
+    with _open_npz(path) as archive:
         keys = {key.lower(): key for key in archive.files}
-        for split, spellings in _KEYS.items():
-            for inputs, labels in spellings:
+        for split, conventions in _NPZ_KEYS.items():
+            for inputs, labels in conventions:
                 if inputs not in keys:
                     continue
                 if labels not in keys:
                     raise UsageError(f"it has {keys[inputs]}, but no {labels}")
-                if split in found:
+                if split in readers:
                     raise UsageError(f"{keys[inputs]} is a second array of {split} images; keep one")
-                found[split] = partial(_read_npz_file, path, config, keys[inputs], keys[labels])
-        if not found:
+                readers[split] = partial(_read_npz_split, path, config, keys[inputs], keys[labels])
+        if not readers:
             raise UsageError(
                 "expected the keys train_images and train_labels, or x_train and y_train, "
                 f"but found {', '.join(archive.files[:8]) or 'none'}"
             )
-    return Splits(str(path), found)
+    return Splits(str(path), readers)
 
 
-def _read_cifar_file(kind: type[CIFAR10], folder: Path, train: bool) -> Split:
-    in_this_folder = type(kind.__name__, (kind,), {"base_folder": ""})  # whatever it has been renamed to
+def _read_cifar_split(dataset_class: type[CIFAR10], folder: Path, split: str) -> Split:
+    """The files are pickles, so torchvision opens them only if they have the published checksums."""
+    any_folder_name = type(dataset_class.__name__, (dataset_class,), {"base_folder": ""})
     try:
-        dataset = in_this_folder(folder, train)
+        dataset = any_folder_name(folder, train=split == "train")
     except RuntimeError as error:
         raise UsageError(
-            f"{folder} lacks a file of {kind.__name__}, or one differs from the published file; download it again"
+            f"{folder} lacks a file of {dataset_class.__name__}, or one differs from the published file; "
+            "download it again"
         ) from error
     images = Arrays(torch.from_numpy(dataset.data).movedim(3, 1), np.array(dataset.targets))
-    return Split(images, dataset.classes, role="train" if train else "test", origin=str(folder))
+    return Split(images, dataset.classes, role=split, origin=str(folder))
+
+
+def _is_cifar_folder(dataset_class: type[CIFAR10], folder: Path) -> bool:
+    names = (dataset_class.meta["filename"], dataset_class.test_list[0][0])
+    has_files = all((folder / name).is_file() for name in names)
+    return has_files or (folder.name == dataset_class.base_folder and folder.is_dir())
 
 
 def read_cifar(root: Path, config: DataConfig) -> Splits | None:
-    """The dataset in `root`, or in the folder that its archive unpacks into."""
+    """Read CIFAR-10 or CIFAR-100 from `root`, or from the folder that its archive unpacks into."""
     found = [
-        (kind, folder)
-        for kind in (CIFAR10, CIFAR100)
-        for folder in (root, root / kind.base_folder)
-        if all((folder / name).is_file() for name in (kind.meta["filename"], kind.test_list[0][0]))
-        or (folder.name == kind.base_folder and folder.is_dir())
+        (dataset_class, folder)
+        for dataset_class in (CIFAR10, CIFAR100)
+        for folder in (root, root / dataset_class.base_folder)
+        if _is_cifar_folder(dataset_class, folder)
     ]
     if len(found) > 1:
         raise UsageError(f"{root} holds more than one dataset, {found[0][1]} and {found[1][1]}; give the folder of one")
-    if not found:
-        return None
-    train, test = (partial(_read_cifar_file, *found[0], is_train) for is_train in (True, False))
-    return Splits(str(root), {"train": train, "val": test, "test": test})
+    return _train_and_test(root, partial(_read_cifar_split, *found[0])) if found else None

@@ -17,42 +17,44 @@ from ..classes import locate_class_map, ordered_class_names, read_class_map
 from ..split import DataConfig, Split, Splits, role_of
 from .datasets import from_dataset
 
-_DOWNLOADED = {
+_DOWNLOADABLE = {
     "mnist": (datasets.MNIST, "MNIST"),
     "fashion-mnist": (datasets.FashionMNIST, "FashionMNIST"),
     "cifar10": (datasets.CIFAR10, datasets.CIFAR10.base_folder),
 }
-"""torchvision's class, and the folder that it makes."""
+"""The torchvision class that downloads each dataset, and the folder that it creates."""
 _LAYOUTS = {
-    "imagenet": "train/WNID/*.JPEG and val/WNID/*.JPEG, or Kaggle's download as it unpacks",
+    "imagenet": "train/WNID/*.JPEG and val/WNID/*.JPEG, or Kaggle's unpacked download",
     "imagenet-21k": "WNID/*.JPEG",
     "tiny-imagenet": "train/WNID/images/*.JPEG, val/images/*.JPEG and val/val_annotations.txt",
 }
-DATASETS = (*_DOWNLOADED, *_LAYOUTS)
+"""The expected layout of each dataset that cannot be downloaded."""
+DATASETS = (*_DOWNLOADABLE, *_LAYOUTS)
 
 
 def locate(name: str, data_dir: str | None) -> Path:
-    """The dataset's folder: `data_dir` or torchvision's folder in it, or else in the cache, after a download."""
+    """Return the dataset's folder in `data_dir` or in the cache, downloading it if necessary."""
     root = Path(data_dir).expanduser() if data_dir else cache_folder("datasets")
     if name in _LAYOUTS:
         if not (data_dir or (root / name).is_dir()):
             raise UsageError(
-                f"{name} cannot be downloaded. Give --data-dir, or make {root / name}: a folder with {_LAYOUTS[name]}"
+                f"{name} cannot be downloaded. Give --data-dir, or create {root / name}: a folder with {_LAYOUTS[name]}"
             )
         return root if data_dir else root / name
-    kind, folder = _DOWNLOADED[name]
+    dataset_class, folder = _DOWNLOADABLE[name]
     if data_dir and root.exists() and (root.is_file() or any(root.iterdir())):
         return root / folder if (root / folder).is_dir() else root
     root.mkdir(parents=True, exist_ok=True)
-    refusal = f"{name} is not in {root}, and could not be downloaded; give --data-dir with a copy. The cause"
-    with FileLock(root / f".{name}.lock"), as_usage_error(refusal, URLError, EOFError):
-        kind(root, download=True)
+    problem = f"{name} is not in {root}, and could not be downloaded; give --data-dir with a copy. The cause"
+    with FileLock(root / f".{name}.lock"), as_usage_error(problem, URLError, EOFError):
+        dataset_class(root, download=True)
     return root / folder
 
 
-def _open(config: DataConfig, name: str, **stream: Any) -> Split:
-    is_torchvisions = str(config.dataset).lower().startswith("torch/")  # timm gives those no class map
-    class_map = None if is_torchvisions or not config.class_map else locate_class_map(config.class_map, config.data_dir)
+def _read_timm_split(config: DataConfig, name: str, **stream: Any) -> Split:
+    class_map = None
+    if config.class_map and not str(config.dataset).lower().startswith("torch/"):  # timm ignores it for torchvision
+        class_map = read_class_map(locate_class_map(config.class_map, config.data_dir))
     try:
         with as_usage_error(f"--dataset {config.dataset} cannot be opened", ImportError, KeyError, URLError):
             items = create_dataset(
@@ -60,7 +62,7 @@ def _open(config: DataConfig, name: str, **stream: Any) -> Split:
                 config.data_dir,
                 name,
                 search_split=False,
-                class_map=class_map and read_class_map(class_map),  # type: ignore[arg-type]
+                class_map=class_map,  # type: ignore[arg-type]
                 download=config.dataset_download,
                 input_img_mode=None,  # type: ignore[arg-type]
                 **stream,
@@ -68,28 +70,30 @@ def _open(config: DataConfig, name: str, **stream: Any) -> Split:
     except UsageError as error:
         raise UsageError(str(error).replace("You can use download=True", "Pass --dataset-download")) from error
     split = Split(items) if isinstance(items, IterableDataset) else from_dataset(items, config)
-    if numbers := getattr(getattr(items, "reader", None), "class_to_idx", None):
-        names = {number: str(name) for name, number in numbers.items()}
-        split = replace(split, names=ordered_class_names(names))
-    is_test = getattr(items, "train", None) is False  # timm's "validation" of these is their test set
+    indices = getattr(getattr(items, "reader", None), "class_to_idx", None)
+    if indices:
+        split = replace(split, names=ordered_class_names({index: str(name) for name, index in indices.items()}))
+    is_test = getattr(items, "train", None) is False  # timm returns torchvision's test set for "validation"
     role = "test" if is_test else role_of(name)
     return replace(split, role=role, origin=f"{config.dataset}, {name}", is_mapped=bool(class_map), is_fixed=True)
 
 
-def _held_out(config: DataConfig) -> Split:
+def _read_timm_validation(config: DataConfig) -> Split:
     try:
-        return _open(config, "validation")
+        return _read_timm_split(config, "validation")
     except UsageError:
-        return _open(config, "test")
+        return _read_timm_split(config, "test")
 
 
 def read_timm(config: DataConfig, train_split: str | None = None, **stream: Any) -> Splits:
+    """Open a dataset through `timm.data.create_dataset`. `stream` holds its arguments for the training split."""
     if not config.data_dir and str(config.dataset).lower().startswith(("torch/", "wds/")):
-        raise UsageError(f"--dataset {config.dataset} needs a --data-dir to keep its files in")
+        raise UsageError(f"--dataset {config.dataset} needs a --data-dir for its files")
 
     def read_any(name: str) -> Split:
-        is_trained_on = stream and name == (train_split or "train")
-        return _open(config, name, **({"is_training": True, **stream} if is_trained_on else {}))
+        if stream and name == (train_split or "train"):
+            return _read_timm_split(config, name, is_training=True, **stream)
+        return _read_timm_split(config, name)
 
-    readers = {"train": partial(read_any, "train"), "val": partial(_held_out, config)}
+    readers = {"train": partial(read_any, "train"), "val": partial(_read_timm_validation, config)}
     return Splits(str(config.dataset), readers, read_any=read_any)
