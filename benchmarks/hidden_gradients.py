@@ -1,6 +1,9 @@
-"""The default worst case of an ordinary network, and of copies that keep its predictions and hide its gradients.
+"""Measure the worst case and the CPU time of the default evaluation.
 
-python benchmarks/hidden_gradients.py [--eps 0.05] [--limit 500]
+The models are a certified network, an ordinary network, and copies of that which keep its predictions but hide its
+gradients. The copies should get the same worst case as the original.
+
+python benchmarks/hidden_gradients.py [--eps 0.05] [--limit 500] [--repeats 3] [--models NAME ...]
 """
 
 import argparse
@@ -9,43 +12,64 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 import linf_plugins
 
+Disguise = Callable[[nn.Module, Tensor], Tensor]
+
+DISGUISES: dict[str, Disguise] = {
+    "ordinary": lambda net, x: net(x),
+    "scaled-logits": lambda net, x: 100 * net(x),
+    "rounded-input": lambda net, x: net((255 * x).round() / 255),
+}
+MODELS = ("certified", *DISGUISES)
+
 
 class Disguised(nn.Module):
-    def __init__(self, net: nn.Module, run: Callable[[nn.Module, Tensor], Tensor]) -> None:
+    def __init__(self, net: nn.Module, disguise: Disguise) -> None:
         super().__init__()
-        self.net, self.run = net, run
+        self.net = net
+        self.disguise = disguise
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.run(self.net, x)
+        return self.disguise(self.net, x)
 
 
-DISGUISES: dict[str, Callable[[nn.Module, Tensor], Tensor]] = {
-    "as it is": lambda net, x: net(x),
-    "logits × 100": lambda net, x: 100 * net(x),
-    "input rounded to 8 bits": lambda net, x: net((255 * x).round() / 255),
-}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--eps", type=float, default=0.05)
-    parser.add_argument("--limit", type=int, default=500)
-    args = parser.parse_args()
-    train, test = (next(iter(torch.utils.data.DataLoader(linf_plugins.load_dataset(train=t), 10**4))) for t in (1, 0))
+def train_ordinary_network() -> nn.Module:
     torch.manual_seed(0)
     net = nn.Sequential(
         nn.Conv2d(1, 8, 5, 2), nn.ReLU(), nn.Flatten(), nn.Linear(1152, 64), nn.ReLU(), nn.Linear(64, 10)
     )
     optimizer = torch.optim.Adam(net.parameters(), 3e-3)
-    for images, labels in [*zip(train[0].split(100), train[1].split(100), strict=True)] * 5:
+    batches = list(DataLoader(linf_plugins.load_dataset(), 100))
+    for images, labels in batches * 5:
         optimizer.zero_grad()
         nn.functional.cross_entropy(net(images), labels).backward()
         optimizer.step()
-    linf_plugins.evaluate(net, test, eps=args.eps, limit=8)  # so that no import is timed
-    for name, run in DISGUISES.items():
-        start = time.perf_counter()
-        results = linf_plugins.evaluate(Disguised(net, run), test, eps=args.eps, limit=args.limit)
-        seconds = time.perf_counter() - start
-        print(f"{name}: clean {results['clean']:.1f}, worst case {results['worst_case']:.1f}, {seconds:.2f} s")
+    return net
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--eps", type=float, default=0.05, help="for the ordinary network and its copies")
+    parser.add_argument("--limit", type=int, default=500)
+    parser.add_argument("--repeats", type=int, default=3, help="the shortest time is reported")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    args = parser.parse_args()
+
+    test = next(iter(DataLoader(linf_plugins.load_dataset(train=False), 10**4)))
+    net = train_ordinary_network()
+    for name in args.models:
+        model = "linf_dist_tiny.e01_fmnist" if name == "certified" else Disguised(net, DISGUISES[name])
+        eps = None if name == "certified" else args.eps
+        times = []
+        for _ in range(args.repeats):
+            start = time.process_time()
+            results = linf_plugins.evaluate(model, test, eps=eps, limit=args.limit)
+            times.append(time.process_time() - start)
+        print(f"{name}: clean {results['clean']:.1f}, worst case {results['worst_case']:.1f}, {min(times):.3f} s")
+
+
+if __name__ == "__main__":
+    main()

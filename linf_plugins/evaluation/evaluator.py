@@ -19,6 +19,8 @@ from torch import Tensor, distributed, nn
 
 from ..certification import is_certifiable, prove, search_radius
 from ..data import Batch, Shard, Split, Splits, corruptions, eval_batches, match_classes
+from ..data.hashing import has_files, hash_examples
+from ..data.split import Arrays
 from ..layers import ClassSubset
 from ..layers.sequential import has_relaxation
 from ..loading import LoadedModel
@@ -68,13 +70,13 @@ def _concatenate(batches: Iterable[Batch]) -> Batch:
     return torch.cat(images), torch.cat(labels)
 
 
-def _content_ids(digests: list[bytes]) -> np.ndarray:
-    """Return an id for each image of a stream, whose order may change. Duplicates get consecutive ids."""
-    seen: Counter[bytes] = Counter()
+def _unique_ids(hashes: Iterable[int]) -> np.ndarray:
+    """Turn the images' hashes into unique ids. Copies of one image get consecutive ids."""
+    seen: Counter[int] = Counter()
     ids = []
-    for digest in digests:
-        ids.append(int.from_bytes(digest[:7]) + seen[digest])
-        seen[digest] += 1
+    for value in hashes:
+        ids.append((value >> 8) + seen[value])
+        seen[value] += 1
     return np.array(ids, np.uint64)
 
 
@@ -87,7 +89,7 @@ class _Tally:
     predictions: list[int] = field(default_factory=list)
     radii: list[float] = field(default_factory=list)
     batch_numbers: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
+    hashes: list[int] = field(default_factory=list)
     spot_checked: int = 0
 
 
@@ -162,9 +164,9 @@ class Evaluation:
         """Bind several models as `bind` does, but open the data that they share only once."""
         config = config or EvalConfig()
         source = DataSource(data, config)
+        corrupted_copy = source.corrupted_copy()
         evaluations = []
         for loaded in models:
-            corrupted_copy = source.corrupted_copy(loaded)
             if corrupted_copy:
                 _, _, split = next(corrupted_copy.corrupted(sorted(config.severities)))
                 loaded = loaded.sized_for(split).described(crop_pct=1.0)  # these images are cropped already
@@ -225,8 +227,12 @@ class Evaluation:
         """The `image_ids` that the outcomes will have, or None for a stream, whose ids depend on its content."""
         if self.split.streamed:
             return None
-        fingerprint = replace(self.source, chosen=None, names=None).fingerprint()
-        return (int(fingerprint[:14], 16) + self.split.positions(np.arange(len(self.split)))).astype(np.uint64)
+        images = replace(self.source, chosen=self.split.chosen)
+        if has_files(images) or isinstance(images.items, Arrays):
+            return _unique_ids(hash_examples(images, "files" if has_files(images) else "pixels").tolist())
+        # Hashing a Dataset would decode it twice, so its examples are identified by their positions.
+        fingerprint = replace(images, chosen=None, names=None, digest="").fingerprint()
+        return (int(fingerprint[:14], 16) + images.positions()).astype(np.uint64)
 
     def class_name(self, label: int) -> str:
         names = self.split.names or ()
@@ -334,7 +340,7 @@ class Evaluation:
         return self.classify(eps).percentages()
 
     def classify(self, eps: float | None = None, label: str = "") -> Outcomes:
-        """Return the outcomes behind `accuracy`. `label` is shown beside the progress bar."""
+        """Return the outcomes behind `accuracy`, whose `image_ids` are only positions. `label` names the progress."""
         return _Pass(self, eps, []).run(self.batches(), label)
 
     def outcomes(self, eps: float | None) -> Outcomes | None:
@@ -449,8 +455,8 @@ class Evaluation:
         results["clean"] = summary["corrupted"]
         results |= summary
         first = next(iter(parts.values()))
-        if all(np.array_equal(part.labels, first.labels) for part in parts.values()):
-            results.outcomes = replace(first, verdicts={}, corruptions=verdicts)
+        if self.image_ids is not None and all(np.array_equal(part.labels, first.labels) for part in parts.values()):
+            results.outcomes = replace(first, image_ids=self.image_ids, verdicts={}, corruptions=verdicts)
 
     # Accuracy against the radius
 
@@ -502,7 +508,7 @@ def _within_eps(names: Sequence[str]) -> list[str]:
 class _Pass:
     """One pass over the data: classify each batch, certify it, and attack the images that are still undecided.
 
-    A pass that `is_final` also collects examples and spot-checks the certificates.
+    A pass that `is_final` also identifies the images, collects examples and spot-checks the certificates.
     """
 
     def __init__(self, evaluation: Evaluation, eps: float | None, attacks: list[str], is_final: bool = False) -> None:
@@ -578,8 +584,9 @@ class _Pass:
         tally.labels += labels.tolist()
         tally.predictions += predictions.tolist()
         tally.batch_numbers += [batch_number] * len(labels)
-        if self.evaluation.split.streamed:
-            tally.digests += [hashlib.sha256(image.tobytes()).digest() for image in images.cpu().numpy()]
+        if self.is_final and self.evaluation.split.streamed:  # a stream's order may change from one pass to the next
+            digests = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images.cpu().numpy())
+            tally.hashes += map(int.from_bytes, digests)
         is_correct = (predictions == labels).tolist()
         for name, verdicts in tally.verdicts.items():
             verdicts += is_certified.tolist() if name == "certified" else is_correct
@@ -641,12 +648,12 @@ class _Pass:
             return np.array(list(chain.from_iterable(lists)))[order]
 
         indices = np.arange(len(order))
-        image_ids = evaluation.image_ids
-        if image_ids is None:
-            digests = [digest for tally in tallies for digest in tally.digests]
-            image_ids = _content_ids([digests[row] for row in order])
-        else:
+        if not evaluation.split.streamed:
             indices = evaluation.split.positions(indices)
+        image_ids = evaluation.image_ids if self.is_final else indices
+        if image_ids is None:
+            hashes = [value for tally in tallies for value in tally.hashes]
+            image_ids = _unique_ids(hashes[row] for row in order)
         first_own_row = sum(len(tally.labels) for tally in tallies[: evaluation.shard.rank])
         return Outcomes(
             self.eps,

@@ -9,17 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from ..data import (
+    DataConfig,
     Split,
     SplitConfig,
     Splits,
     corruptions,
     eval_batches,
+    evaluation_split,
     locate_class_map,
     open_data,
     training_splits,
+    validation_split,
     with_features,
 )
-from ..data.split import TEST, VALIDATION
 from ..loading import LoadedModel, Model, ModelConfig, is_factory, open_model, saved_path
 from ..models.description import is_from_timm
 from ..models.pretrained import is_trained_on_fashion_mnist
@@ -115,63 +117,91 @@ def prepare_inputs(loaded: LoadedModel, split: Split) -> Split:
     return split.within(description.domain)
 
 
+def _with_model_defaults(config: EvalConfig, loaded: LoadedModel) -> EvalConfig:
+    """Fill in the settings for reading data that the model records, unless the user gave them."""
+    run_settings = loaded.run.args() if loaded.run else {}
+    return replace(
+        config,
+        pixel_max=config.pixel_max or loaded.description.pixel_max,
+        label_column=config.label_column or run_settings.get("label_column"),
+    )
+
+
+def _data_location(config: DataConfig) -> tuple[str | None, Path | None]:
+    return config.dataset, Path(config.data_dir).expanduser().resolve() if config.data_dir else None
+
+
 class DataSource:
-    """The data that a command was given. Every evaluation gets its images here, and they are opened only once."""
+    """The data that a command was given. It is opened once, however many models are evaluated on it.
+
+    Every evaluation gets its images from `split_for`, which leaves out those that the model was trained on.
+    """
 
     def __init__(self, data: object, config: EvalConfig) -> None:
         self.data = None if is_path(data) else data
         self.config = replace(config, data_dir=str(data)) if is_path(data) else config
-        self._opened: dict[float | None, Split] = {}
+        self._opened: dict[tuple[float | None, str | None], Splits] = {}
 
-    def corrupted_copy(self, loaded: LoadedModel) -> Splits | None:
+    def corrupted_copy(self) -> Splits | None:
         """Return the data if it is a stored corrupted copy of a dataset, unless --split names one part of it."""
         if self.data is None and not self.config.split and corruptions.stored_corruptions(self.config.data_dir):
             return open_data(None, self.config)
         return None
 
-    def _held_out_by_its_run(self, loaded: LoadedModel) -> Split | None:
-        config, run = self.config, loaded.run
-        is_named = bool(config.data_dir or config.dataset)
-        if run is None or (run.imported and is_named):
+    @property
+    def _is_named(self) -> bool:
+        return self.data is not None or bool(self.config.data_dir or self.config.dataset)
+
+    def _run_config(self, loaded: LoadedModel) -> SplitConfig | None:
+        """Return the run's data settings if its own data is to be read: by default, or because the user named it."""
+        run = loaded.run
+        if run is None or self.data is not None or (run.imported and self._is_named):
             return None
-        changes = {"dataset_download": config.dataset_download, "workers": config.workers}
-        changes |= {key: value for key in ("class_map", "pixel_max", "channels") if (value := getattr(config, key))}
-        own = SplitConfig.from_mapping(run.args() | changes)
-        if set(run.record().in_python) - {"model"} or (run.imported and not (own.data_dir or own.dataset)):
-            if is_named:
-                return None
-            how = "imported without any" if run.imported else "evaluated on data given in Python"
-            raise UsageError(f"give --data-dir or --dataset: {loaded.name} was {how}")
-        folders = [folder and Path(folder).expanduser().resolve() for folder in (config.data_dir, own.data_dir)]
-        if is_named and (config.dataset != own.dataset or folders[0] != folders[1]):
-            return None
-        if run.imported or config.split or (is_named and open_data(None, own).has(TEST + VALIDATION)):
-            return open_data(None, own).for_evaluation(config.split)
-        return training_splits(own, batch_size=1, seed=0)[1]
+        overrides = {name: getattr(self.config, name) for name in ("class_map", "pixel_max", "channels")}
+        settings = run.args() | {name: value for name, value in overrides.items() if value}
+        settings |= {"dataset_download": self.config.dataset_download, "workers": self.config.workers}
+        own = SplitConfig.from_mapping(settings)
+        was_given_in_python = bool(set(run.record().in_python) - {"model"})
+        if self._is_named:
+            return own if not was_given_in_python and _data_location(own) == _data_location(self.config) else None
+        if was_given_in_python:
+            raise UsageError(f"give --data-dir or --dataset: {loaded.name} was evaluated on data given in Python")
+        if run.imported and not (own.data_dir or own.dataset):
+            raise UsageError(f"give --data-dir or --dataset: {loaded.name} was imported without any")
+        return own
+
+    def _split_of_run(self, loaded: LoadedModel, own: SplitConfig) -> Split:
+        record = loaded.description.training_data
+        # The run's class map may have been reordered since, so the names that the model stores take precedence.
+        match_by_name = bool(loaded.description.label_names) and not self.config.class_map
+        is_imported = loaded.run is not None and loaded.run.imported
+        if not (self._is_named or self.config.split or is_imported):
+            return validation_split(own, record, loaded.name, has_own_class_map=match_by_name)
+        split = evaluation_split(open_data(None, own), self.config.split, record, loaded.name)
+        return replace(split, is_mapped=False) if match_by_name else split
 
     def split_for(self, loaded: LoadedModel) -> Split:
         """Return the images to evaluate the model on."""
         if isinstance(self.data, Split):
             return self.data
-        config, description = self.config, loaded.description
-        if self.data is None:
-            if (held_out := self._held_out_by_its_run(loaded)) is not None:
-                return held_out
-            if not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
-                trained_on = (
-                    f"was trained on {description.dataset}" if description.dataset else "does not name its data"
-                )
-                raise UsageError(f"give --data-dir or --dataset: {loaded.name} {trained_on}")
-        white = config.pixel_max or description.pixel_max
-        if white not in self._opened:
-            self._opened[white] = open_data(self.data, replace(config, pixel_max=white)).for_evaluation(config.split)
-        return self._opened[white]
+        own = self._run_config(loaded)
+        if own is not None:
+            return self._split_of_run(loaded, own)
+        description = loaded.description
+        if not (self._is_named or is_trained_on_fashion_mnist(description)):
+            origin = f"was trained on {description.dataset}" if description.dataset else "does not name its data"
+            raise UsageError(f"give --data-dir or --dataset: {loaded.name} {origin}")
+        config = _with_model_defaults(self.config, loaded)
+        key = config.pixel_max, config.label_column
+        if key not in self._opened:
+            self._opened[key] = open_data(self.data, config)
+        return evaluation_split(self._opened[key], config.split, description.training_data, loaded.name)
 
 
 def training_inputs(loaded: LoadedModel, data: object) -> Iterator[Tensor]:
     """Yield batches of the model's training inputs: from `data`, or else a run's own data or the bundled sample."""
     description = loaded.description
-    settings = loaded.run.args() if loaded.run and data is None else {"pixel_max": description.pixel_max}
+    settings = loaded.run.args() if loaded.run and data is None else vars(_with_model_defaults(EvalConfig(), loaded))
     config = SplitConfig.from_mapping(settings)
     if data is None and not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
         raise UsageError(f"give --data-dir, with the data that {loaded.name} was trained on")

@@ -153,7 +153,7 @@ def radius_text(eps: float) -> str:
     return f"{steps}/255" if math.isclose(steps, 255 * eps) and round(eps, 3) != eps else f"{eps:.4g}"
 
 
-def confidence_interval(percentage: float, images: int) -> tuple[float, float]:
+def confidence_interval(percentage: float, images: float) -> tuple[float, float]:
     """Return Wilson's 95% interval, which covers only the sampling of test images."""
     fraction = percentage / 100
     prior = NormalDist().inv_cdf(0.975) ** 2 / images

@@ -14,7 +14,7 @@ from ..loading import LoadedModel
 from ..utils.errors import UsageError
 from .config import AttackConfig, EvalConfig
 from .evaluator import Evaluation
-from .results import Outcomes, Results
+from .results import Results
 
 Measurement = Callable[[], Results]
 """Returns a `score` in percent, and the number of `images` unless the set holds several copies of each."""
@@ -31,12 +31,6 @@ class _MaxOverGroups(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         logits = self.module(x)
         return torch.stack([logits[:, group].amax(1) for group in self.groups], 1)
-
-
-def _score(outcomes: Outcomes) -> Results:
-    results = Results(score=outcomes.percentages()["clean"], images=len(outcomes))
-    results.outcomes = outcomes
-    return results
 
 
 def _measure_accuracy(evaluation: Evaluation) -> Measurement:
@@ -88,7 +82,10 @@ def _prepare_real(config: EvalConfig, loaded: LoadedModel) -> Measurement:
         outcomes = evaluation.classify(label="ReaL")
         pairs = zip(outcomes.predictions.tolist(), outcomes.labels.tolist(), strict=True)
         is_correct = np.array([prediction in accepted[number] for prediction, number in pairs])
-        return _score(replace(outcomes, verdicts={"clean": is_correct}))
+        results = Results(score=100 * int(is_correct.sum()) / len(outcomes), images=len(outcomes))
+        if evaluation.image_ids is not None:
+            results.outcomes = replace(outcomes, image_ids=evaluation.image_ids, verdicts={"clean": is_correct})
+        return results
 
     return measure
 
@@ -132,7 +129,6 @@ def named_set(name: str) -> NamedSet:
 
 def prepare_sets(folders: Mapping[str, str], config: EvalConfig, loaded: LoadedModel) -> dict[str, Measurement]:
     """Open each test set, and return a function that scores the model on it, by the set's label."""
-    config = getattr(config, "config", config)  # LEGACY
     plain = replace(config, **vars(AttackConfig()), dataset=None, split=None, corrupt=False)
     measurements = {}
     for name, folder in folders.items():

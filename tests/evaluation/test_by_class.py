@@ -54,8 +54,8 @@ def test_a_table_is_matched_by_its_columns_and_its_labels_names():
     table = pd.DataFrame({"mass": rng.random(200), "noise": rng.random(200)})
     table["kind"] = np.where(table["mass"] > 0.5, "heavy", "light")
     run = linf_plugins.train(None, table, label_column="kind", eps=0.01, model_kwargs={"width": 16}, epochs=5)
-    shuffled = table.query("kind == 'light'")[["kind", "noise", "mass"]]
-    results = evaluate(run.folder, shuffled, label_column="kind", attacks=[])
+    reordered = pd.DataFrame({"kind": "light", "noise": rng.random(100), "mass": 0.4 * rng.random(100)})
+    results = evaluate(run.folder, reordered, attacks=[])  # the run knows its label column
     assert list(results["per_class"]) == ["light"]
     assert results["clean"] > 85
     for broken, message in (

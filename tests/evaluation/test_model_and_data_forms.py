@@ -161,13 +161,13 @@ def test_folders_for_some_classes_give_the_figures_of_arrays(fashion):
 
 
 def test_a_model_with_no_class_names_takes_named_folders_only_with_a_class_map():
-    data = write_folders(Path("data"), ("cat", "ant", "bee"), count=30)
+    data = write_folders(Path("data"), ("cat", "ant", "bee"), count=30, seed=1)
     run = train(None, toy_tensors(), **SMALL)
     with pytest.raises(UsageError, match="--class-map"):
         figures(run.folder, data)
     Path("map.txt").write_text("cat\nant\nbee")
-    assert figures(run.folder, data, class_map="map.txt") == figures(run.folder, toy_tensors(30))
-    assert figures(run.folder, toy_tensors(30))[1] > 60
+    assert figures(run.folder, data, class_map="map.txt") == figures(run.folder, toy_tensors(30, seed=1))
+    assert figures(run.folder, toy_tensors(30, seed=1))[1] > 60
 
 
 def test_a_datasets_classes_are_its_names():

@@ -135,7 +135,7 @@ def write_named_sets():
 
 
 def test_each_named_set_is_read_and_scored_in_its_own_way():
-    settings = {"input_size": (3, 16, 16), "crop_pct": 0.5, "workers": 0}
+    settings = {"input_size": (3, 16, 16), "crop_pct": 0.5, "pixel_max": 255, "workers": 0}
     ours, *papers = compare([ReadsItsClass()], test_sets=write_named_sets(), published=True, output="out", **settings)
     scores = {label: (round(result["score"]), result["images"]) for label, result in ours["test_sets"].items()}
     assert scores == {"ReaL": (67, 3), "V2": (75, 4), "Stylized": (100, 3), "ObjectNet": (75, 4)}

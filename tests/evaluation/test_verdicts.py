@@ -77,6 +77,16 @@ def test_autoattack_finishes_on_few_classes(classes):
     assert verdicts(model, images, labels, eps, ["autoattack"])["autoattack"] == (radius > eps).tolist()
 
 
+def test_pgd_takes_its_steps_and_restarts():
+    net = nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
+    images = torch.rand(4, 1, 8, 8)
+    steps = []
+    net.register_forward_pre_hook(lambda _, args: steps.append(args[0].clone()) if args[0].requires_grad else None)
+    evaluate(net, (images, net(images).argmax(1)), eps=1e-5, attacks="pgd", pgd_steps=3, pgd_restarts=2)
+    assert len(steps) == 20 + 6  # the probe takes the first 20
+    assert not torch.equal(steps[-6], steps[-3])
+
+
 def test_autoattack_logs_nothing_about_zero_gradients(caplog):
     class Rounding(nn.Module):
         def forward(self, x):
