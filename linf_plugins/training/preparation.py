@@ -80,16 +80,21 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Prepared:
-    """A run's final settings, its model with the description that it will be saved with, and its data."""
+    """The result of `prepare`.
+
+    Attributes:
+        settings: The run's final settings.
+        loaded: The model, with the description that it will be saved with.
+        train: The training examples, with their classes numbered as the model's are.
+        held_out: The validation examples, likewise, without any that the initial weights were trained on.
+        fingerprint: A hash of the data as it was opened.
+    """
 
     settings: Settings
     loaded: LoadedModel
     train: Split
     held_out: Split
-
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint([self.train, self.held_out])
+    fingerprint: str
 
 
 def fingerprint(splits: list[Split]) -> str:
@@ -116,9 +121,10 @@ def prepare(
         needs_validation: Whether to hold out training examples rather than evaluate on a test set.
     """
     train, held_out = inputs.open_splits(settings.config)
-    if needs_validation and held_out.role == "test":
-        settings = _fill_in(settings, {"holdout": _holdout_instead_of_test_set(settings, inputs)})
+    if needs_validation and held_out.role in ("test", "train"):
+        settings = _fill_in(settings, {"holdout": _holdout_for_ranking(settings, inputs, held_out)})
         train, held_out = inputs.open_splits(settings.config)
+    data_fingerprint = fingerprint([train, held_out])
     settings = _fill_in(settings, _run_length(settings, train, shard))
     if inputs.model is None:
         settings = _fill_in(settings, _input_shape(settings.config, train))
@@ -143,18 +149,19 @@ def prepare(
         sample = train.representative_sample(_STATISTICS_EXAMPLES)
         images, _ = next(eval_batches(sample, loaded.description.data_config, _STATISTICS_EXAMPLES, device=device))
         fit_normalization(loaded.model, images, config.eps or 0.0, config.domain)
-    return Prepared(settings, loaded, train, held_out)
+    return Prepared(settings, loaded, train, held_out, data_fingerprint)
 
 
 def _fill_in(settings: Settings, values: Values) -> Settings:
     return replace(settings, config=replace(settings.config, **values))
 
 
-def _holdout_instead_of_test_set(settings: Settings, inputs: Inputs) -> float:
+def _holdout_for_ranking(settings: Settings, inputs: Inputs, held_out: Split) -> float:
+    """Return the fraction to hold out instead of `held_out`, unless the user chose those examples."""
     config = settings.config
     if config.val_split or config.val_data_dir or inputs.val_data is not None or "holdout" in settings.typed:
         raise UsageError(
-            "a sweep ranks its runs, so it must not evaluate them on a test set; "
+            f"a sweep ranks its runs, so it must not evaluate them on a {held_out.role} set; "
             "give validation data instead, or --holdout 0.1 to use part of the training data"
         )
     return DEFAULT_HOLDOUT

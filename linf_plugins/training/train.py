@@ -229,7 +229,8 @@ class _Runner:
         unfinished = [job for job in jobs if not job.is_finished]
         if not unfinished:
             raise UsageError("there is nothing left to train, so there is nothing for --dry-run to time")
-        estimate = time_run(self._build_trainer(unfinished[0]))
+        trainer, _ = self._build_trainer(unfinished[0])
+        estimate = time_run(trainer)
         if len(jobs) > 1:
             estimate["time"] = f"{len(unfinished)} runs, of which the first takes {estimate['time']}"
         return estimate
@@ -274,11 +275,11 @@ class _Runner:
         with ExitStack() as stack:
             if job.run and self.is_main:
                 stack.enter_context(lock_run(job.run))
-            trainer = self._build_trainer(job)
+            trainer, record = self._build_trainer(job)
             run = job.run or self._claim_folder(trainer, stack)
             recorded = trainer.settings.as_dict() | {"experiment": job.settings.config.experiment or run.folder.name}
             if self.is_main:
-                run.write_args(recorded, job.run.record() if job.run else self._create_record(trainer))
+                run.write_args(recorded, record)
                 if not job.run:
                     run.write_command(self.command)
 
@@ -295,29 +296,31 @@ class _Runner:
                 logger.say(f"Stopped. To continue: linf train {flags}{plugins}")
                 raise
 
-    def _build_trainer(self, job: Job) -> Trainer:
+    def _build_trainer(self, job: Job) -> tuple[Trainer, Record]:
+        """Return the trainer of a job, and the record for its `args.yaml`. It writes nothing."""
+        inputs = self.request.inputs
         checkpoint = job.run.checkpoint() if job.run else None
         resumed_from = job.run.checkpoint_path if job.run and checkpoint else None
-        prepared = prepare(
-            job.settings, self.request.inputs, self.device, self.shard, resumed_from, job.needs_validation
-        )
+        prepared = prepare(job.settings, inputs, self.device, self.shard, resumed_from, job.needs_validation)
         if job.same_data_as:
-            self._check_same_data(job.same_data_as, prepared.settings.config, prepared.fingerprint)
-        return Trainer(prepared.settings, prepared.loaded, prepared.train, prepared.held_out, self.shard, checkpoint)
-
-    def _create_record(self, trainer: Trainer) -> Record:
-        return Record(
-            in_python=self.request.inputs.objects,
-            data_fingerprint=fingerprint([trainer.train_split, trainer.held_out]),
-            plugins=trainer.loaded.description.plugins or (),
-            requested=trainer.settings.adjusted_requests(),
+            # Earlier releases hashed the data after aligning its classes with the model's.
+            aligned = fingerprint([prepared.train, prepared.held_out])
+            self._check_same_data(job.same_data_as, prepared.settings.config, [prepared.fingerprint, aligned])
+        trainer = Trainer(prepared.settings, prepared.loaded, prepared.train, prepared.held_out, self.shard, checkpoint)
+        if job.run:
+            return trainer, job.run.record()
+        return trainer, Record(
+            in_python=inputs.objects,
+            data_fingerprint=prepared.fingerprint,
+            plugins=prepared.loaded.description.plugins or (),
+            requested=prepared.settings.adjusted_requests(),
         )
 
-    def _check_same_data(self, run: Run, config: TrainConfig, data_fingerprint: str) -> None:
+    def _check_same_data(self, run: Run, config: TrainConfig, fingerprints: list[str]) -> None:
         """Raise if the data is not the run's. It may have moved, unless the run is finished and has no fingerprint."""
         record = run.record()
         if record.data_fingerprint:
-            is_same = record.data_fingerprint == data_fingerprint
+            is_same = record.data_fingerprint in fingerprints
         else:  # format version 1
             saved = run.args()
             is_in_place = all(saved.get(name) == getattr(config, name) for name in PATH_FLAGS)
@@ -388,7 +391,7 @@ class _Runner:
         held_out = None
         if set(inputs.objects) - {"model"} or any(self.request.flags.get(name) for name in (*PATH_FLAGS, "dataset")):
             train, held_out = inputs.open_splits(config)
-            self._check_same_data(run, config, fingerprint([train, held_out]))
+            self._check_same_data(run, config, [fingerprint([train, held_out])])
         saved = self._load_saved_model(run)
         if self.is_main and not (run.folder / "report.html").exists():
             has_data = held_out is not None or not (set(run.record().in_python) - {"model"} or run.imported)

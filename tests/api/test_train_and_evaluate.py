@@ -41,7 +41,7 @@ class Stream(IterableDataset):
 
 
 class OwnNet(nn.Module):
-    """Its attribute's name is the one that timm takes for a wrapper's."""
+    """A model with an attribute named `module`, which timm would mistake for a wrapper's."""
 
     def __init__(self, classes=3):
         super().__init__()
@@ -80,7 +80,8 @@ def test_any_form_of_the_same_data_evaluates_alike(distance_run, small_data):
     loaders = [DataLoader(TensorDataset(*TEST), 8, shuffle=True), batches, iter(batches), Stream()]
     every = [None, small_data, *forms(45, 1).values(), *loaders]
     scores = [evaluate(distance_run, data, eps=0.15, attacks=[], workers=0) for data in every]
-    assert len({(s["images"], s["clean"], s["certified"]) for s in scores}) == 1 and 0 < scores[0]["certified"] < 100
+    assert len({(s["images"], s["clean"], s["certified"]) for s in scores}) == 1
+    assert 0 < scores[0]["certified"] < 100
     assert evaluate(distance_run, iter(batches), limit=30, attacks=["pgd"])["images"] == 30
 
 
@@ -98,7 +99,9 @@ def test_an_own_module_is_trained_in_place_with_an_adversary_and_reloaded_by_a_f
     net = OwnNet()
     flags = {"adversary": "pyramid", "pyramid_scales": (4, 2, 1), "attack_steps": 1, "attack_strength": 0.2}
     run = train(net, TRAIN, TEST, lr=0.02, model_ema=True, model_ema_decay=0.5, experiment="own", **QUICK, **flags)
-    assert run.model is net and not net.training and run.results["clean"] > 90
+    assert run.model is net
+    assert not net.training
+    assert run.results["clean"] > 90
     assert_same(dict(net.state_dict()), load_file("runs/own/model.safetensors"))
     last = Run(run.folder).summary()[-1]
     assert last["train_loss"] == pytest.approx(last["train_clean_loss"] + last["train_adversarial_loss"])
@@ -121,9 +124,11 @@ def test_compare_gives_the_checkpoint_to_the_factory_and_not_to_the_run(distance
     rows = compare(
         [distance_run, "zoo:OwnNet", OwnNet()], small_data, checkpoint="own.pt", attacks=["relaxed"], workers=0
     )
-    assert [row["model"] for row in rows] == ["distance", "zoo:OwnNet", "OwnNet"] and "relaxed" not in rows[1]
+    assert [row["model"] for row in rows] == ["distance", "zoo:OwnNet", "OwnNet"]
+    assert "relaxed" not in rows[1]
     assert rows[0]["certified"] == Run(distance_run).results()["certified"]
-    assert rows[1]["clean"] == rows[2]["clean"] and rows[1]["flops"] == 4 * 9 * 36 + 144 * 3
+    assert rows[1]["clean"] == rows[2]["clean"]
+    assert rows[1]["flops"] == 4 * 9 * 36 + 144 * 3
 
 
 def test_a_timm_model_gets_its_own_normalisation():
@@ -152,10 +157,12 @@ def test_rows_outside_the_unit_range(model):
         train(model, (rows, labels))
     sizes = {"model_kwargs": {"width": 32}} if isinstance(model, str) else {}
     run = train(model, (rows, labels), eps=1.5, domain=None, **QUICK | {"epochs": 8}, **sizes)
-    assert run.results["images"] == 40 and 80 < run.results["certified"] <= run.results["pgd"]
+    assert run.results["images"] == 40
+    assert 80 < run.results["certified"] <= run.results["pgd"]
     attacks = ["pgd", "autoattack"]
     results = evaluate(run.folder if sizes else run.model, (rows, labels), eps=6, attacks=attacks, limit=4)
-    assert results["clean"] == 100 and results["worst_case"] <= 50  # a saturated tanh hides some gradients
+    assert results["clean"] == 100
+    assert results["worst_case"] <= 50
 
 
 @pytest.mark.parametrize("form", OUTPUT_FORMS)
@@ -172,7 +179,7 @@ def test_logits_are_found_in_any_output(form):
     )
 
 
-def test_a_single_logit_speaks_for_class_one():
+def test_a_single_logit_is_the_score_of_class_one():
     net = nn.Linear(1, 1)
     net.weight.data[:], net.bias.data[:] = 1, -0.5
     results = evaluate(net, (torch.tensor([[0.1], [0.45], [0.9], [0.9]]), [0, 0, 1, 0]), eps=0.1)
@@ -193,7 +200,8 @@ def test_a_module_that_hides_its_distance_layers_is_told_why_it_has_no_proof():
     net = Returning(Sequential(nn.Flatten(), DistanceHead(64, 3)), "tuple")
     with pytest.warns(UserWarning, match="Returning.*Sequential"):
         results = evaluate(net, TEST, eps=0.1, limit=4)
-    assert "relaxed" in results and "certified" not in results
+    assert "relaxed" in results
+    assert "certified" not in results
 
 
 def test_a_run_on_objects_resumes_with_them(monkeypatch, capsys):

@@ -33,7 +33,7 @@ def weights(name):
 
 
 @pytest.mark.slow
-def test_the_main_job():
+def test_the_default_run_certifies_and_writes_every_file():
     assert linf("train") == 0
     (folder,) = Path("runs").iterdir()
     released = "args.yaml command.txt config.json last.pth.tar model.safetensors report.html results.json summary.csv"
@@ -145,39 +145,40 @@ def test_a_finished_run_is_never_overwritten(distance_run, capsys):
     assert {path: path.read_bytes() for path in distance_run.iterdir()} == before
 
 
-def test_a_runs_arguments_repeat_it(distance_run):
+def test_a_runs_args_yaml_reproduces_it(distance_run):
     assert linf("train --output runs --config", distance_run / "args.yaml") == 0
     assert_same(weights("distance"), load_file(distance_run / "model.safetensors"))
 
 
 def test_a_non_finite_loss_stops_with_a_message(small_data, capsys):
     assert linf("train --experiment run --lr 1e38", DISTANCE, "--data-dir", small_data) == 1
-    assert "try a lower --lr" in capsys.readouterr().err and not Run(Path("runs/run")).finished
+    assert "try a lower --lr" in capsys.readouterr().err
+    assert not Run(Path("runs/run")).finished
 
 
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
         ("--epohcs 3", "--epohcs; did you mean --epochs"),
-        ("--epochs three", "--epochs three"),
+        ("--epochs three", "--epochs three: expected a whole number"),
         ("--eps 8", "8/255"),
         ("--preset fashion-mnist-quik", "did you mean fashion-mnist-quick"),
         ("--data-dir nowhere", "nowhere does not exist"),
         ("--data-dir .", "neither IDX files nor class folders"),
         ("--model linf_dist_tinny", "linf_dist_tinny"),
-        ("--model-kwargs widht=3", "widht"),
-        ("--opt adamm", "adamm"),
+        ("--model-kwargs widht=3", "argument widht"),
+        ("--opt adamm", "cannot create --opt adamm"),
         ("--device cdua", "cdua"),
         ("--aa rnad", "rnad"),
         ("--num-classes 3", "10 class"),
         ("--loss interval", "does not suit"),
-        ("--mixup 0.2", "--mixup"),
-        ("--adversary pyramid", "--adversary"),
+        ("--mixup 0.2", "certified method does not accept --mixup"),
+        ("--adversary pyramid", "--adversary is for ordinary models"),
         ("--initial-checkpoint absent.pth", "absent.pth"),
-        ("--resume nothing", "nothing"),
+        ("--resume nothing", "no linf run to resume in nothing"),
     ],
 )
-def test_mistakes_get_one_line_and_leave_nothing(flags, named, capsys):
+def test_a_mistake_prints_one_line_and_writes_nothing(flags, named, capsys):
     assert named in error_of(capsys, "train", flags)
     assert not Path("runs").exists()
 
@@ -195,13 +196,14 @@ def test_damaged_runs_are_named_and_no_code_is_unpickled(distance_run, capsys):
             (copy / "results.json").unlink()
         assert f"{name} is truncated" in error_of(capsys, "train --resume" if name == "last.pth.tar" else "eval", copy)
     torch.save({"format_version": 1, "payload": Payload()}, copy / "last.pth.tar")
-    assert "more than tensors" in error_of(capsys, "train --resume", copy) and not Path("executed").exists()
+    assert "more than tensors" in error_of(capsys, "train --resume", copy)
+    assert not Path("executed").exists()
     torch.save({"format_version": 99}, copy / "last.pth.tar")
     assert "upgrade" in error_of(capsys, "train --resume", copy)
 
 
 def test_fine_tuning_at_a_new_size_and_class_count(vit_run, tmp_path):
-    data = write_folders(tmp_path / "data", ("a", "b", "c", "d"), count=40)
+    data = write_folders(tmp_path / "data", ("a", "b", "c", "d"), count=40, seed=2)
     assert (
         linf(
             f"train --experiment tuned --model local-dir:{vit_run} --pretrained --img-size 12 --epochs 1 -j 0 "
@@ -211,7 +213,8 @@ def test_fine_tuning_at_a_new_size_and_class_count(vit_run, tmp_path):
         == 0
     )
     tuned = timm.create_model("local-dir:runs/tuned", pretrained=True)
-    assert tuned(torch.rand(1, 3, 12, 12)).shape == (1, 4) and tuned.pretrained_cfg["label_names"] == [
+    assert tuned(torch.rand(1, 3, 12, 12)).shape == (1, 4)
+    assert tuned.pretrained_cfg["label_names"] == [
         "a",
         "b",
         "c",
@@ -230,4 +233,5 @@ def test_a_streamed_dataset(tmp_path):
     flags = "--dataset wds/ --train-split train.tar|64 --val-split val.tar|21 "
     flags += "--num-classes 3 --epochs 25 --crop-pad 0 -j 0 --data-dir"
     assert linf("train --experiment run", DISTANCE, flags, tmp_path) == 0
-    assert (results := Run(Path("runs/run")).results())["images"] == 21 and results["clean"] > 80
+    assert (results := Run(Path("runs/run")).results())["images"] == 21
+    assert results["clean"] > 80

@@ -23,27 +23,30 @@ def test_only_validation_images_choose_an_epoch(held_out, capsys):
     write_folders(Path("data/train"), count=48), write_folders(Path("data", held_out), seed=1)
     run = Run(train(None, "data", epochs=8, val_interval=1, workers=0, eps=0.01, **SMALL).folder)
     first_best = max(run.summary(), key=lambda row: row["eval_certified"])["epoch"]
-    assert first_best < 8 and torch.load(run.best_path)["epoch"] == (8 if held_out == "test" else first_best)
+    assert first_best < 8
+    assert torch.load(run.best_path)["epoch"] == (8 if held_out == "test" else first_best)
     if held_out == "test":
         assert "--holdout" in error_of(capsys, "train --data-dir data --checkpoint-hist 2")
 
 
 @pytest.mark.slow
-def test_a_moving_average_ends_beside_the_plain_run():
+def test_a_moving_average_certifies_about_as_much_as_the_plain_run():
     plain, averaged = (train(None, TRAIN, TEST, eps=0.1, model_ema=ema, **SMALL).results for ema in (False, True))
     assert averaged["certified"] >= plain["certified"] - 3 > 80
 
 
 @pytest.mark.slow
-def test_a_moving_average_ends_within_a_point_of_the_main_job():
+def test_a_moving_average_ends_within_a_point_of_the_default_run():
     plain, averaged = (train(model_ema=ema, attacks=[]).results for ema in (False, True))
-    assert abs(averaged["certified"] - plain["certified"]) < 1 and abs(averaged["clean"] - plain["clean"]) < 1
+    assert abs(averaged["certified"] - plain["certified"]) < 1
+    assert abs(averaged["clean"] - plain["clean"]) < 1
 
 
 def test_few_rows_in_different_units_train_and_the_radius_stays_in_those_units():
     rows, labels = load_wine(return_X_y=True)
     run = train(None, (rows[::2], labels[::2]), (rows[1::2], labels[1::2]), eps=0.05, domain=None)
-    assert run.results["clean"] >= 90 and run.results["certified"] > 50
+    assert run.results["clean"] >= 90
+    assert run.results["certified"] > 50
     rows = torch.tensor(rows, dtype=torch.float32)
     proof = certify(run.model, rows, labels, 0.05, domain=None)
     for _ in range(20):
@@ -53,8 +56,7 @@ def test_few_rows_in_different_units_train_and_the_radius_stays_in_those_units()
 
 
 @pytest.mark.parametrize("model", [lambda: tiny_vit(depth=1), lambda: "linf_dist_tiny"], ids=["timm", "certified"])
-def test_the_default_length_and_batch_make_enough_updates(model, monkeypatch):
-    monkeypatch.setattr("linf_plugins.training.dry_run._SECONDS_OF_STEPS", 0)
+def test_the_default_length_and_batch_make_enough_updates(model):
     settings = train(model(), toy_tensors(64), TEST, dry_run=True, workers=0)["settings"]
     assert settings["epochs"] * (64 // settings["batch_size"]) >= 300
 
@@ -66,10 +68,11 @@ def test_the_default_loss_learns_a_rare_class(capsys):
         train(None, (rows, labels), (rows, labels), eps=0.01, **SMALL, **flags).results["per_class"]["1"]["clean"]
         for flags in ({}, {"balance_classes": False})
     ]
-    assert rare[0] > 60 and rare[0] > rare[1] + 20
+    assert rare[0] > 60
+    assert rare[0] > rare[1] + 20
 
 
-def test_balanced_accuracy_stands_beside_that_of_uneven_classes(distance_run, capsys):
+def test_balanced_accuracy_is_shown_for_uneven_classes(distance_run, capsys):
     data = write_folders(Path("data"), "012", count=30)
     for file in list(data.glob("1/*"))[1:]:
         file.unlink()
@@ -77,7 +80,7 @@ def test_balanced_accuracy_stands_beside_that_of_uneven_classes(distance_run, ca
     assert "balanced" in capsys.readouterr().out
 
 
-def test_a_rate_for_sgd_needs_its_optimiser_named():
+def test_a_learning_rate_that_suits_sgd_requires_opt():
     with pytest.raises(UsageError, match="--opt sgd"):
         train(tiny_vit(), TRAIN, lr=0.4)
 
@@ -129,7 +132,7 @@ def test_on_small_images_the_attacks_steps_reach_its_limit():
 
 @pytest.mark.parametrize(("lr", "is_advised"), [(0, True), (0.01, False)])
 def test_a_run_says_when_its_adversary_had_nothing_to_regularise(lr, is_advised, capsys):
-    """Random labels can only be learned by heart. Mixup keeps the batches' accuracy low, which must not count."""
+    """Random labels can only be memorised. Mixup keeps the batches' accuracy low, which must not count."""
     train_data, held_out = ((torch.rand(count, 3, 8, 8), torch.arange(count) % 4) for count in (16, 64))
     flags = {"train_crop_mode": "pad", "hflip": 0, "color_jitter": 0, "mixup": 8, "workers": 0}
     run = train(tiny_vit(), train_data, held_out, adversary="pyramid", lr=lr, epochs=80, val_interval=80, **flags)
@@ -147,7 +150,7 @@ def test_a_subclass_of_distance_honours_keep():
     assert (own(rows) < (rows[:, None] - own.weight).abs().amax(-1)).all()
 
 
-def test_one_method_gives_a_loss_of_ones_own():
+def test_overriding_margin_loss_changes_the_loss():
     class SquaredHinge(CertifiedTask):
         def margin_loss(self, margins, least_margins, target):
             return least_margins.amin(1).square()
@@ -166,25 +169,25 @@ def test_one_method_gives_a_loss_of_ones_own():
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "message"),
     [
-        "--opt sgd",
-        "--opt lars",
-        "--batch-size 1",
-        "--layer-decay 0.5",
-        "--gp avg",
-        "--sched rsqrt",
-        "--train-eps-factor 2 --train-eps 0.1",
+        ("--opt sgd", "do not learn under --opt sgd"),
+        ("--opt lars", "do not learn under --opt lars"),
+        ("--batch-size 1", "--batch-size of 2 or more"),
+        ("--layer-decay 0.5", "does not accept --layer-decay"),
+        ("--gp avg", "does not accept --gp"),
+        ("--sched rsqrt", "--warmup-epochs"),
+        ("--train-eps-factor 2 --train-eps 0.1", "both set the training radius"),
     ],
 )
-def test_an_option_under_which_a_certified_net_cannot_learn_is_refused(flags, small_data, capsys):
-    assert flags.split()[0] in error_of(capsys, "train --model-kwargs width=8", flags, "--data-dir", small_data)
+def test_an_option_under_which_a_certified_net_cannot_learn_is_refused(flags, message, small_data, capsys):
+    assert message in error_of(capsys, "train --model-kwargs width=8", flags, "--data-dir", small_data)
 
 
-def test_a_typed_factor_wins_over_a_presets_radius_of_training():
+def test_a_typed_factor_wins_over_a_presets_training_radius():
     assert [settings_of("mnist-long", **flags).train_eps for flags in ({}, {"train_eps_factor": 2})] == [0.45, None]
 
 
-def test_an_empty_radius_is_refused_and_not_taken_for_0(small_data, capsys):
+def test_an_empty_radius_is_refused_rather_than_read_as_0(small_data, capsys):
     Path("own.yaml").write_text("eps:\nepochs: 1")
     assert "give --eps" in error_of(capsys, "train --config own.yaml --data-dir", small_data)

@@ -35,6 +35,7 @@ def test_fine_tuning_on_some_of_the_classes_keeps_the_head(named_run, dropped, r
     assert list(run.model.pretrained_cfg["label_names"]) == list(NAMES)
     assert set(run.results["per_class"]) == set(NAMES) - {dropped}
     assert run.results["eps"] == 0.02
+    assert train(None, data, resume=run.folder).results == run.results
 
 
 def test_labels_without_names_keep_the_head_unless_num_classes_is_given(distance_run):

@@ -73,7 +73,8 @@ def test_the_own_loop_takes_the_steps_that_train_takes(name, settings, monkeypat
     )
     task = CertifiedTask(ours := net(name, mean=0.5, std=0.25), eps=0.05, steps=12, **settings)
     loop(task, task.create_optimizer(), seen)
-    assert task.finish(seen) is ours and not ours.training
+    assert task.finish(seen) is ours
+    assert not ours.training
     assert_same(dict(ours.named_parameters()), dict(theirs.model.named_parameters()))
 
 
@@ -109,7 +110,7 @@ def test_a_fresh_model_starts_as_it_would_under_the_command():
         assert_same(measured, (images.mean(), images.std()), rtol=1e-3, atol=0)
 
 
-def test_what_was_said_set_or_loaded_is_kept():
+def test_statistics_that_were_given_or_loaded_are_kept():
     said, changed, loaded_later = net(diagonal=-10, mean=0.5, std=0.25), net(), net()
     changed.head.bias.data += 1
     tasks = [CertifiedTask(model, 0.1, 9) for model in (said, changed, loaded_later)]
@@ -146,7 +147,8 @@ def test_autocast_a_scaler_and_accumulation():
         scaler.step(optimizer)
         scaler.update()
     task.finish([images])
-    assert task.step == 40 and certify(model, images, labels, 0.03).certified.float().mean() > 0.8
+    assert task.step == 40
+    assert certify(model, images, labels, 0.03).certified.float().mean() > 0.8
 
 
 def test_the_temperature_and_p_reach_the_model():
@@ -185,7 +187,8 @@ def test_the_crown_share_reaches_the_bound():
     box = Interval(*(model.normalize((images + step).clamp(0, 1)).flatten(1) for step in (-0.1, 0.1)))
     layers = [*model.blocks[0], *model.blocks[1], model.head]
     ibp, mixed = (F.cross_entropy(-least_margins(layers, box, labels, share), labels) for share in (None, 0.75))
-    assert task(images, labels)["loss"].item() == pytest.approx(mixed.item(), rel=1e-5) and mixed < 0.95 * ibp
+    assert task(images, labels)["loss"].item() == pytest.approx(mixed.item(), rel=1e-5)
+    assert mixed < 0.95 * ibp
 
 
 def test_the_hinge_asks_for_the_margin_that_eps_needs_after_normalisation():
@@ -200,7 +203,7 @@ def test_the_hinge_asks_for_the_margin_that_eps_needs_after_normalisation():
     assert result["loss"].item() == pytest.approx(expected.item())
 
 
-def test_a_loop_that_would_train_the_wrong_thing_is_told():
+def test_mistakes_in_the_loop_are_reported():
     (images, labels), task = toy_tensors(8), CertifiedTask(net(), 0.1, 4)
     with pytest.raises(UsageError, match=r"\[0, 1\]"):
         task(4 * images - 2, labels)

@@ -15,7 +15,8 @@ def test_every_preset_builds(name):
     settings = resolve(name, {"num_classes": 10, "pretrained": False})
     with torch.device("meta"):
         loaded = build_model(settings)
-    assert loaded.model.num_classes == 10 and timm.is_model(settings.config.model)
+    assert loaded.model.num_classes == 10
+    assert timm.is_model(settings.config.model)
     assert settings.config.input_size in (None, list(loaded.description.input_size))
 
 
@@ -90,7 +91,8 @@ def test_what_the_later_papers_decay_and_how_fast_the_scale_learns(name, rates, 
     model = stepper.task.model
     learning_rates(stepper.optimizer, settings.config, 1, 100)(0)
     first, *_, scale = [group for group in stepper.optimizer.param_groups if group["params"]]
-    assert [first["lr"], scale["lr"]] == pytest.approx(rates) and [
+    assert [first["lr"], scale["lr"]] == pytest.approx(rates)
+    assert [
         first["weight_decay"],
         scale["weight_decay"],
     ] == decays
@@ -102,7 +104,8 @@ def test_what_the_later_papers_decay_and_how_fast_the_scale_learns(name, rates, 
 def test_the_vit_preset_is_the_authors_recipe():
     vit = settings_of("pyramid-vit-b16")
     transform = rand_augment_transform(vit.aa, {})
-    assert {operation.prob for operation in transform.ops} == {1} and transform.num_layers == 2
+    assert {operation.prob for operation in transform.ops} == {1}
+    assert transform.num_layers == 2
     assert (vit.bce_loss, vit.bce_sum, vit.head_init_bias, vit.crop_pct) == (True, True, -6.9, 0.875)
 
 
@@ -125,7 +128,7 @@ def test_a_relaxation_brings_its_own_defaults(tmp_path):
     "text",
     ["batch-size: 64\nlr: 1e-2\neps: 8/255", "---\r\nbatch_size: '64'  # ε\r\n\r\nlr: .01\r\n--eps: 8 / 255\r\n"],
 )
-def test_presets_as_people_save_them(tmp_path, text, encoding):
+def test_presets_are_read_in_any_encoding_and_spelling(tmp_path, text, encoding):
     (path := tmp_path / "own.yaml").write_text(text, encoding)
     settings = settings_of(str(path))
     assert (settings.batch_size, settings.lr, settings.eps) == (64, 0.01, 8 / 255)

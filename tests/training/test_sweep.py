@@ -127,6 +127,7 @@ def test_points_that_are_measured_differently_are_not_ranked(small_data):
         ("--sweep loss=scaled,interval", "--loss interval does not suit"),
         ("--sweep kappa=0.1,0.2", "--kappa applies only"),
         ("--sweep lr=0.1,0.2 --val-split test", "must not evaluate them on a test set"),
+        ("--sweep lr=0.1,0.2 --val-split train", "must not evaluate them on a train set"),
         ("--sweep lr=0.1,0.2 --resume", "no sweep to resume"),
         ("--sweep " + " ".join(f"{name}=1,2,3,4,5,6" for name in ("lr", "p-start", "p-end", "decay-p")), "1,296 runs"),
     ],
