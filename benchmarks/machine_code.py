@@ -1,156 +1,204 @@
-"""What the GPU kernels cost, read from their machine code. It needs Triton, but no GPU.
+"""Count the registers, spills, instructions and loads of the GPU kernels. This needs Triton, but no GPU.
 
-    python benchmarks/machine_code.py [--quick]
+    python benchmarks/machine_code.py
 
-Each operation is compiled as it would be launched for a layer of 5120 → 5120 at batch 512. Its count is all that all
-threads of its Triton kernels execute, with set-up, stores and the search for argmax, over the layer's pairs.
-PyTorch's copies and elementwise steps around the kernels are left out.
+Each operation is compiled as it would be launched for a 5120 → 5120 layer at batch size 512, and is disassembled with
+the tools that Triton ships. The counts cover everything that all threads of its Triton kernels execute, divided by the
+layer's number of terms. PyTorch's own operations around the kernels are not counted. The counts are not timings.
 """
 
-import argparse
 import math
+import re
+import subprocess
+import tempfile
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
-from machine_code_reader import compile_launches, count_launch, registers_and_spills
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
-from linf_plugins.bench.timing import Row
+from linf_plugins.bench.benchmark import Row
+from linf_plugins.bench.timing import Workload
 from linf_plugins.cli.info import print_part
-from linf_plugins.ops.back_end import Route, Saved, Wanted
-from linf_plugins.ops.cuda import decay, elementwise, finite, intervals, ranking, repair
-from linf_plugins.ops.cuda.launching import TILES, forced_tile
-from linf_plugins.ops.orders import is_unrolled
+from linf_plugins.ops import cuda, first_use
+from linf_plugins.ops.backend import NeedsGrad, Route, Saved
+from linf_plugins.ops.cuda.tiles import GROUP
 
-Operations = dict[str, Callable[[], Any]]
-
-_BATCH, _WIDTH = 512, 5120
-_INSTRUCTIONS, _LOADS = "instructions a pair", "loads a pair"
-_INFINITY = "∞, with the place"
-_PASSES = "sum of powers", "inputs' gradient", "weights' gradient"
-_ORDERS = 8, 897
-"""The first p of the papers' schedule, and of all that `fast_order` gives, the one with the most products."""
-_GPUS = {"sm_80": ("A100", 9.7e12), "sm_90": ("H100", 3e13)}
-"""Float32 thread instructions a second."""
-_FIRST_PAIRS = _BATCH * 3072 * _WIDTH
-_LATER_PAIRS = _BATCH * _WIDTH * (4 * _WIDTH + 10)
-"""Of `linf_dist_base` on CIFAR-10. Its first layer needs no gradient for its inputs."""
+BATCH = 512
+WIDTH = 5120
+LABEL = re.compile(r"(\.L_\w+):")
+INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([A-Z0-9_]+)(.*)")
 
 
-def _matrix(rows: int = _BATCH, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return torch.empty(rows, _WIDTH, dtype=dtype, device="meta")
+class Launch(NamedTuple):
+    """A kernel that was compiled for the arguments of one launch."""
+
+    compiled: CompiledKernel
+    grid: tuple[int, ...]
+    arguments: dict
 
 
-def power_passes(p: float, masked: bool) -> Operations:
-    """The passes at a finite p that come after the one at ∞."""
-    x, weight, entries, unrolled = _matrix(), _matrix(_WIDTH), _matrix(), is_unrolled(p)
-    mask = _matrix(dtype=torch.bool) if masked else None
-    backward = partial(finite.backward, entries, x, weight, mask, p, Saved(Route.OWN_PEAK, entries, entries, entries))
-    works: tuple[Callable[[], Any], ...] = (
-        partial(finite.forward, x, weight, mask, p, (entries, entries), unrolled),
-        partial(backward, Wanted(x=True, weight=False), unrolled),
-        partial(backward, Wanted(x=False, weight=True), unrolled),
-    )
-    order, suffix = f"p = {p:g}" if unrolled else "any other p", ", masked" if masked else ""
-    return {f"{order}, {name}{suffix}": work for name, work in zip(_PASSES, works, strict=True)}
+class Counts(NamedTuple):
+    instructions: float
+    loads: float
 
 
-def pair_operations(quick: bool) -> Operations:
-    x, weight = _matrix(), _matrix(_WIDTH)
-    operations: Operations = {_INFINITY: partial(ranking.largest, x, weight, None)}
-    if quick:
-        return operations | power_passes(_ORDERS[0], masked=False)
-    operations[f"{_INFINITY}, masked"] = partial(ranking.largest, x, weight, _matrix(dtype=torch.bool))
-    operations["bounds"] = partial(intervals.bounds, x, x, weight)
-    operations["SortNet, ten ranks"] = partial(ranking.ranked, x, x, weight, x.new_empty(10))
-    for p in (*_ORDERS, math.pi):
-        operations |= power_passes(p, masked=False) | power_passes(p, masked=True)
+class StubDriver:
+    """The part of a driver that Triton needs to compile for a target, such as 90 for sm_90, or "gfx942"."""
+
+    def __init__(self, target: int | str) -> None:
+        self.target = target
+
+    def get_current_device(self) -> str:
+        return f"stub {self.target}"  # Triton keeps a separate kernel cache for each device
+
+    def get_current_stream(self, device: str) -> None:
+        return None
+
+    def get_current_target(self) -> GPUTarget:
+        if isinstance(self.target, str):
+            return GPUTarget("hip", self.target, 64)
+        return GPUTarget("cuda", self.target, 32)
+
+
+def compile_launches(workload: Workload, target: int | str) -> list[Launch]:
+    """Call a workload on meta tensors, and compile each kernel that it launches instead of running it."""
+    launches = []
+    run = triton.JITFunction.run
+
+    def compile_only(kernel: triton.JITFunction, *args: object, grid: tuple, warmup: bool, **kwargs: object) -> None:
+        arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        launches.append(Launch(run(kernel, *args, grid=grid, warmup=True, **kwargs), grid, arguments))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", StubDriver(target)),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(first_use, "_passes", lambda *_: True),
+        first_use.no_fallback(),
+    ):
+        workload()
+    return launches
+
+
+def run_tool(tool: str, flag: str, launch: Launch) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "kernel.cubin")
+        file.write_bytes(launch.compiled.asm["cubin"])
+        return subprocess.run([tool, flag, file], capture_output=True, text=True, check=True).stdout
+
+
+def registers_and_spills(launch: Launch) -> tuple[int, int]:
+    """Return the registers of one thread, and the bytes that it spills to its stack."""
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", run_tool(triton.knobs.nvidia.cuobjdump.path, "-res-usage", launch)))
+    return int(usage["REG"]), int(usage["STACK"])
+
+
+def count_thread(assembly: str, iterations: float) -> Counts:
+    """Count what one thread executes: its loop, if it has one, `iterations` times, and everything else once.
+
+    Instructions that a predicate or a forward branch would skip are counted too.
+    """
+    opcodes: list[str] = []
+    labels: dict[str, int] = {}
+    loops = []
+    for line in assembly.splitlines():
+        if label := LABEL.match(line):
+            labels[label[1]] = len(opcodes)
+        elif instruction := INSTRUCTION.match(line):
+            target = re.search(r"\.L_\w+", instruction[2])
+            if instruction[1] == "BRA" and target and target[0] in labels:
+                if labels[target[0]] == len(opcodes):  # the code ends with a branch to itself, followed by padding
+                    break
+                loops.append(slice(labels[target[0]], len(opcodes) + 1))
+            opcodes.append(instruction[1])
+    if len(loops) > 1 or not opcodes:
+        raise ValueError(f"expected at most one loop, but found {len(loops)} in {len(opcodes)} instructions")
+    body = opcodes[loops[0]] if loops else []
+    repeats = iterations - 1
+    return Counts(len(opcodes) + repeats * len(body), opcodes.count("LDG") + repeats * body.count("LDG"))
+
+
+def count_launch(launch: Launch) -> Counts:
+    """Count what all threads execute, for a kernel with no loop, or a pairwise kernel with one loop over the depth."""
+    iterations = 1.0
+    if "groups" in launch.arguments:
+        depth = launch.arguments["groups"] * GROUP.value / launch.grid[1]
+        iterations = depth / launch.arguments.get("CHUNK", GROUP.value)
+    per_thread = count_thread(run_tool(triton.knobs.nvidia.nvdisasm.path, "-c", launch), iterations)
+    threads = math.prod(launch.grid) * launch.compiled.metadata.num_warps * 32
+    return Counts(threads * per_thread.instructions, threads * per_thread.loads)
+
+
+def meta_matrix(rows: int = BATCH, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.empty(rows, WIDTH, dtype=dtype, device="meta")
+
+
+def pairwise_operations() -> dict[str, Workload]:
+    """Return the operations that visit every term."""
+    x = meta_matrix()
+    weight = meta_matrix(WIDTH)
+    operations: dict[str, Workload] = {
+        "interval bounds": partial(cuda.linf_bounds, x, x, weight),
+        "SortNet, ten ranks": partial(cuda.sorted_forward, x, x, weight, x.new_empty(10)),
+    }
+    for suffix, mask in {"": None, ", masked": meta_matrix(dtype=torch.bool)}.items():
+        backward = partial(cuda.lp_backward, x, x, weight, mask, 8.0, Saved(Route.PEAK_SCALED, x, x))
+        operations[f"ℓ∞ forward{suffix}"] = partial(cuda.linf_forward, x, weight, mask)
+        operations[f"ℓp forward{suffix}"] = partial(cuda.lp_forward, x, weight, mask, 8.0)
+        operations[f"ℓp backward, inputs{suffix}"] = partial(backward, NeedsGrad(x=True, weight=False))
+        operations[f"ℓp backward, weights{suffix}"] = partial(backward, NeedsGrad(x=False, weight=True))
     return operations
 
 
-def other_operations() -> Operations:
-    x, weight, flags = _matrix(), _matrix(_WIDTH), _matrix(dtype=torch.bool)
+def other_operations() -> dict[str, Workload]:
+    x = meta_matrix()
+    weight = meta_matrix(WIDTH)
+    flags = meta_matrix(dtype=torch.bool)
 
-    def around_products() -> None:
+    def elementwise() -> None:
         for dtype in (torch.bfloat16, torch.float32):
-            factors, _ = elementwise.exponentials(x, 8.0, dtype)
-            elementwise.contract(factors, factors, x.new_empty(()))
+            factors, _ = cuda.lse_factors(x, 8.0, dtype)
+            cuda.lse_contract(factors, factors, x.new_empty(()))
 
-    def mend() -> None:
+    def repair() -> None:
         for mask in (None, flags):
-            repair.smooth_slopes(x, x, weight, mask, 8.0, flags, (x, weight))
+            cuda.lse_repair_forward(x, weight, mask, 8.0, flags, x)
+            cuda.lse_repair_backward(x, x, weight, mask, 8.0, flags, (x, weight))
 
     return {
-        "log-sum-exp, around the products": around_products,
-        "log-sum-exp, lost entries": mend,
-        "ℓp decay": partial(decay.decay_direction, weight, 8.0),
+        "log-sum-exp, elementwise": elementwise,
+        "log-sum-exp, repair": repair,
+        "ℓp decay": partial(cuda.decay_direction, weight, 8.0),
     }
 
 
-def inspect_operation(name: str, work: Callable[[], Any], capability: int, visits_pairs: bool = True) -> Row:
-    """Each figure is the worst among the tiles that the autotuner may pick."""
-    usage, instructions, loads, pairs = [], [], [], _BATCH * _WIDTH * _WIDTH
-    for index in range(len(TILES)):
-        with forced_tile(index):
-            launches = compile_launches(work, capability)
-        usage += [registers_and_spills(launch) for launch in launches]
-        if visits_pairs:
-            counts = [count_launch(launch) for launch in launches]
-            instructions.append(sum(count.instructions for count in counts) / pairs)
-            loads.append(sum(count.loads for count in counts) / pairs)
+def inspect_operation(name: str, workload: Workload, target: int, count: Callable[[Launch], Counts] | None) -> Row:
+    launches = compile_launches(workload, target)
+    usage = [registers_and_spills(launch) for launch in launches]
+    counts = [count(launch) for launch in launches] if count else []
+    terms = BATCH * WIDTH * WIDTH
     return {
         "operation": name,
-        "target": f"sm_{capability}",
         "registers": max(registers for registers, _ in usage),
         "spilled bytes": max(spills for _, spills in usage),
-        _INSTRUCTIONS: max(instructions, default=None),
-        _LOADS: max(loads, default=None),
+        "instructions per term": sum(each.instructions for each in counts) / terms if counts else None,
+        "loads per term": sum(each.loads for each in counts) / terms if counts else None,
     }
 
 
-def inspect_kernels(capability: int, quick: bool = False) -> list[Row]:
-    """Registers, spills, and instructions and global loads for each pair, with a row for each operation.
-
-    Args:
-        capability: What to compile for: 80 for an A100, 90 for an H100.
-        quick: Whether to take only ∞ and p = 8.
-    """
-    rows = [inspect_operation(name, work, capability) for name, work in pair_operations(quick).items()]
-    if not quick:
-        rows += [inspect_operation(name, work, capability, False) for name, work in other_operations().items()]
-    return rows
-
-
-def estimate_steps(rows: list[Row]) -> list[Row]:
-    """The time that those instructions imply for a training step of the 6 × 5120 net at batch 512.
-
-    It supposes that the GPU never stalls, and leaves out all but the pair kernels, so a real step takes longer.
-
-    Args:
-        rows: From `inspect_kernels`, for sm_80, sm_90 or both.
-    """
-    pairs, estimates = _FIRST_PAIRS + _LATER_PAIRS, []
-    for target, (gpu, rate) in _GPUS.items():
-        cost = {row["operation"]: float(row[_INSTRUCTIONS] or 0) for row in rows if row["target"] == target}
-        if _INFINITY not in cost:
-            continue
-        steps = {"p = ∞": pairs * cost[_INFINITY]}
-        for p in _ORDERS:
-            names = [f"p = {p}, {name}" for name in _PASSES]
-            if all(name in cost for name in names):
-                powers, of_x, of_weight = (cost[name] for name in names)
-                steps[f"p = {p}"] = pairs * (cost[_INFINITY] + powers + of_weight) + _LATER_PAIRS * of_x
-        for step, instructions in steps.items():
-            estimate: Row = {"step": step, "GPU": gpu, "estimated ms, not measured": 1e3 * instructions / rate}
-            estimates.append(estimate)
-    return estimates
+def inspect_kernels(target: int) -> list[Row]:
+    """Return one row for each operation. The target is 80 for an A100, or 90 for an H100."""
+    rows = [inspect_operation(name, each, target, count_launch) for name, each in pairwise_operations().items()]
+    return rows + [inspect_operation(name, each, target, None) for name, each in other_operations().items()]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="only ∞ and p = 8")
-    quick = parser.parse_args().quick
-    counted = [row for capability in (80, 90) for row in inspect_kernels(capability, quick)]
-    print_part({"title": "One layer of 5120 → 5120, at batch 512", "rows": counted})
-    print_part({"title": "A step of linf_dist_base that those instructions imply", "rows": estimate_steps(counted)})
+    for target in (80, 90):
+        print_part(
+            {"title": f"A {WIDTH} → {WIDTH} layer at batch {BATCH}, sm_{target}", "rows": inspect_kernels(target)}
+        )

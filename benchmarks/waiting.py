@@ -1,8 +1,8 @@
-"""How long the whole of `linf train` takes: the first time, later, and beside another.
+"""Time the whole `linf train` command: its first run, a later run, and two runs at once.
 
     python benchmarks/waiting.py [flags of linf train]
 
-The kernels are compiled into a new folder. Run it on a machine that is otherwise idle.
+The kernels are compiled into a new folder. Keep the machine otherwise idle.
 """
 
 import os
@@ -15,8 +15,8 @@ from statistics import median
 ROUNDS = 3
 
 
-def seconds(*commands: list[str]) -> float:
-    """Until the last of them has ended. They start together."""
+def time_commands(*commands: list[str]) -> float:
+    """Start Python commands together, and return the seconds until the last one finishes."""
     start = time.perf_counter()
     processes = [subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL) for command in commands]
     statuses = [process.wait() for process in processes]
@@ -26,17 +26,16 @@ def seconds(*commands: list[str]) -> float:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["NUMBA_CACHE_DIR"] = scratch
-        train, imports = (
-            ["-m", "linf_plugins", "train", "--output", scratch, *sys.argv[1:]],
-            ["-c", "import torch, timm"],
-        )
-        seconds(["-c", "import linf_plugins"])  # so that the first run does not also wait for the disk
-        first = seconds(train)
-        importing, later = map(median, zip(*[(seconds(imports), seconds(train)) for _ in range(ROUNDS)], strict=True))
-        together = seconds(train, train)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["NUMBA_CACHE_DIR"] = folder
+        train = ["-m", "linf_plugins", "train", "--output", folder, *sys.argv[1:]]
+        imports = ["-c", "import torch, timm"]
+        time_commands(["-c", "import linf_plugins"])  # warms the disk cache, which the first run should not pay for
+        first = time_commands(train)
+        rounds = [(time_commands(imports), time_commands(train)) for _ in range(ROUNDS)]
+        importing, later = map(median, zip(*rounds, strict=True))
+        together = time_commands(train, train)
     print(f"import torch, timm: {importing:.1f} s")
-    print(f"A later run: {later:.1f} s, or {later / importing:.2f} imports")
-    print(f"The first run: {first:.1f} s, or {first / later:.2f} later ones")
-    print(f"Two at once: {together:.1f} s, or {together / later:.2f} runs alone")
+    print(f"A later run: {later:.1f} s, or {later / importing:.2f} times the imports")
+    print(f"The first run: {first:.1f} s, or {first / later:.2f} times a later run")
+    print(f"Two runs at once: {together:.1f} s, or {together / later:.2f} times one run")

@@ -1,4 +1,4 @@
-"""The distances, straight from their formulas. torch.cdist overflows, ignores NaN and mishandles ties."""
+"""The distances, computed directly from their formulas. torch.cdist overflows, ignores NaN and mishandles ties."""
 
 import math
 
@@ -35,9 +35,10 @@ def bounds(lower, upper, weight):
 
 
 def assert_matches(layer, oracle, x, weight, tolerance=2e-5, gradient_tolerance=2e-5):
-    """Values and both gradients."""
+    """Assert that a layer's values and both of its gradients match an oracle."""
     operands = x.detach().requires_grad_(), weight.detach().requires_grad_()
-    ours, exact = layer(*operands), oracle(*operands)
+    ours = layer(*operands)
+    exact = oracle(*operands)
     grad = torch.randn(ours.shape)
     torch.testing.assert_close(ours.double(), exact, rtol=tolerance, atol=tolerance)
     for mine, true in zip(
@@ -49,7 +50,7 @@ def assert_matches(layer, oracle, x, weight, tolerance=2e-5, gradient_tolerance=
 
 
 def decay_direction(weight, p):
-    """At a finite p. A row of zeros stays zero."""
+    """Return the direction of ℓp decay for a finite p. A row of zeros stays zero."""
     w = weight.double()
     norm = lp(w.new_zeros(1, w.shape[1]), w, p).T
     return (norm * w.sign() * (w.abs() / norm).pow(p - 1)).nan_to_num()

@@ -1,4 +1,4 @@
-"""Speed and memory, beside the peers and as ratios."""
+"""Check an installation, and measure its speed and memory against alternatives."""
 
 from .benchmark import benchmark
 from .check import check

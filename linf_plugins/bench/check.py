@@ -1,5 +1,6 @@
-"""`check`."""
+"""Test the installation on one device, as `linf check` does."""
 
+import math
 import os
 import platform
 import re
@@ -13,86 +14,105 @@ from typing import Any
 import torch
 
 from ..evaluation import evaluate
-from ..ops.first_use import no_fallback
+from ..ops import lp_distance, lse_distance
+from ..ops.first_use import check_kernels, no_fallback
 from ..runs import check_outputs, output_file, write_json
 from ..training.train import train
 from ..utils.modules import choose_device
 from ..utils.values import parse_value
-from .kernels import check_kernels, in_dense_layers
-from .timing import describe_machine
+from .timing import Layer, describe_machine, layer_step, median_seconds
 
 _LIBRARIES = ("linf-plugins", "torch", "timm", "numba", "triton")
 _MIN_CERTIFIED = 50
-"""A sound short run certifies over 60% of the sample."""
+"""A correct short run certifies over 60% of the bundled sample."""
+_PRETRAINED = "linf_dist_tiny.e01_fmnist"
+_AUDITED_IMAGES = 64
 _FOLDERS = re.compile(r"(?:[A-Za-z]:|~|(?<![\w.]))[\\/](?:[^\\/:\"'\n]+[\\/])+")
+"""Matches the folders of an absolute path, which may contain the user's name."""
 
 
-def _kernels(device: torch.device) -> str:
-    check_kernels(device)
-    return "they agree with the float64 reference"
+def _check_kernels(device: torch.device) -> str:
+    return f"{check_kernels(device)} agrees with the reference on the CPU"
 
 
-def _speed(device: torch.device) -> str:
-    ratios = ", ".join(f"{name} {ratio:.2g}" for name, ratio in in_dense_layers(device).items())
-    return f"a layer's step, in dense layers' steps: {ratios}"
+def _check_speed(device: torch.device) -> str:
+    layers: dict[str, Layer] = {
+        "p = ∞": partial(lp_distance, p=math.inf),
+        "p = 8": partial(lp_distance, p=8),
+        "p = 1000": partial(lp_distance, p=1000),
+        "log-sum-exp": partial(lse_distance, temperature=8),
+        "dense": torch.nn.functional.linear,
+    }
+    steps = {name: layer_step(layer, 512, 1024, device, backward=True) for name, layer in layers.items()}
+    seconds = median_seconds(steps, device, rounds=3)
+    dense = seconds.pop("dense")
+    ratios = ", ".join(f"{name}: {each / dense:.2g}" for name, each in seconds.items())
+    return f"time relative to a dense layer: {ratios}"
 
 
-def _short_run(relaxation: str, device: torch.device) -> str:
-    with tempfile.TemporaryDirectory() as scratch, no_fallback():
-        run = train(epochs=3, relaxation=relaxation, device=str(device), output=scratch, attacks=[], workers=0)
-    if not (certified := run.results["certified"]) >= _MIN_CERTIFIED:
-        raise FloatingPointError(f"it certifies only {certified:.1f}%")
+def _check_training(relaxation: str, device: torch.device) -> str:
+    # Windows cannot delete a file that is still open, which is no reason to fail the check.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, no_fallback():
+        run = train(epochs=3, relaxation=relaxation, device=str(device), output=folder, attacks=[], workers=0)
+    certified = run.results["certified"]
+    if not certified >= _MIN_CERTIFIED:
+        raise FloatingPointError(f"the trained model certifies only {certified:.1f}%")
     return f"{certified:.1f}% certified"
 
 
-def _proof_under_attack(device: torch.device) -> str:
-    """Every device must prove as many images as the CPU does."""
-    settings: dict[str, Any] = {"limit": 64, "workers": 0}
+def _check_certificates(device: torch.device) -> str:
+    """Attack the certified images of a pretrained model, and require that the CPU certifies equally many."""
     with no_fallback():
-        audited = evaluate("linf_dist_tiny.e01_fmnist", audit=True, device=str(device), **settings)["audited"]
-    on_cpu = evaluate("linf_dist_tiny.e01_fmnist", attacks=[], device="cpu", **settings)
-    if audited != round(on_cpu["certified"] * on_cpu["images"] / 100):
-        raise FloatingPointError(f"it certifies {audited} images, and the CPU {on_cpu['certified']:.1f}% of 64")
-    return f"{audited} certified images were attacked, and none broke"
+        audited = evaluate(_PRETRAINED, audit=True, device=str(device), limit=_AUDITED_IMAGES, workers=0)["audited"]
+    on_cpu = evaluate(_PRETRAINED, attacks=[], device="cpu", limit=_AUDITED_IMAGES, workers=0)
+    expected = round(on_cpu["certified"] * on_cpu["images"] / 100)
+    if audited != expected:
+        raise FloatingPointError(f"this device certifies {audited} images, but the CPU certifies {expected}")
+    return f"{audited} certified images were attacked, and no attack succeeded"
 
 
 CHECKS: dict[str, Callable[[torch.device], str]] = {
-    "kernels": _kernels,
-    "speed": _speed,
-    "a run under ℓp": partial(_short_run, "lp"),
-    "a run under log-sum-exp": partial(_short_run, "lse"),
-    "proofs": _proof_under_attack,
+    "kernels": _check_kernels,
+    "speed": _check_speed,
+    "a run under ℓp": partial(_check_training, "lp"),
+    "a run under log-sum-exp": partial(_check_training, "lse"),
+    "proofs": _check_certificates,
 }
+"""Each check returns a description of its result, or raises."""
 
 
-def check(device: Any = None, json: str | os.PathLike | None = None) -> dict[str, Any]:
-    """Try every kernel, two short runs and a proof under attack on a device, as `linf check` does.
+def check(device: str | torch.device | None = None, json: str | os.PathLike | None = None) -> dict[str, Any]:
+    """Test a device, as `linf check` does: run every kernel, train twice briefly, and attack some certificates.
 
     Args:
-        device: By default cuda where there is one.
-        json: A file to write the results to. It names no folder, so it can go into a bug report.
+        device: The device to test. By default it is cuda, if that is available.
+        json: A file to write the results to. It contains no folder names, so it can be attached to a bug report.
 
     Returns:
-        `passed`, the `machine`, the `versions`, and under `checks` each one's `passed`, `seconds` and `detail`.
+        A dictionary with `passed`, `machine`, `versions` and `checks`. The last holds the `passed`, `seconds` and
+        `detail` of each check.
 
     Example:
         >>> linf_plugins.check()["passed"]  # doctest: +SKIP
         True
     """
-    chosen, file = choose_device(device), parse_value("json", json, output_file) if json else None
+    device = choose_device(device)
+    file = parse_value("json", json, output_file) if json else None
     check_outputs([file])
     outcomes = {}
-    for name, run in CHECKS.items():
+    for name, run_check in CHECKS.items():
         start = time.perf_counter()
         try:
-            passed, detail = True, run(chosen)
-        except Exception as error:  # whatever it is, the report must have it
-            passed, detail = False, _FOLDERS.sub("…/", f"{type(error).__name__}: {error}")
+            detail = run_check(device)
+            passed = True
+        except Exception as error:  # every kind of failure belongs in the report
+            detail = _FOLDERS.sub("…/", f"{type(error).__name__}: {error}")
+            passed = False
         outcomes[name] = {"passed": passed, "seconds": time.perf_counter() - start, "detail": detail}
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions()}
     results = {
         "passed": all(outcome["passed"] for outcome in outcomes.values()),
-        "machine": f"{describe_machine(chosen)}, {platform.system()} {platform.machine()}",
+        "machine": f"{describe_machine(device)}, {platform.system()} {platform.machine()}",
         "versions": {"python": platform.python_version()} | {name: installed.get(name) for name in _LIBRARIES},
         "checks": outcomes,
     }

@@ -1,16 +1,17 @@
-"""`torch.library` operators: a plain PyTorch reference beside the tuned back ends."""
+"""The distance operators, registered with `torch.library`.
 
-from .decay import lp_decay_direction
+Each operator has a reference implementation in plain PyTorch, Numba kernels in `cpu` and Triton kernels in `cuda`.
+"""
+
 from .log_sum_exp import lse_distance
-from .lp import linf_distance_bounds, lp_distance
-from .operands import denormals_flushed
-from .orders import fast_order
-from .ranked import sorted_distance, sorted_distance_bounds
+from .lp import linf_distance_bounds, lp_decay_direction, lp_distance
+from .operands import denormals_flushed, load_backend
+from .sortnet import sorted_distance, sorted_distance_bounds
 
 __all__ = [
     "denormals_flushed",
-    "fast_order",
     "linf_distance_bounds",
+    "load_backend",
     "lp_decay_direction",
     "lp_distance",
     "lse_distance",

@@ -1,7 +1,8 @@
-"""No kernel runs on real operands before it has matched the reference on that device.
+"""Check each kernel against the reference before it first runs on real operands.
 
-Kernels are compiled on the user's machine, by a compiler and for a processor that we may never have met. So each
-variant of a kernel first takes a trial, from `trials`. If it fails, or cannot be built, the reference runs instead.
+Kernels are compiled on the user's machine, possibly by a compiler or for a processor that we have never tested, and a
+wrong kernel could produce a false certificate. So each variant of a kernel must first pass its check from `checks`.
+If it fails, or cannot be built, the reference runs instead.
 """
 
 import sys
@@ -10,15 +11,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 
-from .trials import Case
+from .checks import Case, Check, check_backend
+from .log_sum_exp import has_fast_bfloat16
+from .operands import load_backend
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
-Trial = Callable[[Any, Case], None]
-"""Runs a kernel on a case, and raises if the result is wrong."""
+Launcher = TypeVar("Launcher", bound=Callable)
 
 
 @dataclass
@@ -28,23 +29,36 @@ class _Record:
     warned: set[torch.device] = field(default_factory=set)
 
 
-_record = _Record()  # shared by all threads, since autograd has one for each GPU
+_record = _Record()  # not thread-local, because autograd runs backward passes on its own threads
 
 
 @contextmanager
 def no_fallback() -> Iterator[None]:
-    """Inside, each kernel takes its trial again, and one that fails raises `FloatingPointError`."""
+    """Within this context every kernel is checked again, and a failure raises `FloatingPointError`."""
     global _record
-    before, _record = _record, _Record(may_fall_back=False)
+    previous = _record
+    _record = _Record(may_fall_back=False)
     try:
         yield
     finally:
-        _record = before
+        _record = previous
+
+
+def check_kernels(device: torch.device) -> str:
+    """Check every kind of kernel on a device, and return the name of the backend that was checked.
+
+    Raises:
+        FloatingPointError: If a kernel is wrong, or cannot be built.
+    """
+    backend = load_backend(device)
+    with no_fallback():
+        check_backend(backend, device, has_fast_bfloat16(device))
+    return backend.NAME
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """Torch's CPU allocator and the CUDA driver have no exception type for it."""
-    messages = "out of memory", "can't allocate memory", "not enough memory"
+    # Torch's CPU allocator and the CUDA driver have no exception type for this.
+    messages = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in messages)
 
 
@@ -54,17 +68,20 @@ def _reject(kernel: Callable, case: Case, error: Exception) -> None:
     if not _record.may_fall_back:
         raise FloatingPointError(failure) from error
     _record.passed[kernel, case] = False
-    if case.device not in _record.warned:  # with no compiler, every kernel would say the same
+    if case.device not in _record.warned:  # a broken compiler would give the same warning for every kernel
         _record.warned.add(case.device)
-        warnings.warn(f"{failure}. It, and any other that fails there, runs in plain PyTorch, far slower", stacklevel=1)
+        warnings.warn(
+            f"{failure}. Kernels that fail on this device are replaced by plain PyTorch, which is far slower",
+            stacklevel=1,
+        )
 
 
-def _passes(kernel: Callable, trial: Trial, case: Case) -> bool:
+def _passes(kernel: Callable, check: Check, case: Case) -> bool:
     if (kernel, case) not in _record.passed:
-        if case.device.type == "cuda" and not any(tried.device == case.device for _, tried in _record.passed):
+        if case.device.type == "cuda" and not any(seen.device == case.device for _, seen in _record.passed):
             print("Compiling kernels for this GPU, or loading them from Triton's cache.", file=sys.stderr)
         try:
-            trial(kernel, case)
+            check(kernel, case)
         except Exception as error:
             if _is_out_of_memory(error):
                 raise
@@ -74,31 +91,31 @@ def _passes(kernel: Callable, trial: Trial, case: Case) -> bool:
     return _record.passed[kernel, case]
 
 
-def checked(trial: Trial, case_for: Callable[..., Case], fallback: Callable[..., Any]) -> Callable[[Kernel], Kernel]:
-    """Guard a function that launches kernels.
+def checked(check: Check, case_for: Callable[..., Case], fallback: Callable) -> Callable[[Launcher], Launcher]:
+    """Decorate a function that launches kernels, so that it is checked before its first use.
 
     Args:
-        trial: The check that it must pass.
-        case_for: From the function's arguments to a small case that runs the same compiled code. Each distinct case is
-            tried once in a process.
-        fallback: What takes the same arguments if it fails.
+        check: The check that the function must pass.
+        case_for: Maps the function's arguments to a small case that runs the same compiled code. Each distinct case is
+            checked once per process.
+        fallback: Called with the same arguments if the function fails its check, or later raises.
     """
 
-    def guard(kernel: Kernel) -> Kernel:
+    def decorate(kernel: Launcher) -> Launcher:
         @wraps(kernel)
-        def guarded(*args: Any) -> Any:
+        def guarded(*args: object) -> object:
             case = case_for(*args)
-            if not _passes(kernel, trial, case):
+            if not _passes(kernel, check, case):
                 return fallback(*args)
             try:
                 return kernel(*args)
             except Exception as error:
-                if _is_out_of_memory(error):  # the caller may try a smaller batch
+                if _is_out_of_memory(error):  # the caller may retry with a smaller batch
                     raise
-                result = fallback(*args)  # if this raises too, the operands are at fault
+                result = fallback(*args)  # if this raises too, the operands are at fault and not the kernel
                 _reject(kernel, case, error)
                 return result
 
-        return cast(Kernel, guarded)
+        return cast(Launcher, guarded)
 
-    return guard
+    return decorate

@@ -17,9 +17,12 @@ pytestmark = pytest.mark.usefixtures("each_device")
 
 @st.composite
 def problems(draw):
-    """A cluster of inputs and weights, which may be tight and far away, a mask, and gradients of any size."""
-    batch, outputs, inputs = draw(st.integers(1, 19)), draw(st.integers(1, 37)), draw(st.sampled_from(WIDTHS))
-    centre, spread = draw(st.sampled_from([0, 0.85, -30, 1e3, 1e6])), draw(st.sampled_from([1e-4, 0.05, 1, 300]))
+    """Draw a cluster of inputs and weights that may be tight and far from 0, a mask, and a gradient of any size."""
+    batch = draw(st.integers(1, 19))
+    outputs = draw(st.integers(1, 37))
+    inputs = draw(st.sampled_from(WIDTHS))
+    centre = draw(st.sampled_from([0, 0.85, -30, 1e3, 1e6]))
+    spread = draw(st.sampled_from([1e-4, 0.05, 1, 300]))
     generator = torch.Generator(torch.get_default_device()).manual_seed(draw(st.integers(0, 999)))
     spread = max(spread, 1e-4 * abs(centre))
     x, weight = (centre + spread * torch.randn(rows, inputs, generator=generator) for rows in (batch, outputs))
@@ -39,25 +42,26 @@ def gradients(layer, x, weight, grad):
 
 
 def assert_close(layer, x, weight, grad, tolerance, oracle=None, floor=0.0):
-    """With no oracle, the float64 reference: it gives a zero distance a zero gradient, where the formula gives NaN."""
-    ours, exact = gradients(layer, x, weight, grad), gradients(oracle or layer, x.double(), weight.double(), grad)
+    """Compare with the oracle, or else with the layer in float64, which unlike the formula handles a distance of 0."""
+    ours = gradients(layer, x, weight, grad)
+    exact = gradients(oracle or layer, x.double(), weight.double(), grad)
     torch.testing.assert_close(ours[0], exact[0], rtol=1e-5, atol=floor)
     for mine, true in zip(ours[1:], exact[1:], strict=True):
         torch.testing.assert_close(mine, true, rtol=0, atol=tolerance * float(grad.abs().max()))
 
 
 def has_ties(x, weight, mask=None):
-    """Where float32 cannot order the largest terms, either may take the gradient."""
+    """Return True if float32 cannot order the largest terms, so that any of them may receive the gradient."""
     terms = oracles.differences(x, weight, mask).float().abs().sort(descending=True).values[..., :4]
     return bool(((terms[..., 1:] == terms[..., :-1]) & (terms[..., 1:] > 0)).any())
 
 
 @pytest.mark.parametrize(("weight", "p"), [(0.8, 32), (0.8999, 8), (0.8999, 48)])
 def test_the_gradient_of_one_difference_is_one(weight, p):
-    _, of_x, of_weight = gradients(
+    _, grad_x, grad_weight = gradients(
         partial(lp_distance, p=p), torch.tensor([[0.9]]), torch.tensor([[weight]]), torch.ones(1, 1)
     )
-    assert (float(of_x), float(of_weight)) == pytest.approx((1, -1), abs=1e-5)
+    assert (float(grad_x), float(grad_weight)) == pytest.approx((1, -1), abs=1e-5)
 
 
 @pytest.mark.parametrize("p", [1, 2, 3, 8, 13, 32, 48, 49, 100, 1000, 1.5, 77.7])
@@ -71,15 +75,15 @@ def test_lp(p, problem):
 @given(problem=problems())
 def test_infinity_and_sortnet(problem):
     x, weight, mask, grad, _ = problem
-    shares = {"coefficients": [0.6, 0.3, 0.1][: x.shape[1]]}
+    options = {"coefficients": [0.6, 0.3, 0.1][: x.shape[1]]}
     cases = [
         (partial(lp_distance, mask=mask), partial(oracles.lp, p=math.inf, mask=mask), mask),
-        (partial(sorted_distance, **shares), partial(oracles.ranked, **shares), None),
+        (partial(sorted_distance, **options), partial(oracles.ranked, **options), None),
     ]
     for layer, oracle, masked in cases:
-        if has_ties(x, weight, masked):  # the gradients of a row still add up to its share of each entry's
-            _, of_x, of_weight = gradients(layer, x, weight, grad)
-            assert float((of_x.sum(0) + of_weight.sum(0)).abs().max()) <= 1e-4 * float(grad.abs().max())
+        if has_ties(x, weight, masked):  # whichever term wins, the gradients of x and of the weights cancel
+            _, grad_x, grad_weight = gradients(layer, x, weight, grad)
+            assert float((grad_x.sum(0) + grad_weight.sum(0)).abs().max()) <= 1e-4 * float(grad.abs().max())
         else:
             assert_close(layer, x, weight, grad, 1e-5, oracle)
 

@@ -1,3 +1,5 @@
+"""The cache of compiled CPU kernels, and running without Numba."""
+
 import shutil
 import subprocess
 import sys
@@ -6,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import linf_plugins
-from linf_plugins.ops.cpu.kernel_cache import kernel_folder, source_key
+from linf_plugins.ops.cpu.compiler import kernel_folder, source_key
 
 PACKAGE = Path(linf_plugins.__file__).parent
 ONE_KERNEL = "import torch, linf_plugins; print(linf_plugins.lp_distance(torch.ones(1, 2), torch.zeros(1, 2)).item())"
@@ -38,10 +40,11 @@ def test_kernels_are_compiled_once_and_also_run_with_a_damaged_cache_or_none():
     compiles()
     shutil.rmtree("cache")
     Path("cache").touch()
-    assert compiles() and not list(PACKAGE.rglob("*.nbi"))
+    assert compiles()
+    assert not list(PACKAGE.rglob("*.nbi"))
 
 
-@pytest.mark.parametrize("name", ["reference.py", "cpu/vectors.py"])
+@pytest.mark.parametrize("name", ["backend.py", "cpu/vectors.py"])
 def test_the_key_follows_every_source(name):
     copy = Path(shutil.copytree(PACKAGE / "ops", "ops"))
     assert source_key(copy) == source_key(PACKAGE / "ops")
@@ -54,4 +57,5 @@ def test_without_numba_the_reference_trains_with_one_warning(small_data):
     code = "import sys; sys.modules['numba'] = None; from linf_plugins.cli import main; sys.exit(main())"
     flags = ["train", "--epochs", "1", "--model-kwargs", "width=8", "--data-dir", small_data]
     done = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True, check=True)
-    assert done.stderr.count("Numba cannot load") == 1 and "certified" in done.stdout
+    assert done.stderr.count("Numba cannot be loaded") == 1
+    assert "certified" in done.stdout

@@ -1,56 +1,74 @@
 """An explicit SIMD type for Numba.
 
-A `Vector` may be wider than a register. LLVM splits it for AVX-512, AVX2 or NEON, so one
-operation on a wide vector is a row of independent instructions, and `join` and `split` are free.
-Comparisons give int32 lanes of all ones or all zeros. Nothing here checks bounds.
+A `Vector` may be wider than a register. LLVM splits it for AVX-512, AVX2 or NEON, so one operation on a wide vector
+becomes several independent instructions, and `join` and `split` cost nothing. A comparison returns int32 lanes that are
+all ones or all zeros. No function here checks bounds.
+
+The functions are Numba intrinsics, so kernels call them without the first parameter, the typing context.
 """
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, typing
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Signature
 from numba.cpython.unsafe import numbers
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from .compiler import Jitted, Lowering, Values, define_intrinsic
 
 Lanes = Any
-"""Annotates a `Vector` value inside a kernel."""
+"""The value of a `Vector` inside a kernel. It has no Python class, because it exists only in compiled code."""
+_Operation = Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]
+"""Emits a binary operation on two vectors."""
 
 MAGNITUDE = 0x7FFFFFFF
+"""The bits of a float32 other than its sign."""
 SIGN = -0x80000000
+"""The sign bit of a float32, as an int32."""
 
 _I32 = ir.IntType(32)
-_intrinsic: Callable[[Any], Any] = intrinsic(prefer_literal=True)
 
 
 class Vector(types.Type):
+    """The Numba type of `lanes` values of one dtype."""
+
     def __init__(self, dtype: types.Type, lanes: int) -> None:
-        self.dtype, self.lanes = dtype, lanes
+        self.dtype = dtype
+        self.lanes = lanes
         super().__init__(name=f"Vector({dtype}, {lanes})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: DataModelManager, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes)))
 
 
-def _broadcast(context: Any, builder: Any, value: Any, source: types.Type, vector: Vector) -> Any:
-    if isinstance(source, Vector):
+def _broadcast(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, value_type: types.Type, vector: Vector
+) -> ir.Value:
+    """Copy a scalar into every lane. A vector is returned unchanged."""
+    if isinstance(value_type, Vector):
         return value
-    empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
-    first = builder.insert_element(empty, context.cast(builder, value, source, vector.dtype), _I32(0))
-    return _shuffle(builder, first, empty, [0] * vector.lanes)
+    undefined = ir.Constant(context.get_value_type(vector), ir.Undefined)
+    first = builder.insert_element(undefined, context.cast(builder, value, value_type, vector.dtype), _I32(0))
+    return _shuffle(builder, first, undefined, [0] * vector.lanes)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: types.Type) -> Any:
+def _address(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values, pointee: types.Type
+) -> ir.Value:
+    """Return a pointer to `matrix[row, column]`, where those are the first three arguments."""
     matrix = signature.args[0]
     indices = [context.cast(builder, args[n], signature.args[n], types.intp) for n in (1, 2)]
     array = context.make_array(matrix)(context, builder, args[0])
@@ -58,46 +76,97 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: typ
     return builder.bitcast(pointer, context.get_value_type(pointee).as_pointer())
 
 
-def _alignment(matrix: Any) -> int:
-    return min(4, matrix.dtype.bitwidth // 8)
+def _alignment(matrix: types.Array) -> int:
+    return min(4, matrix.dtype.bitwidth // 8)  # type: ignore[attr-defined]
 
 
-@_intrinsic
-def load(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
-    """`matrix[row, column : column + lanes]`."""
+def _is_true(builder: ir.IRBuilder, comparison: ir.Value) -> ir.Value:
+    return builder.icmp_signed("<", comparison, ir.Constant(comparison.type, None))
+
+
+@define_intrinsic
+def load(
+    _: object, matrix: types.Array, row: types.Integer, column: types.Integer, lanes: types.IntegerLiteral
+) -> Lowering:
+    """Return `matrix[row, column : column + lanes]`."""
     vector = Vector(matrix.dtype, lanes.literal_value)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         return builder.load(_address(context, builder, signature, args, vector), align=_alignment(matrix))
 
     return vector(matrix, row, column, lanes), emit
 
 
-@_intrinsic
-def store(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
+@define_intrinsic
+def item(_: object, matrix: types.Array, row: types.Integer, column: types.Integer) -> Lowering:
+    """Return `matrix[row, column]`, without Numba's test for negative indices."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+        return builder.load(_address(context, builder, signature, args, matrix.dtype))
+
+    return matrix.dtype(matrix, row, column), emit
+
+
+@define_intrinsic
+def store(_: object, matrix: types.Array, row: types.Integer, column: types.Integer, value: types.Type) -> Lowering:
     """Write a vector or a scalar, starting at `matrix[row, column]`."""
     stored = value if isinstance(value, Vector) else matrix.dtype
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> None:
         builder.store(args[3], _address(context, builder, signature, args, stored), align=_alignment(matrix))
 
     return types.void(matrix, row, column, stored), emit
 
 
-@_intrinsic
-def splat(_: Any, scalar: Any, lanes: Any) -> Any:
-    """The scalar in every lane, as float32 or int32."""
+@define_intrinsic
+def prefetch(_: object, matrix: types.Array, row: types.Integer, column: types.Integer) -> Lowering:
+    """Start fetching a cache line. The position may be outside the matrix."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> None:
+        address = _address(context, builder, signature, args, types.uint8)
+        function_type = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # for reading, into all levels of the data cache
+
+    return types.void(matrix, row, column), emit
+
+
+@define_intrinsic
+def scratch(_: object, rows: types.IntegerLiteral, columns: types.IntegerLiteral, dtype: types.NumberClass) -> Lowering:
+    """Return an uninitialised matrix on the thread's stack. Its dimensions must be constants."""
+    matrix = types.Array(dtype.dtype, 2, "C")
+    height = rows.literal_value
+    width = columns.literal_value
+    itemsize = matrix.dtype.bitwidth // 8
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _signature: Signature, _args: Values) -> ir.Value:
+        data = cgutils.alloca_once(builder, context.get_data_type(matrix.dtype), height * width)
+        data.align = 64
+        array = context.make_array(matrix)(context, builder)
+        shape = [context.get_constant(types.intp, n) for n in (height, width)]
+        strides = [context.get_constant(types.intp, n) for n in (width * itemsize, itemsize)]
+        context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=None)
+        return array._getvalue()
+
+    return matrix(rows, columns, dtype), emit
+
+
+@define_intrinsic
+def splat(_: object, scalar: types.Number, lanes: types.IntegerLiteral) -> Lowering:
+    """Return a float32 or int32 vector with the scalar in every lane."""
     vector = Vector(types.float32 if isinstance(scalar, types.Float) else types.int32, lanes.literal_value)
-    return vector(scalar, lanes), lambda context, builder, _, args: _broadcast(
-        context, builder, args[0], scalar, vector
-    )
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
+        return _broadcast(context, builder, args[0], scalar, vector)
+
+    return vector(scalar, lanes), emit
 
 
-@_intrinsic
-def join(_: Any, parts: Any) -> Any:
+@define_intrinsic
+def join(_: object, parts: types.UniTuple) -> Lowering:
     """Concatenate a tuple of 2, 4 or 8 vectors."""
 
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+    def emit(_context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
         values = cgutils.unpack_tuple(builder, args[0])
         while len(values) > 1:
             lanes = range(2 * values[0].type.count)
@@ -107,27 +176,28 @@ def join(_: Any, parts: Any) -> Any:
     return Vector(parts.dtype.dtype, parts.dtype.lanes * parts.count)(parts), emit
 
 
-@_intrinsic
-def split(_: Any, vector: Any, count: Any) -> Any:
-    """A tuple of `count` equal parts."""
+@define_intrinsic
+def split(_: object, vector: Vector, count: types.IntegerLiteral) -> Lowering:
+    """Split a vector into a tuple of `count` equal parts."""
     lanes = vector.lanes // count.literal_value
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         parts = [_shuffle(builder, args[0], args[0], range(n, n + lanes)) for n in range(0, vector.lanes, lanes)]
         return context.make_tuple(builder, signature.return_type, parts)
 
     return types.UniTuple(Vector(vector.dtype, lanes), count.literal_value)(vector, count), emit
 
 
-@_intrinsic
-def transpose(_: Any, rows: Any) -> Any:
+@define_intrinsic
+def transpose(_: object, rows: types.UniTuple) -> Lowering:
     """Transpose a tuple of eight vectors of eight lanes."""
 
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
         values = cgutils.unpack_tuple(builder, args[0])
         for step in (1, 2, 4):  # swap the off-diagonal blocks of this size
             for r in (r for r in range(8) if not r & step):
-                a, b = values[r], values[r + step]
+                a = values[r]
+                b = values[r + step]
                 values[r] = _shuffle(builder, a, b, [n + 8 - step if n & step else n for n in range(8)])
                 values[r + step] = _shuffle(builder, a, b, [n + 8 if n & step else n + step for n in range(8)])
         return context.make_tuple(builder, rows, values)
@@ -135,200 +205,181 @@ def transpose(_: Any, rows: Any) -> Any:
     return rows(rows), emit
 
 
-@_intrinsic
-def shifted(_: Any, vector: Any, first: Any) -> Any:
-    """Each lane moved up by one, and the scalar `first` in lane 0."""
+@define_intrinsic
+def shift_lanes(_: object, vector: Vector, first: types.Number) -> Lowering:
+    """Move each lane up by one, and put the scalar `first` in lane 0."""
 
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
         filler = _broadcast(context, builder, args[1], first, vector)
         return _shuffle(builder, args[0], filler, [vector.lanes, *range(vector.lanes - 1)])
 
     return vector(vector, first), emit
 
 
-@_intrinsic
-def where(_: Any, comparison: Any, chosen: Any, otherwise: Any) -> Any:
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        flags = builder.icmp_signed("<", args[0], ir.Constant(args[0].type, None))
-        return builder.select(flags, _broadcast(context, builder, args[1], chosen, otherwise), args[2])
+@define_intrinsic
+def widen(_: object, low: Vector, high: Vector) -> Lowering:
+    """Combine two int32 vectors into the low and high halves of an int64 vector."""
 
-    return otherwise(comparison, chosen, otherwise), emit
-
-
-@_intrinsic
-def lane_flags(_: Any, comparison: Any) -> Any:
-    """An integer whose bit n is set where lane n compared true."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        flags = builder.icmp_signed("<", args[0], ir.Constant(args[0].type, None))
-        return builder.zext(builder.bitcast(flags, ir.IntType(comparison.lanes)), ir.IntType(64))
-
-    return types.int64(comparison), emit
-
-
-@_intrinsic
-def widen(_: Any, low: Any, high: Any) -> Any:
-    """int64 lanes from their two int32 halves."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
         order = [n + half for n in range(low.lanes) for half in (0, low.lanes)]
-        return builder.bitcast(
-            _shuffle(builder, args[0], args[1], order), context.get_value_type(signature.return_type)
-        )
+        interleaved = _shuffle(builder, args[0], args[1], order)
+        return builder.bitcast(interleaved, context.get_value_type(signature.return_type))
 
     return Vector(types.int64, low.lanes)(low, high), emit
 
 
-@_intrinsic
-def item(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """`matrix[row, column]`, without the test for negative indices."""
+@define_intrinsic
+def where(_: object, comparison: Vector, if_true: types.Type, if_false: Vector) -> Lowering:
+    """Select between two vectors, lane by lane. `if_true` may also be a scalar."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args, matrix.dtype))
+    def emit(context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
+        flags = _is_true(builder, args[0])
+        return builder.select(flags, _broadcast(context, builder, args[1], if_true, if_false), args[2])
 
-    return matrix.dtype(matrix, row, column), emit
-
-
-@_intrinsic
-def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """Start fetching a cache line. It may lie outside the matrix."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args, types.uint8)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"),
-            [address, _I32(0), _I32(3), _I32(1)],
-        )
-
-    return types.void(matrix, row, column), emit
+    return if_false(comparison, if_true, if_false), emit
 
 
-@_intrinsic
-def scratch(_: Any, rows: Any, columns: Any, dtype: Any) -> Any:
-    """An empty matrix on the thread's stack. Its sides must be constants."""
-    matrix, shape = types.Array(dtype.dtype, 2, "C"), (rows.literal_value, columns.literal_value)
+@define_intrinsic
+def lane_flags(_: object, comparison: Vector) -> Lowering:
+    """Return an integer whose bit n is set if lane n of the comparison is true."""
 
-    def emit(context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
-        data = cgutils.alloca_once(builder, context.get_data_type(matrix.dtype), shape[0] * shape[1])
-        data.align, size = 64, matrix.dtype.bitwidth // 8
-        array, integer = context.make_array(matrix)(context, builder), partial(context.get_constant, types.intp)
-        sides, strides = [*map(integer, shape)], [integer(shape[1] * size), integer(size)]
-        context.populate_array(array, data=data, shape=sides, strides=strides, itemsize=size, meminfo=None)
-        return array._getvalue()
+    def emit(_context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
+        bits = builder.bitcast(_is_true(builder, args[0]), ir.IntType(comparison.lanes))
+        return builder.zext(bits, ir.IntType(64))
 
-    return matrix(rows, columns, dtype), emit
+    return types.int64(comparison), emit
 
 
-@_intrinsic
-def count_ones(_: Any, word: Any) -> Any:
-    return word(word), lambda _context, builder, _signature, args: builder.ctpop(args[0])
+@define_intrinsic
+def count_ones(_: object, word: types.Integer) -> Lowering:
+    """Count the bits that are set in an integer."""
+
+    def emit(_context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
+        return builder.ctpop(args[0])
+
+    return word(word), emit
 
 
-def _conversion(dtype: types.Type, instruction: str) -> Any:
-    def convert(_: Any, vector: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+leading_zeros: Jitted = numbers.leading_zeros
+trailing_zeros: Jitted = numbers.trailing_zeros
+
+
+def _define_conversion(dtype: types.Type, instruction: str) -> Jitted:
+    def convert(_: object, vector: Vector) -> Lowering:
+        def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
             return getattr(builder, instruction)(args[0], context.get_value_type(signature.return_type))
 
         return Vector(dtype, vector.lanes)(vector), emit
 
-    return _intrinsic(convert)
+    return define_intrinsic(convert)
 
 
-as_bits = _conversion(types.int32, "bitcast")
-as_floats = _conversion(types.float32, "bitcast")
-to_floats = _conversion(types.float32, "sitofp")
-to_halves = _conversion(types.int16, "trunc")
-from_halves = _conversion(types.int32, "zext")
-
-_Emit = Callable[[Any, Any, Any], Any]
+as_bits = _define_conversion(types.int32, "bitcast")
+as_floats = _define_conversion(types.float32, "bitcast")
+to_floats = _define_conversion(types.float32, "sitofp")
+to_int16 = _define_conversion(types.int16, "trunc")
+from_int16 = _define_conversion(types.int32, "zext")
 
 
-def _by_type(on_floats: _Emit, on_integers: _Emit) -> _Emit:
-    return lambda builder, a, b: (on_floats if a.type.element == ir.FloatType() else on_integers)(builder, a, b)
+def _is_float(vector: ir.Value) -> bool:
+    return vector.type.element == ir.FloatType()
 
 
-def _contracted(instruction: str) -> _Emit:
-    return lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"])
+# The "contract" flag lets LLVM fuse a product and a sum into one instruction.
+def _add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.fadd(a, b, flags=["contract"]) if _is_float(a) else builder.add(a, b)
 
 
-_add = _by_type(_contracted("fadd"), ir.IRBuilder.add)
-_exceeds = _by_type(
-    lambda builder, a, b: builder.fcmp_ordered(">", a, b), lambda builder, a, b: builder.icmp_signed(">", a, b)
-)
+def _multiply(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.fmul(a, b, flags=["contract"])
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(_exceeds(builder, a, b), a, b)
+def _subtract(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.fsub(a, b) if _is_float(a) else builder.sub(a, b)
 
 
-def _define(function: Any, operation: _Emit, dtype: types.Type | None = None) -> None:
-    """Teach Numba a binary operation on two vectors, or on a vector and a scalar."""
-
-    @type_callable(function)
-    def _type(_: Any) -> Any:
-        def result(left: Any, right: Any) -> Vector | None:
-            vector = left if isinstance(left, Vector) else right
-            return Vector(dtype or vector.dtype, vector.lanes) if isinstance(vector, Vector) else None
-
-        return result
-
-    @lower_builtin(function, Vector, Vector)
-    @lower_builtin(function, Vector, types.Number)
-    @lower_builtin(function, types.Number, Vector)
-    def _lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = next(kind for kind in signature.args if isinstance(kind, Vector))
-        return operation(
-            builder, *(_broadcast(context, builder, *pair, vector) for pair in zip(args, signature.args, strict=True))
-        )
+def _is_greater(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.fcmp_ordered(">", a, b) if _is_float(a) else builder.icmp_signed(">", a, b)
 
 
-def _reduction(operation: _Emit) -> Any:
-    def reduce(_: Any, vector: Any) -> Any:
-        def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-            value = args[0]
-            while half := value.type.count // 2:
-                value = operation(builder, *(_shuffle(builder, value, value, range(n, n + half)) for n in (0, half)))
-            return builder.extract_element(value, _I32(0))
-
-        return vector.dtype(vector), emit
-
-    return _intrinsic(reduce)
+def _compare_greater(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.sext(_is_greater(builder, a, b), ir.VectorType(_I32, a.type.count))
 
 
-@_intrinsic
-def maximum(_: Any, left: Any, right: Any) -> Any:
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return _larger(builder, args[0], _broadcast(context, builder, args[1], right, left))
+def _select_greater(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(_is_greater(builder, a, b), a, b)
+
+
+@define_intrinsic
+def maximum(_: object, left: Vector, right: types.Type) -> Lowering:
+    """Return the maximum in each lane. `right` may also be a scalar."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
+        return _select_greater(builder, args[0], _broadcast(context, builder, args[1], right, left))
 
     return left(left, right), emit
 
 
-@_intrinsic
-def fused(_: Any, left: Any, right: Any, addend: Any) -> Any:
-    """left · right + addend in one instruction, also where the same product is needed twice."""
+@define_intrinsic
+def fma(_: object, left: Vector, right: Vector, addend: Vector) -> Lowering:
+    """Return left · right + addend in one instruction. LLVM would not fuse a product that is used twice."""
 
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        kind, name = ir.FunctionType(args[0].type, [args[0].type] * 3), f"llvm.fmuladd.v{left.lanes}f32"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+    def emit(_context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
+        function_type = ir.FunctionType(args[0].type, [args[0].type] * 3)
+        function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.fmuladd.v{left.lanes}f32")
+        return builder.call(function, args)
 
     return left(left, right, addend), emit
 
 
-leading_zeros: Any = numbers.leading_zeros
-trailing_zeros: Any = numbers.trailing_zeros
-lane_sum = _reduction(_add)
-lane_maximum = _reduction(_larger)
+def _define_reduction(operation: _Operation) -> Jitted:
+    """Return an intrinsic that reduces a vector to a scalar, by repeatedly combining its two halves."""
 
-_define(operator.add, _add)
-_define(operator.sub, _by_type(ir.IRBuilder.fsub, ir.IRBuilder.sub))
-_define(operator.mul, _contracted("fmul"))
-_define(operator.and_, ir.IRBuilder.and_)
-_define(operator.xor, ir.IRBuilder.xor)
-_define(operator.lshift, ir.IRBuilder.shl)
-_define(operator.rshift, ir.IRBuilder.ashr)
-_define(
-    operator.gt,
-    lambda builder, a, b: builder.sext(_exceeds(builder, a, b), ir.VectorType(_I32, a.type.count)),
-    types.int32,
-)
+    def reduce(_: object, vector: Vector) -> Lowering:
+        def emit(_context: BaseContext, builder: ir.IRBuilder, _signature: Signature, args: Values) -> ir.Value:
+            value = args[0]
+            while value.type.count > 1:
+                half = value.type.count // 2
+                low = _shuffle(builder, value, value, range(half))
+                high = _shuffle(builder, value, value, range(half, 2 * half))
+                value = operation(builder, low, high)
+            return builder.extract_element(value, _I32(0))
+
+        return vector.dtype(vector), emit
+
+    return define_intrinsic(reduce)
+
+
+lane_sum = _define_reduction(_add)
+lane_maximum = _define_reduction(_select_greater)
+
+
+def _define_operator(function: Callable, operation: _Operation, dtype: types.Type | None = None) -> None:
+    """Overload a binary operator for two vectors, and for a vector and a scalar. `dtype` is that of the result."""
+
+    @type_callable(function)
+    def infer(_: typing.Context) -> Callable:
+        def result_type(left: types.Type, right: types.Type) -> Vector | None:
+            vector = left if isinstance(left, Vector) else right
+            return Vector(dtype or vector.dtype, vector.lanes) if isinstance(vector, Vector) else None
+
+        return result_type
+
+    @lower_builtin(function, Vector, Vector)
+    @lower_builtin(function, Vector, types.Number)
+    @lower_builtin(function, types.Number, Vector)
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+        vector = next(arg_type for arg_type in signature.args if isinstance(arg_type, Vector))
+        left = _broadcast(context, builder, args[0], signature.args[0], vector)
+        right = _broadcast(context, builder, args[1], signature.args[1], vector)
+        return operation(builder, left, right)
+
+
+_define_operator(operator.add, _add)
+_define_operator(operator.sub, _subtract)
+_define_operator(operator.mul, _multiply)
+_define_operator(operator.and_, ir.IRBuilder.and_)
+_define_operator(operator.xor, ir.IRBuilder.xor)
+_define_operator(operator.lshift, ir.IRBuilder.shl)
+_define_operator(operator.rshift, ir.IRBuilder.ashr)
+_define_operator(operator.gt, _compare_greater, types.int32)

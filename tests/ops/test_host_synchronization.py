@@ -1,4 +1,4 @@
-"""Away from a CPU, the host never needs a tensor's values. The meta device has none, so asking for one raises."""
+"""On a GPU, the operators never wait for a tensor's values. The meta device has no values, so reading one raises."""
 
 import math
 from functools import partial
@@ -18,15 +18,23 @@ LAYERS = {
     "log-sum-exp": partial(lse_distance, temperature=30),
     "temperature as a tensor": partial(lse_distance, temperature=torch.tensor(30.0)),
 }
-OPERATORS = [lp._largest, lp.scatter, lp._forward, lp._backward, log_sum_exp._forward, log_sum_exp._backward]
+OPERATORS = [
+    lp.linf_forward,
+    lp.linf_backward,
+    lp.lp_forward,
+    lp.lp_backward,
+    log_sum_exp.lse_forward,
+    log_sum_exp.lse_backward,
+]
 
 
 class RealBodies(TorchDispatchMode):
-    """Runs our operators' own code where PyTorch would only work out their shapes, and refuses copies from the host."""
+    """Run the operators' real code, where PyTorch would only compute shapes, and reject copies from the host."""
 
     def __init__(self):
         super().__init__()
-        self.bodies, self.calls = {operator._opoverload: operator._init_fn for operator in OPERATORS}, 0
+        self.bodies = {operator._opoverload: operator._init_fn for operator in OPERATORS}
+        self.calls = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function in self.bodies:
@@ -42,31 +50,33 @@ class RealBodies(TorchDispatchMode):
 
 
 @pytest.fixture(params=["reference", "triton"])
-def each_back_end(request, monkeypatch):
-    """Of the Triton back end, all runs but the kernels themselves, and the checks and tuning of a first use."""
+def each_backend(request, monkeypatch):
+    """Select each backend. For Triton, everything runs except the kernels and their first-use checks."""
     if request.param == "reference":
         yield request.param
         return
     triton = pytest.importorskip("triton")
     from linf_plugins.ops import cuda
 
-    monkeypatch.setattr(operands, "gpu_back_end_for", lambda *_: cuda)
+    monkeypatch.setattr(operands, "load_backend", lambda *_: cuda)
     monkeypatch.setattr(first_use, "_passes", lambda *_: True)
-    monkeypatch.setattr(triton.JITFunction, "run", launches := mock.Mock())
-    with first_use.no_fallback(), cuda.launching.forced_tile(0):
+    launches = mock.Mock()
+    monkeypatch.setattr(triton.JITFunction, "run", launches)
+    with first_use.no_fallback():
         yield
     assert launches.called
 
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
-def test_both_passes_read_no_value(name, masked, each_back_end):
-    if each_back_end == "reference" and "temperature" in getattr(LAYERS[name], "keywords", {}):
-        pytest.skip("the reference lists its lost entries, which makes the host wait")
+def test_both_passes_read_no_value(name, masked, each_backend):
+    if each_backend == "reference" and "temperature" in getattr(LAYERS[name], "keywords", {}):
+        pytest.skip("the reference lists the underflowed entries, which makes the host wait")
     x, weight = (torch.empty(rows, 9, device="meta", requires_grad=True) for rows in (5, 7))
     with RealBodies() as mode:
         LAYERS[name](x, weight, mask=x > 0 if masked else None).sum().backward()
-    assert mode.calls == 2 and (x.grad.shape, weight.grad.shape) == (x.shape, weight.shape)
+    assert mode.calls == 2
+    assert (x.grad.shape, weight.grad.shape) == (x.shape, weight.shape)
 
 
 @pytest.mark.parametrize("p", [8, math.inf])
@@ -81,8 +91,9 @@ def test_decay_reads_no_value_and_calls_no_distance(p):
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_gpu_kernels_never_synchronise(name):
     x, weight = (torch.randn(rows, 90, device="cuda", requires_grad=True) for rows in (50, 70))
-    LAYERS[name](x, weight).sum().backward()  # the first use waits for its check and for the autotuner
-    first, x.grad = x.grad, None
+    LAYERS[name](x, weight).sum().backward()  # the first use waits for its check
+    first = x.grad
+    x.grad = None
     torch.cuda.set_sync_debug_mode("error")
     try:
         LAYERS[name](x, weight).sum().backward()
