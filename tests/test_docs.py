@@ -40,12 +40,16 @@ def small_downloads(monkeypatch):
     ids=lambda page: f"{page.parts[-3]}-{page.name}" if page in RELEASED else page.name,
 )
 @pytest.mark.slow
-def test_fenced_examples_run(page, small_downloads):
+def test_fenced_examples_run(page, small_downloads, monkeypatch):
     """Today's, and those of each release. Commands that need a dataset, a GPU or an installation are indented."""
     names = {}  # a page's examples build on each other
     for language, code in blocks(page):
         (file := Path(f"example.{language}")).write_text(code, "utf-8")
-        if language == "python":
+        module = re.match(r"# (\w+\.py)\n", code)
+        if module:  # a file that the reader is told to save
+            Path(module[1]).write_text(code, "utf-8")
+            monkeypatch.syspath_prepend(Path.cwd())
+        elif language == "python":
             with mock.patch.dict(ATTACKS), mock.patch.dict(METHODS):
                 names = runpy.run_path(str(file), names)
         elif language == "pycon":
