@@ -1,9 +1,8 @@
-"""`ensemble`."""
+"""Combine trained networks into one model that can be saved, evaluated and certified like any other."""
 
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +12,19 @@ from .evaluation.models import load_models, training_inputs
 from .layers import DistanceHead
 from .loading import LoadedModel, Model
 from .models.creation import create_model
-from .models.description import set_description, shared_description
+from .models.description import Description, Json, set_description, shared_description
+from .models.ensemble import EnsembleNet
 from .models.family import family_of
+from .runs import check_new_folder, new_model_folder
 from .runs.saved_model import timm_config, write_model
 from .utils.errors import UsageError, as_usage_error
 from .utils.values import boolean, parse_value
 
 
-def _recipe(loaded: LoadedModel) -> dict[str, Any]:
-    """How `create_model` builds the member again."""
-    if not (family_of(loaded.on_pixels) and (config := timm_config(loaded.model, loaded.description))):
+def _member_args(loaded: LoadedModel) -> Json:
+    """Return the architecture and the arguments from which timm rebuilds a member."""
+    config = timm_config(loaded.model, loaded.description) if family_of(loaded.on_pixels) else {}
+    if not config:
         raise UsageError(
             f"{loaded.name} is not a timm model of a certifiable family; "
             "for networks of your own, use linf_plugins.layers.Ensemble"
@@ -30,40 +32,61 @@ def _recipe(loaded: LoadedModel) -> dict[str, Any]:
     return {"architecture": config["architecture"], **config.get("model_args", {})}
 
 
-@torch.no_grad()
-def _copy(loaded: LoadedModel, member: nn.Module) -> None:
-    refusal = f"{loaded.name} has been changed since it was built, so timm cannot build it again"
+def _copy_weights(loaded: LoadedModel, member: nn.Module) -> None:
+    refusal = f"{loaded.name} has been changed since it was built, so timm cannot rebuild it"
     with as_usage_error(refusal):
         member.load_state_dict(loaded.model.state_dict())
     if str(member) != str(loaded.model):
         raise UsageError(refusal)
 
 
-@torch.no_grad()
-def _level(members: Sequence[Any], batches: Iterable[Tensor]) -> None:
-    """Shift each member's logits, all by one amount, to a mean of 0. That changes none of its own predictions.
+def _build_ensemble(members: Sequence[LoadedModel], median: bool) -> tuple[EnsembleNet, Description]:
+    """Return an ensemble that has its own copy of the members' weights, and its description."""
+    member_args = [_member_args(loaded) for loaded in members]
+    description = shared_description([loaded.model for loaded in members])
+    counts = sorted({loaded.num_classes for loaded in members})
+    if len(counts) > 1:
+        raise UsageError(f"an ensemble's members have different numbers of classes: {counts[0]} and {counts[1]}")
+    for loaded in members:
+        if median and not isinstance(loaded.model.head, DistanceHead):
+            raise UsageError(f"a median is for nets that end in a distance layer, and {loaded.name} does not")
 
-    No loss sees that level, so it differs from run to run, and the median would always be the same member's.
+    channels, *sides = description.input_size or ()
+    shape = {"in_chans": channels, "img_size": sides} if sides else {}
+    model = create_model("linf_ensemble", members=member_args, median=median, num_classes=counts[0], **shape)
+    for loaded, member in zip(members, model.members, strict=True):
+        _copy_weights(loaded, member)
+    set_description(model, description)
+    return model.eval(), description
+
+
+@torch.no_grad()
+def _centre_logits(model: EnsembleNet, batches: Iterable[Tensor]) -> None:
+    """Add a constant to each member's logits, so that their mean is 0. No member's predictions change.
+
+    Adding a constant to all logits does not change the loss, so their mean differs from run to run. Without centring,
+    the median would always come from the same member.
     """
-    totals, count = torch.zeros(len(members), dtype=torch.float64), 0
+    totals = torch.zeros(len(model.members), dtype=torch.float64)
+    count = 0
     for batch in batches:
-        totals += torch.stack([member(batch).double().mean(1).sum() for member in members])
+        totals += torch.stack([member(batch).double().mean(1).sum() for member in model.members])
         count += len(batch)
-    for member, total in zip(members, totals, strict=True):
+    for member, total in zip(model.members, totals, strict=True):
         member.head.bias += total / count  # a logit is −(distance + bias)
 
 
 def ensemble(
-    models: Sequence[Model], output: str | os.PathLike | None = None, *, median: bool = False, data: Any = None
+    models: Sequence[Model], output: str | os.PathLike | None = None, *, median: bool = False, data: object = None
 ) -> nn.Module:
-    """Join trained networks into one model whose logits are their mean or median, as `linf ensemble` does.
+    """Combine trained networks into one model whose logits are their mean or median, as `linf ensemble` does.
 
     Args:
-        models: Run folders, timm names or timm models, of certifiable families, for the same inputs and classes.
-        output: A new folder to save it in, for `evaluate` and for `timm.create_model("local-dir:...")`.
-        median: Take each class's median, which certifies more. It needs three plain ℓ∞-dist nets or more.
-        data: For the median, training data in any form that `train` takes, on which the members' logits are brought
-            to one level. By default the first run's own.
+        models: Run folders, timm names or timm models of certifiable families, with the same inputs and classes.
+        output: A new folder to save the ensemble in, for `evaluate` and `timm.create_model("local-dir:...")`.
+        median: Take the median of each class's logit, which certifies more. It needs at least three plain ℓ∞-dist nets.
+        data: For a median, the training data on which the members' logits are centred, in any form that `train`
+            accepts. The default is the first run's data.
 
     Returns:
         A `linf_ensemble` on the CPU, in evaluation mode, with its own copy of the weights.
@@ -75,30 +98,20 @@ def ensemble(
     """
     if not isinstance(models, list | tuple) or len(models) < 2:
         raise UsageError("an ensemble needs a list of two models or more")
-    if (median := parse_value("median", median, boolean)) and len(models) < 3:
-        raise UsageError("a median needs three models or more; that of two is their mean")
+    median = parse_value("median", median, boolean)
+    if median and len(models) < 3:
+        raise UsageError("a median needs three models or more; the median of two is their mean")
     if data is not None and not median:
         raise UsageError("only a median needs data; give --median, or leave the data out")
     folder = Path(output).expanduser() if output else None
-    if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UsageError(f"{folder} exists, and would be overwritten")
-    with load_models(models, None, EvalConfig(device="cpu")) as members:
-        recipes = [_recipe(loaded) for loaded in members]
-        description = shared_description([loaded.model for loaded in members])
-        if len(classes := sorted({loaded.num_classes for loaded in members})) > 1:
-            raise UsageError(f"an ensemble's members have different numbers of classes: {classes[0]} and {classes[1]}")
-        for loaded in members:
-            if median and not isinstance(loaded.model.head, DistanceHead):
-                raise UsageError(f"a median is for nets that end in a distance layer, and {loaded.name} does not")
-        channels, *sides = description.input_size or ()
-        shape = {"in_chans": channels, "img_size": sides} if sides else {}
-        model = create_model("linf_ensemble", members=recipes, median=median, num_classes=classes[0], **shape).eval()
-        for loaded, member in zip(members, model.members, strict=True):
-            _copy(loaded, member)
-        if median:
-            _level(model.members, training_inputs(members[0], data))
-    set_description(model, description)
     if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_model(folder, model, description)
+        check_new_folder(folder)
+
+    with load_models(models, None, EvalConfig(device="cpu")) as members:
+        model, description = _build_ensemble(members, median)
+        if median:
+            _centre_logits(model, training_inputs(members[0], data))
+    if folder:
+        with new_model_folder(folder):
+            write_model(folder, model, description)
     return model

@@ -1,8 +1,8 @@
-"""Architectures, and what a model says of itself. Importing this package registers the architectures with timm."""
+"""Model architectures and their descriptions. Importing this package registers the architectures with timm."""
 
-from . import baselines, ensemble, linf_dist, linf_dist_conv, sortnet  # noqa: F401
+from . import baselines, ensemble, linf_dist  # noqa: F401
 from .chain_net import ChainNet
-from .description import Description, with_normalization
+from .description import Description, get_description, with_normalization
 from .discrete_vit import VQEncoder
 
-__all__ = ["ChainNet", "Description", "VQEncoder", "with_normalization"]
+__all__ = ["ChainNet", "Description", "VQEncoder", "get_description", "with_normalization"]

@@ -1,155 +1,271 @@
-"""What a model takes, what its logits mean and what it was trained for. It lies in timm's `pretrained_cfg`.
+"""A model's description: the input it expects, the meaning of its logits, and what it was trained on.
 
-timm refuses keys that it does not know, so what it has no key for goes into one of its `notes`, as JSON. That way the
-description survives `save_for_hf`, `local-dir:` and the hub.
+The description is stored in timm's `pretrained_cfg`. timm rejects unknown keys, so the fields that it has no key for
+are stored as JSON in one of its `notes`. That way they survive `save_for_hf`, `local-dir:` and the Hugging Face Hub.
 """
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from timm.data import resolve_input_data_config
 from torch import nn
 
-from ..layers import Ensemble
+from ..layers import Ensemble, Sequential
 from ..layers.branches import shared_label_names
 from ..utils.errors import UsageError, as_usage_error
 from ..utils.options import Options, check_radius, flag
 from ..utils.values import ListOf, as_list, boolean, integer, number, string, value_range
 from .normalized import Normalized, bare_model, normalizes_input, unwrap_model
 
-_NOTE = "linf_plugins: "
-_DATA_CONFIG = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
-DESCRIPTION_KEYS = (*_DATA_CONFIG, "label_names", "notes")
-_IN_THE_NOTE = ("input_size", "eps", "domain", "dataset", "pixel_max", "feature_names", "training_data", "plugins")
+Json = dict[str, Any]
+"""A JSON object, such as a `config.json` or a `pretrained_cfg`."""
+
+METADATA_KEY = "linf_plugins"
+"""Our key in the metadata of a state dict or of a safetensors file."""
+_NOTE_PREFIX = "linf_plugins: "
+_NOTE_FIELDS = ("input_size", "eps", "domain", "dataset", "pixel_max", "feature_names", "training_data", "plugins")
+_DATA_CONFIG_FIELDS = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
+_INPUT_FIELDS = (*_DATA_CONFIG_FIELDS, "domain", "pixel_max", "feature_names")
 
 
-def _parse_record(entry: object) -> dict:
-    if not isinstance(entry, dict):
+def _parse_object(value: object) -> Json:
+    if not isinstance(value, dict):
         raise UsageError("expected a list of JSON objects")
-    return entry
+    return value
 
 
 @dataclass(frozen=True, repr=False)
 class Description(Options):
-    """None stands for what is not known."""
+    """The facts about a model that supply every command's defaults. None means unknown, or for `domain` unbounded."""
 
-    input_size: Sequence[int] | None = flag(None, ListOf(integer(1)), "the shape of one input")
-    mean: Sequence[float] = flag((0.0,), ListOf(number(-math.inf)), "of the normalisation that goes in front")
-    std: Sequence[float] = flag((1.0,), ListOf(number()), "the same")
-    crop_pct: float = flag(1.0, number(), "the centre crop")
-    crop_mode: str = flag("center", string, "as in timm")
-    interpolation: str = flag("bilinear", string, "as in timm")
-    label_names: Sequence[str] | None = flag(None, ListOf(str), "a name for each logit")
-    eps: float | None = flag(None, number(), "the radius that it was trained for")
-    domain: Sequence[float] | None = flag((0.0, 1.0), value_range, "the least and greatest value of an input")
-    dataset: str | None = flag(None, string, "the name of the data that it was trained on")
-    pixel_max: float | None = flag(None, number(), "the value of white in that data")
-    feature_names: Sequence[str] | None = flag(None, ListOf(str), "the columns of the table that it was trained on")
-    training_data: Sequence[dict] | None = flag(None, ListOf(_parse_record), "a record of each training set")
-    plugins: Sequence[str] = flag((), ListOf(string), "the plugin modules that were imported when it was trained")
-    is_recorded: bool = flag(False, boolean, "whether this package wrote it; if not, timm's defaults stand in")
+    input_size: Sequence[int] | None = flag(None, ListOf(integer(1)), "shape of one input")
+    mean: Sequence[float] = flag((0.0,), ListOf(number(-math.inf)), "mean to subtract before the bare model")
+    std: Sequence[float] = flag((1.0,), ListOf(number()), "std to divide by before the bare model")
+    crop_pct: float = flag(1.0, number(), "fraction of the image that the centre crop keeps")
+    crop_mode: str = flag("center", string, "timm's crop mode")
+    interpolation: str = flag("bilinear", string, "timm's interpolation mode")
+    label_names: Sequence[str] | None = flag(None, ListOf(str), "class name of each logit")
+    eps: float | None = flag(None, number(), "radius that the model was trained for")
+    domain: Sequence[float] | None = flag((0.0, 1.0), value_range, "smallest and largest value of an input")
+    dataset: str | None = flag(None, string, "name of the training data")
+    pixel_max: float | None = flag(None, number(), "value of white in the training data")
+    feature_names: Sequence[str] | None = flag(None, ListOf(str), "column names of tabular training data")
+    training_data: Sequence[Json] | None = flag(None, ListOf(_parse_object), "record of each set it was trained on")
+    plugins: Sequence[str] = flag((), ListOf(string), "plugin modules that it was created with")
+    is_recorded: bool = flag(False, boolean, "whether this package wrote the description, or it holds timm's defaults")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_radius("eps", self.eps, self.domain)
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name != "training_data")
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name != "training_data")  # it is long
         return f"Description({', '.join(shown)})"
 
     @property
-    def data_config(self) -> dict[str, Any]:
-        """timm's, once the input's size is known."""
-        values = {key: getattr(self, key) for key in _DATA_CONFIG}
+    def data_config(self) -> Json:
+        """The preprocessing, as timm's `resolve_data_config` would return it."""
+        values = {key: getattr(self, key) for key in _DATA_CONFIG_FIELDS}
         return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
 
     @property
     def takes_images(self) -> bool:
+        """Whether an input has channels, a height and a width."""
         return len(self.input_size or ()) == 3
 
-    def as_pretrained_cfg(self) -> dict[str, Any]:
-        note = _NOTE + json.dumps({key: getattr(self, key) for key in _IN_THE_NOTE})
+    @property
+    def needs_normalization(self) -> bool:
+        """Whether `mean` and `std` change the input."""
+        return any(self.mean) or any(value != 1 for value in self.std)
+
+    def as_pretrained_cfg(self) -> Json:
+        """Return the entries of a `pretrained_cfg` that hold this description."""
+        note = _NOTE_PREFIX + json.dumps({key: getattr(self, key) for key in _NOTE_FIELDS})
         config = {**self.data_config, "label_names": self.label_names, "notes": (note,)}
-        if not self.takes_images:  # timm knows no other shape
+        if not self.takes_images:  # timm accepts only image shapes
             del config["input_size"]
         return config
 
     @classmethod
-    def from_pretrained_cfg(cls, config: Mapping[str, Any]) -> "Description":
-        values = {key: config[key] for key in (*_DATA_CONFIG, "label_names") if config.get(key) is not None}
-        if isinstance(names := values.get("label_names"), dict):  # timm allows a mapping from numbers
+    def from_pretrained_cfg(cls, config: Mapping[str, Any]) -> Self:
+        """Return the description that a `pretrained_cfg` holds."""
+        values = {key: config[key] for key in (*_DATA_CONFIG_FIELDS, "label_names") if config.get(key) is not None}
+        names = values.get("label_names")
+        if isinstance(names, dict):  # timm allows a mapping from class indices
             values["label_names"] = [names.get(n, names.get(str(n), n)) for n in range(1 + max(map(int, names)))]
-        for note in as_list(config.get("notes")):
-            if note.startswith(_NOTE):
-                with as_usage_error("the model's description is damaged"):
-                    values |= {**json.loads(note.removeprefix(_NOTE)), "is_recorded": True}
+        for note in _own_notes(config):
+            with as_usage_error("the model's description is damaged"):
+                values |= {**json.loads(note.removeprefix(_NOTE_PREFIX)), "is_recorded": True}
         return cls.from_mapping(values)
 
 
-def set_description(model: Any, description: Description) -> None:
-    """Make a bare model carry the description."""
-    model.pretrained_cfg = {**getattr(model, "pretrained_cfg", {}), **description.as_pretrained_cfg(), "tag": None}
+def _own_notes(config: Mapping[str, object]) -> list[str]:
+    return [note for note in as_list(config.get("notes")) if str(note).startswith(_NOTE_PREFIX)]
+
+
+def get_pretrained_cfg(model: nn.Module) -> Json:
+    """Return the module's own `pretrained_cfg`, or an empty dict."""
+    return getattr(model, "pretrained_cfg", {})
+
+
+def _update_pretrained_cfg(model: nn.Module, entries: Json) -> None:
+    vars(model)["pretrained_cfg"] = get_pretrained_cfg(model) | entries
 
 
 def is_from_timm(model: nn.Module) -> bool:
-    return "architecture" in getattr(model, "pretrained_cfg", {})
+    """Return True if `timm.create_model` built the module."""
+    return "architecture" in get_pretrained_cfg(model)
+
+
+def set_description(model: nn.Module, description: Description) -> None:
+    """Store a description on a bare model."""
+    _update_pretrained_cfg(model, {**description.as_pretrained_cfg(), "tag": None})
+
+
+def description_entries(config: Json) -> Json:
+    """Return the `pretrained_cfg` entries that hold the description in a `config.json`."""
+    stored = config.get("pretrained_cfg", {})
+    entries = {key: stored[key] for key in (*_DATA_CONFIG_FIELDS, "label_names", "notes") if stored.get(key)}
+    return {"label_names": config.get("label_names"), "notes": None} | entries
+
+
+def adopt_description(model: nn.Module, config: Json) -> None:
+    """Store the description from a `config.json` on a bare model, in place of that of its previous weights."""
+    _update_pretrained_cfg(model, description_entries(config))
+
+
+def carry_description_in_state_dict(model: nn.Module) -> None:
+    """Make `state_dict` and `load_state_dict` transfer the description, in metadata that `torch.save` keeps."""
+    model.register_state_dict_post_hook(_save_description)
+    model.register_load_state_dict_pre_hook(_load_description)
+
+
+def _save_description(model: nn.Module, state_dict: object, prefix: str, metadata: Json) -> None:
+    config = get_pretrained_cfg(model)
+    if _own_notes(config):
+        metadata[METADATA_KEY] = {"pretrained_cfg": description_entries({"pretrained_cfg": config})}
+
+
+def _load_description(model: nn.Module, state_dict: object, prefix: str, metadata: Json, *_: object) -> None:
+    if METADATA_KEY in metadata:
+        adopt_description(model, metadata[METADATA_KEY])
+
+
+def _merge_provenance(descriptions: Iterable[Description]) -> Json:
+    """Return the `training_data` and `plugins` of a model that is made of the described models."""
+    records: dict[str, Json] = {}
+    plugins: set[str] = set()
+    for description in descriptions:
+        records |= {json.dumps(record, sort_keys=True): record for record in description.training_data or ()}
+        plugins.update(description.plugins)
+    return {"training_data": list(records.values()) or None, "plugins": sorted(plugins)}
 
 
 def shared_description(members: Sequence[nn.Module]) -> Description:
-    """That of an ensemble. Its members must take the same inputs; a radius or dataset is kept if all have it."""
+    """Return the description of an ensemble, whose members must accept the same input.
+
+    The ensemble has a radius or a dataset only if all of its members share it.
+    """
     descriptions = [get_description(member) for member in members]
     for n, member in enumerate(members):
         if normalizes_input(member):
             descriptions[n] = replace(descriptions[n], mean=(0.0,), std=(1.0,))
-    shared = replace(descriptions[0], label_names=shared_label_names(members))
-    for name in (*_DATA_CONFIG, "domain", "pixel_max", "feature_names"):
-        values = [getattr(each, name) for each in descriptions if each.input_size]
-        if others := [value for value in values if value != values[0]]:
-            raise UsageError(f"an ensemble's members take different inputs: {name} is {values[0]} and {others[0]}")
-        shared = replace(shared, **{name: values[0]}) if values else shared
-    differing = [name for name in ("eps", "dataset") if len({getattr(each, name) for each in descriptions}) > 1]
-    return replace(shared, **dict.fromkeys(differing))  # type: ignore[arg-type]
+    fields = _merge_provenance(descriptions) | {"label_names": shared_label_names(members)}
+    for name in _INPUT_FIELDS:
+        values = [getattr(each, name) for each in descriptions if _knows(each, name)]
+        for value in values:
+            if value != values[0]:
+                raise UsageError(f"an ensemble's members accept different inputs: {name} is {values[0]} and {value}")
+            fields[name] = value
+    for name in ("eps", "dataset"):
+        if len({getattr(each, name) for each in descriptions}) > 1:
+            fields[name] = None
+    fields["is_recorded"] = any(each.is_recorded for each in descriptions)
+    return replace(descriptions[0], **fields)
+
+
+def _knows(description: Description, field: str) -> bool:
+    """Return False if a field only holds its default, which must not contradict another member's value."""
+    return bool(description.input_size) or (field == "domain" and description.is_recorded)
+
+
+def _described_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost submodules that have a `pretrained_cfg`."""
+    for child in module.children():
+        if get_pretrained_cfg(child):
+            yield child
+        else:
+            yield from _described_parts(child)
+
+
+def _describe_wrapper(wrapper: nn.Module) -> Description:
+    """Return what a user's module inherits from the described models inside it."""
+    parts = [get_description(part) for part in _described_parts(wrapper)]
+    if not parts:
+        return Description()
+    provenance = _merge_provenance(parts)
+    if type(wrapper) in (nn.Sequential, Sequential):
+        first = get_description(next(wrapper.children()))
+        if first.is_recorded and not first.needs_normalization:
+            # The first layer receives the input unchanged, but later layers may rearrange the classes.
+            return replace(first, label_names=None, dataset=None, **provenance)
+    # The module may transform its input. A certificate for unbounded input holds whatever the true bounds are.
+    is_unit = all(part.domain == [0, 1] for part in parts)
+    return Description(domain=(0.0, 1.0) if is_unit else None, **provenance)
+
+
+def _describe_bare_model(model: nn.Module) -> Description:
+    config = get_pretrained_cfg(model)
+    if normalizes_input(model):
+        description = Description.from_pretrained_cfg(config)
+        input_size = getattr(model, "input_shape", description.input_size)
+        # Only images are known to lie in [0, 1]. Tabular weights may have been loaded without their description.
+        is_unbounded = not description.is_recorded and len(input_size or ()) == 1
+        domain = None if is_unbounded else description.domain
+        return replace(description, mean=(0.0,), std=(1.0,), input_size=input_size, domain=domain)
+    if is_from_timm(model):  # its channels and size may differ from those of its pretrained weights
+        return Description.from_pretrained_cfg(config | resolve_input_data_config(model))
+    if config:
+        return Description.from_pretrained_cfg(config)
+    if type(model) is Ensemble:
+        return shared_description(list(model.members))
+    return _describe_wrapper(model)
 
 
 def get_description(model: nn.Module) -> Description:
-    """What any module says of itself. The mean and std are those that go in front of the bare model."""
-    wrapper, network = unwrap_model(model), bare_model(model)
-    config = getattr(network, "pretrained_cfg", {})
-    if type(network) is Ensemble and not config:
-        description = shared_description(list(network.members))
-    elif normalizes_input(network):
-        description = replace(Description.from_pretrained_cfg(config), mean=(0.0,), std=(1.0,))
-        description = replace(description, input_size=getattr(network, "input_shape", description.input_size))
-    elif is_from_timm(network):  # its channels and size may have been changed since its weights were made
-        description = Description.from_pretrained_cfg(config | resolve_input_data_config(network))
-    else:
-        description = Description.from_pretrained_cfg(config)
-    if (names := description.label_names) and getattr(network, "num_classes", len(names)) != len(names):
-        description = replace(description, label_names=None, dataset=None)  # it has a new head
+    """Return the description of any module, wrapped or not. It reads no file and does not run the model.
+
+    `mean` and `std` are the normalisation that belongs in front of the bare model.
+    """
+    bare = bare_model(model)
+    description = _describe_bare_model(bare)
+    names = description.label_names
+    if names and getattr(bare, "num_classes", len(names)) != len(names):  # the head has been replaced
+        description = replace(description, label_names=None, dataset=None)
+    wrapper = unwrap_model(model)
     if isinstance(wrapper, Normalized):
-        mean, scale = (values.flatten().tolist() for values in (wrapper.normalize.mean, wrapper.normalize.scale))
-        description = replace(description, mean=mean, std=[1 / each for each in scale])
+        std = [1 / scale for scale in wrapper.normalize.scale.flatten().tolist()]
+        description = replace(description, mean=wrapper.normalize.mean.flatten().tolist(), std=std)
     return description
 
 
-def add_normalization(network: nn.Module, description: Description) -> nn.Module:
-    """A bare model, made to take [0, 1]."""
-    changes_nothing = not any(description.mean) and all(value == 1 for value in description.std)
-    return network if changes_nothing else Normalized(network, description.mean, description.std)
+def add_normalization(model: nn.Module, description: Description) -> nn.Module:
+    """Return a bare model behind the normalisation in its description, if it needs one."""
+    return Normalized(model, description.mean, description.std) if description.needs_normalization else model
 
 
 def with_normalization(
     model: nn.Module, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
 ) -> nn.Module:
-    """Put normalisation in front of a model, so that it takes pixels in [0, 1]. The weights are shared.
+    """Put normalisation in front of a model, so that it accepts pixels in [0, 1]. The weights are shared.
 
     Args:
-        model: Any model. One that is known to take [0, 1] already comes back as it is.
-        mean: One number for each channel; by default that of the model's `pretrained_cfg`.
-        std: The same.
+        model: Any model. One that is known to accept [0, 1] already is returned unchanged.
+        mean: One number for each channel. The default comes from the model's `pretrained_cfg`.
+        std: One number for each channel. The default comes from the model's `pretrained_cfg`.
 
     Example:
         >>> resnet = linf_plugins.with_normalization(timm.create_model("test_resnet"))

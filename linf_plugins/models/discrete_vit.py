@@ -1,7 +1,8 @@
-"""Discrete ViT: a ViT whose patch embeddings are joined by the codes of a frozen VQ autoencoder."""
+"""Discrete ViT: a ViT whose patch embeddings are concatenated with the codes of a frozen VQ autoencoder."""
 
 import warnings
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,15 @@ from ..utils.errors import UsageError
 
 
 class VQEncoder(nn.Module):
-    """From normalised images to the nearest of `codes` unit vectors, one for each patch.
+    """Map each patch of a normalised image to the index of the nearest of `codes` unit vectors.
 
-    A Discrete ViT holds one, frozen. `recipes/train_vq_encoder.py` trains it.
+    A Discrete ViT contains a frozen one, which `recipes/train_vq_encoder.py` trains.
 
     Args:
-        in_chans: An image's channels.
-        patch_size: A patch's side, a power of 2.
-        codes: The size of the codebook.
-        code_dim: The length of a code's vector.
+        in_chans: Number of image channels.
+        patch_size: Side of a patch. It must be a power of 2.
+        codes: Size of the codebook.
+        code_dim: Length of a code's vector.
 
     Example:
         >>> linf_plugins.VQEncoder(patch_size=4, codes=16, code_dim=8)(torch.randn(2, 3, 8, 8)).shape
@@ -36,25 +37,26 @@ class VQEncoder(nn.Module):
         if patch_size < 2 or patch_size & (patch_size - 1):
             raise UsageError(f"the VQ encoder needs a patch size that is a power of 2, not {patch_size}")
         widths = [in_chans] + [min(32 << n, 256) for n in range(patch_size.bit_length() - 1)]
-        halvings = (
-            layer for n in range(len(widths) - 1) for layer in (nn.Conv2d(widths[n], widths[n + 1], 4, 2, 1), nn.GELU())
-        )
+        halvings: list[nn.Module] = []
+        for inputs, outputs in pairwise(widths):
+            halvings += [nn.Conv2d(inputs, outputs, 4, 2, 1), nn.GELU()]
         self.layers = nn.Sequential(*halvings, nn.Conv2d(widths[-1], code_dim, 1))
         self.codebook = nn.Parameter(torch.randn(codes, code_dim))
 
     def latents(self, x: Tensor) -> Tensor:
-        """(batch, rows, columns, code_dim)."""
+        """Return a unit vector for each patch, with shape (batch, rows, columns, code_dim)."""
         return nn.functional.normalize(self.layers(x).permute(0, 2, 3, 1), dim=-1)
 
     def vectors(self) -> Tensor:
+        """Return the codebook, scaled to unit vectors."""
         return nn.functional.normalize(self.codebook, dim=-1)
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.latents(x) @ self.vectors().T).argmax(-1)
 
 
-def _frozen(encoder: VQEncoder) -> VQEncoder:
-    """Its weights become buffers, since timm expects a gradient for every parameter."""
+def _freeze(encoder: VQEncoder) -> VQEncoder:
+    """Turn the encoder's parameters into buffers, because timm expects a gradient for every parameter."""
     for layer in encoder.modules():
         for name, weight in list(layer.named_parameters(recurse=False)):
             delattr(layer, name)
@@ -63,25 +65,26 @@ def _frozen(encoder: VQEncoder) -> VQEncoder:
 
 
 class DiscretePatchEmbed(PatchEmbed):
-    """`code_dim` of each token's features are a learned embedding of its code, and the rest project its pixels."""
+    """Embed each patch as a projection of its pixels, followed by `code_dim` learned features of its code."""
 
     __prepare_scriptable__ = refuse_torchscript
 
-    def __init__(self, *, embed_dim: int, in_chans: int, codes: int, code_dim: int, **kwargs: Any) -> None:
+    def __init__(self, *, embed_dim: int, in_chans: int, codes: int, code_dim: int, **kwargs: object) -> None:
         if not 0 < code_dim < embed_dim:
             raise UsageError(f"code_dim must be positive and below embed_dim {embed_dim}, but is {code_dim}")
         super().__init__(embed_dim=embed_dim - code_dim, in_chans=in_chans, **kwargs)
-        self.encoder = _frozen(VQEncoder(in_chans, self.patch_size[0], codes, code_dim))
+        self.encoder = _freeze(VQEncoder(in_chans, self.patch_size[0], codes, code_dim))
         self.embedding = nn.Embedding(codes, code_dim)
         self.has_random_encoder = True
         self.to(self.proj.weight)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
         self.has_random_encoder &= f"{prefix}encoder.codebook" not in state_dict
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     @torch.no_grad()
     def load_encoder(self, path: str) -> None:
+        """Load the encoder's weights, and initialise the code embedding from its codebook."""
         if not Path(path).is_file():
             raise UsageError(f"the VQ encoder {path} does not exist")
         self.encoder.load_state_dict(load_state_dict(path))
@@ -99,7 +102,7 @@ class DiscretePatchEmbed(PatchEmbed):
 
 
 def check_encoder(model: nn.Module) -> None:
-    """The encoder is frozen, so a random one would stay random."""
+    """Refuse to train a Discrete ViT whose encoder is random, because the encoder is frozen."""
     if any(isinstance(part, DiscretePatchEmbed) and part.has_random_encoder for part in model.modules()):
         raise UsageError(
             "a Discrete ViT needs a trained VQ encoder: give --model-kwargs vq_encoder=FILE, "
@@ -107,9 +110,14 @@ def check_encoder(model: nn.Module) -> None:
         )
 
 
-def _create(
-    variant: str, pretrained: bool, codes: int = 1024, code_dim: int = 256, vq_encoder: str | None = None, **kwargs: Any
-) -> Any:
+def _create_discrete_vit(
+    variant: str,
+    pretrained: bool,
+    codes: int = 1024,
+    code_dim: int = 256,
+    vq_encoder: str | None = None,
+    **kwargs: object,
+) -> nn.Module:
     model = build_model_with_cfg(
         VisionTransformer,
         variant,
@@ -142,12 +150,11 @@ default_cfgs = generate_default_cfgs(
 
 
 @register_model
-def discrete_vit_tiny_patch16_224(pretrained: bool = False, **kwargs: Any) -> VisionTransformer:
-    return _create(
-        "discrete_vit_tiny_patch16_224", pretrained, **{"embed_dim": 192, "num_heads": 3, "code_dim": 64, **kwargs}
-    )
+def discrete_vit_tiny_patch16_224(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    model_args = {"embed_dim": 192, "num_heads": 3, "code_dim": 64}
+    return _create_discrete_vit("discrete_vit_tiny_patch16_224", pretrained, **model_args | kwargs)
 
 
 @register_model
-def discrete_vit_base_patch16_224(pretrained: bool = False, **kwargs: Any) -> VisionTransformer:
-    return _create("discrete_vit_base_patch16_224", pretrained, **kwargs)
+def discrete_vit_base_patch16_224(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    return _create_discrete_vit("discrete_vit_base_patch16_224", pretrained, **kwargs)

@@ -1,4 +1,4 @@
-"""An ensemble as a timm model, so that it is saved and loaded like any other."""
+"""Ensembles as timm models, so that they are saved and loaded like any other. `linf_plugins.ensemble` creates them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,45 +9,62 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from ..layers import Ensemble
+from ..layers.shapes import check_weights
+from ..layers.tracing import exact_if_traced
 from ..utils.errors import UsageError
-from .family import build, default_cfg, get_family
-from .pretrained import pretrained_cfg
+from .chain_net import ChainNet
+from .description import carry_description_in_state_dict
+from .family import build, default_cfg, get_family, member_layer_names
+from .pretrained import packaged_cfgs
 
-_LOADING = {"pretrained", "checkpoint_path"}
+MAX_LAYERS = 10_000
+"""The limit for all members together."""
+_LOADING_ARGS = {"pretrained", "checkpoint_path"}
+_DEFAULT_MEMBERS = ({"architecture": "linf_dist_tiny"},) * 2
 
 
-def _first_and_last_layers(members: int) -> dict[str, Any]:
-    layers = {"first_conv": "blocks.0.0", "classifier": "head"}
-    return {key: tuple(f"members.{n}.{name}" for n in range(members)) for key, name in layers.items()}
-
-
-default_cfgs = generate_default_cfgs(
-    {
-        "linf_ensemble.untrained": default_cfg((1, 28, 28), **_first_and_last_layers(2)),
-        **pretrained_cfg("linf_ensemble_mini.e01_fmnist", "fashion-mnist", 0.1, **_first_and_last_layers(4)),
-        **pretrained_cfg("linf_ensemble5_mini.e01_fmnist_median", "fashion-mnist", 0.1, **_first_and_last_layers(5)),
-        **pretrained_cfg("linf_ensemble7_mini.e03_mnist_median", "mnist", 0.3, **_first_and_last_layers(7)),
-        **pretrained_cfg("linf_ensemble3_little.e8_cifar10_median", "cifar10", 8 / 255, **_first_and_last_layers(3)),
-    }
-)
+def _create_members(members: Sequence[Mapping[str, object]], shared: Mapping[str, object]) -> list[ChainNet]:
+    nets = []
+    num_layers = 0
+    num_weights = 0
+    for member in members:
+        arguments = {**member, **shared}
+        architecture = str(arguments.pop("architecture", ""))
+        if not get_family(architecture) or arguments.keys() & _LOADING_ARGS:
+            raise UsageError(f"a member must be an untrained architecture of a certifiable family, but is {member}")
+        net = timm.create_model(architecture, **arguments)
+        nets.append(net)
+        num_layers += len(net.blocks) + 1
+        num_weights += sum(parameter.numel() for parameter in net.parameters())
+        check_weights(num_weights, f"the first {len(nets)} members")
+        if num_layers > MAX_LAYERS:
+            raise UsageError(f"an ensemble's members may have at most {MAX_LAYERS:,} layers in total")
+    return nets
 
 
 class EnsembleNet(Ensemble):
-    """A member is its `architecture`, and its arguments for `create_model`. The `shared` ones go to every member."""
+    """An `Ensemble` that timm can build from a config. Its features are those of its members, concatenated.
+
+    Args:
+        members: For each member, its `architecture` and its arguments for `timm.create_model`.
+        median: Take the median of the members' logits in place of their mean.
+        **shared: Arguments for every member.
+    """
 
     normalizes_input = True
-    members: Any
+    members: Any  # a ModuleList of ChainNets
 
-    def __init__(self, members: Sequence[Mapping[str, Any]], median: bool = False, **shared: Any) -> None:
-        nets: list[Any] = []
-        for member in members:
-            arguments = {**member, **shared}
-            if not get_family(name := arguments.pop("architecture", "")) or arguments.keys() & _LOADING:
-                raise UsageError(f"a member must be an untrained architecture of a certifiable family, but is {member}")
-            nets.append(timm.create_model(name, **arguments))
+    def __init__(
+        self, members: Sequence[Mapping[str, object]] = _DEFAULT_MEMBERS, median: bool = False, **shared: object
+    ) -> None:
+        nets = _create_members(members, shared)
         super().__init__(nets, median)
-        for name in ("input_shape", "in_chans", "img_size", "num_classes", "num_features", "head_hidden_size"):
-            setattr(self, name, getattr(nets[0], name))
+        self.input_shape = nets[0].input_shape
+        self.in_chans = nets[0].in_chans
+        self.img_size = nets[0].img_size
+        self.num_classes = nets[0].num_classes
+        self.num_features = self.head_hidden_size = sum(net.num_features for net in nets)
+        carry_description_in_state_dict(self)
 
     def get_classifier(self) -> nn.Module:
         return nn.ModuleList(member.get_classifier() for member in self.members)
@@ -57,42 +74,58 @@ class EnsembleNet(Ensemble):
         for member in self.members:
             member.reset_classifier(num_classes)
 
+    def combine(self, outputs: Sequence[Tensor]) -> Tensor:
+        if not self.num_classes:  # the rules of a mean or a median do not describe concatenated features
+            raise UsageError("an ensemble with num_classes=0 has no logits to combine or certify")
+        return super().combine(outputs)
+
     def forward_features(self, x: Tensor) -> Tensor:
-        """(batch, members, features), for members of one width."""
-        return torch.stack([member.forward_features(x) for member in self.members], 1)
+        return torch.cat([member.forward_features(x) for member in self.members], 1)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        return self.combine([member.forward_head(x[:, n], pre_logits) for n, member in enumerate(self.members)])
+        if pre_logits or not self.num_classes:
+            return x
+        features = x.split([member.num_features for member in self.members], 1)
+        return self.combine([member.forward_head(features[n].contiguous()) for n, member in enumerate(self.members)])
+
+    def forward(self, x: Tensor, **relaxation: float | Tensor) -> Tensor:
+        x, relaxation = exact_if_traced(x, relaxation)
+        return super().forward(x, **relaxation) if self.num_classes else self.forward_features(x)
+
+
+default_cfgs = generate_default_cfgs(
+    {"linf_ensemble.untrained": default_cfg((1, 28, 28), **member_layer_names(2)), **packaged_cfgs()}
+)
+
+
+def _members(architecture: str, widths: Sequence[int]) -> list[dict[str, object]]:
+    return [{"architecture": architecture, "width": width} for width in widths]
 
 
 @register_model
-def linf_ensemble(pretrained: bool = False, **kwargs: Any) -> EnsembleNet:
-    return build(
-        EnsembleNet, "linf_ensemble", pretrained, **{"members": [{"architecture": "linf_dist_tiny"}] * 2, **kwargs}
-    )
-
-
-def _of_widths(name: str, pretrained: bool, architecture: str, widths: Sequence[int], **kwargs: Any) -> EnsembleNet:
-    members = [{"architecture": architecture, "width": width} for width in widths]
-    return build(EnsembleNet, name, pretrained, **{"members": members, **kwargs})
+def linf_ensemble(pretrained: bool = False, **kwargs: object) -> nn.Module:
+    return build(EnsembleNet, "linf_ensemble", pretrained, **kwargs)
 
 
 @register_model
-def linf_ensemble_mini(pretrained: bool = False, **kwargs: Any) -> EnsembleNet:
-    return _of_widths("linf_ensemble_mini", pretrained, "linf_dist_mini", [512] * 4, **kwargs)
+def linf_ensemble_mini(pretrained: bool = False, **kwargs: object) -> nn.Module:
+    model_args = {"members": _members("linf_dist_mini", [512] * 4)}
+    return build(EnsembleNet, "linf_ensemble_mini", pretrained, **model_args | kwargs)
 
 
 @register_model
-def linf_ensemble5_mini(pretrained: bool = False, median: bool = True, **kwargs: Any) -> EnsembleNet:
-    return _of_widths("linf_ensemble5_mini", pretrained, "linf_dist_mini", [512] * 4 + [384], median=median, **kwargs)
+def linf_ensemble5_mini(pretrained: bool = False, **kwargs: object) -> nn.Module:
+    model_args = {"members": _members("linf_dist_mini", [512] * 4 + [384]), "median": True}
+    return build(EnsembleNet, "linf_ensemble5_mini", pretrained, **model_args | kwargs)
 
 
 @register_model
-def linf_ensemble7_mini(pretrained: bool = False, median: bool = True, **kwargs: Any) -> EnsembleNet:
-    return _of_widths("linf_ensemble7_mini", pretrained, "linf_dist_mini", [1024] + [384] * 6, median=median, **kwargs)
+def linf_ensemble7_mini(pretrained: bool = False, **kwargs: object) -> nn.Module:
+    model_args = {"members": _members("linf_dist_mini", [1024] + [384] * 6), "median": True}
+    return build(EnsembleNet, "linf_ensemble7_mini", pretrained, **model_args | kwargs)
 
 
 @register_model
-def linf_ensemble3_little(pretrained: bool = False, median: bool = True, **kwargs: Any) -> EnsembleNet:
-    widths = [1280, 1024, 640]
-    return _of_widths("linf_ensemble3_little", pretrained, "linf_dist_little", widths, median=median, **kwargs)
+def linf_ensemble3_little(pretrained: bool = False, **kwargs: object) -> nn.Module:
+    model_args = {"members": _members("linf_dist_little", [1280, 1024, 640]), "median": True}
+    return build(EnsembleNet, "linf_ensemble3_little", pretrained, **model_args | kwargs)

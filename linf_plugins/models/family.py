@@ -1,41 +1,82 @@
-"""A family of certifiable models: its class, its timm names, and the settings that train it well."""
+"""Families of certifiable models. A family is a class, its timm names, and the settings that train it well."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from timm.models import build_model_with_cfg, register_model
-from torch import Tensor
+from timm.models import build_model_with_cfg, register_model, resolve_pretrained_cfg
+from timm.models._input import update_model_args
+from torch import Tensor, nn
 
 from ..layers.branches import nets_by_prefix
 from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .containers import register_container
-from .input_statistics import defer_normalization
+from .creation import check_size_against_file, check_weights_exist, read_embedded_config
+from .description import Json, get_pretrained_cfg
 from .weight_packing import unpack_state_dict
 
-
-def _name_first_and_last_layers(model: Any) -> None:
-    """They depend on the depth, and on an ensemble's members."""
-    nets = nets_by_prefix(model)
-    first = {prefix: next(iter(dict(net.named_parameters())), "head.") for prefix, net in nets.items()}
-    layers = {
-        "first_conv": tuple(prefix + name.rpartition(".")[0] for prefix, name in first.items()),
-        "classifier": tuple(f"{prefix}head" for prefix in nets),
-    }
-    model.pretrained_cfg |= {key: names if len(names) > 1 else names[0] for key, names in layers.items()}
+WEIGHTS_FOLDER = Path(__file__).parent / "weights"
+EntryPoint = TypeVar("EntryPoint", bound=Callable[..., nn.Module])
 
 
-def build(construct: Callable[..., Any], name: str, pretrained: bool, **kwargs: Any) -> Any:
-    """timm's `build_model_with_cfg`, for a model that normalises its own input."""
-    config = kwargs.get("pretrained_cfg")
+def _name_first_and_last_layers(model: nn.Module) -> None:
+    """Set timm's `first_conv` and `classifier`, which depend on the depth and on an ensemble's members."""
+    first_layers = []
+    heads = []
+    for prefix, net in nets_by_prefix(model).items():
+        first_parameter = next(iter(dict(net.named_parameters())), "head.")
+        first_layers.append(prefix + first_parameter.rpartition(".")[0])
+        heads.append(f"{prefix}head")
+    for key, names in (("first_conv", first_layers), ("classifier", heads)):
+        get_pretrained_cfg(model)[key] = tuple(names) if len(names) > 1 else names[0]
+
+
+def _filter_weights(stored: dict[str, Tensor], model: ChainNet) -> dict[str, Tensor]:
+    """Return the stored weights unpacked, or raise if they are not for this model.
+
+    timm alone would load 8 × 8 weights for 4 × 16 images, and after a change of head, weights of any depth.
+    """
+    trained_shape = tuple(get_pretrained_cfg(model)["input_size"])
+    if len(model.input_shape) == 3 and trained_shape != model.input_shape:
+        raise UsageError(f"the weights were trained on images of shape {trained_shape}, not {model.input_shape}")
+    state_dict = unpack_state_dict(stored, model)
+    own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith("head.")}
+    unmatched = sorted(key for key in state_dict.keys() ^ own.keys() if not key.startswith("head."))
+    if unmatched:
+        raise UsageError(f"the weights are for a different depth or architecture: only one side has {unmatched[0]}")
+    for key, tensor in own.items():
+        if tensor.shape != state_dict[key].shape:
+            raise UsageError(f"the weights are for a different width: {key} is {tuple(state_dict[key].shape)}")
+    return state_dict
+
+
+def _packaged_model_args(name: str, tag: str | None) -> Json:
+    """Return the arguments that the weights file of a packaged tag records, if any."""
+    file = Path(resolve_pretrained_cfg(name, tag).file or "")
+    if file.parent != WEIGHTS_FOLDER or not file.is_file():
+        return {}
+    return read_embedded_config(file).get("model_args", {})
+
+
+def build(model_class: type[nn.Module], name: str, pretrained: bool, **kwargs: Any) -> nn.Module:
+    """Call timm's `build_model_with_cfg` for a model that normalises its own input, and check its weights."""
+    config = kwargs.get("pretrained_cfg")  # None, a tag, or the config of a saved model
     is_saved = isinstance(config, dict) and "source" in config
+    packaged_args = {}
+    if isinstance(config, str) or (config is None and pretrained):
+        packaged_args = _packaged_model_args(name, config)
+    create = partial(build_model_with_cfg, model_class, name, pretrained_filter_fn=_filter_weights)
     if pretrained and isinstance(config, dict) and config.get("source") == "local-dir":
         check_weights_exist(Path(config["file"]))
-    model = build_model_with_cfg(construct, name, pretrained, pretrained_filter_fn=fitting_weights, **kwargs)
-    if not (pretrained or is_saved):  # timm has given it the config of the packaged weights, which it does not hold
+        check_size_against_file(lambda: create(False, **copy.deepcopy(kwargs)), Path(config["file"]))
+    model = create(pretrained, **packaged_args | kwargs)
+    update_model_args(model, **packaged_args)
+    if not (pretrained or is_saved):  # timm has attached the config of packaged weights that were not loaded
         for key in ("label_names", "notes"):
             model.pretrained_cfg.pop(key, None)
     if not kwargs.get("features_only"):
@@ -45,23 +86,25 @@ def build(construct: Callable[..., Any], name: str, pretrained: bool, **kwargs: 
 
 @dataclass(frozen=True)
 class Family:
-    """What `register_family` returns. `model` registers an entry point, and `build` is that entry point's body."""
+    """The result of `register_family`: a model class, and the defaults of `linf train` for it."""
 
     net: type[ChainNet]
     defaults: Mapping[str, Any]
 
-    def model(self, entry_point: Callable[..., Any]) -> Callable[..., Any]:
-        """A decorator to use in place of timm's `register_model`."""
+    def model(self, entry_point: EntryPoint) -> EntryPoint:
+        """Register an entry point of this family. Use it as a decorator, in place of timm's `register_model`."""
         _BY_NAME[entry_point.__name__] = self
         return register_model(entry_point)
 
     def build(self, name: str, pretrained: bool, **kwargs: Any) -> Any:
-        device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
-        features = {"feature_cls": "getter", "out_indices": None}
-        with torch.device(device or torch.get_default_device()):
-            model = build(self.net, name, pretrained, feature_cfg=features, **kwargs).to(dtype=dtype)
+        """Build a model of this family. This is the body of an entry point."""
+        device = kwargs.pop("device", None) or torch.get_default_device()
+        dtype = kwargs.pop("dtype", None)
+        feature_cfg = {"feature_cls": "getter", "out_indices": None}
+        with torch.device(device):
+            model = build(self.net, name, pretrained, feature_cfg=feature_cfg, **kwargs).to(dtype=dtype)
         if not pretrained and isinstance(model, ChainNet):
-            defer_normalization(model, [name for name in ("mean", "std") if kwargs.get(name) is None])
+            model.defer_normalization([key for key in ("mean", "std") if kwargs.get(key) is None])
         return model
 
 
@@ -70,11 +113,11 @@ _BY_CLASS: dict[type, Family] = {}
 
 
 def register_family(net: type[ChainNet], defaults: Mapping[str, Any] | None = None) -> Family:
-    """Make a subclass of `ChainNet` one that `certify` proves and `train` trains.
+    """Register a subclass of `ChainNet`, so that `certify` and `train` accept it.
 
     Args:
-        net: The class. It supplies layers, each of which needs rules, and must not replace how they are run.
-        defaults: Flags of `linf train` that suit it, written as in a preset.
+        net: The class. Each of its layers needs registered rules, and it must not override how they are run.
+        defaults: Defaults for the flags of `linf train`, written as in a preset.
 
     Returns:
         The family, whose `model` and `build` register its timm names.
@@ -92,25 +135,27 @@ def register_family(net: type[ChainNet], defaults: Mapping[str, Any] | None = No
     """
     for name in ("__call__", "forward", "forward_features", "forward_head", "chain"):
         if getattr(net, name, None) is not getattr(ChainNet, name):
-            raise UsageError(f"{net.__name__} must inherit {name} from ChainNet, or a proof would not be about it")
+            raise UsageError(f"{net.__name__} must inherit {name} from ChainNet, or its certificates would not hold")
     register_container(net, ChainNet.chain)
     _BY_CLASS[net] = Family(net, defaults or {})
     return _BY_CLASS[net]
 
 
 def get_family(architecture: str) -> Family | None:
+    """Return the family that registered a timm name, if any."""
     return _BY_NAME.get(architecture)
 
 
 def family_of(model: object) -> Family | None:
+    """Return the family that registered the model's exact class, if any."""
     return _BY_CLASS.get(type(model))
 
 
-def default_cfg(input_size: tuple[int, int, int], **entries: Any) -> dict[str, Any]:
-    """A `pretrained_cfg` for a family's model, which leaves images in [0, 1] and uncropped.
+def default_cfg(input_size: tuple[int, int, int], **entries: object) -> Json:
+    """Return a `pretrained_cfg` for a family's model. It leaves images in [0, 1] and uncropped.
 
     Args:
-        input_size: The default channels, height and width.
+        input_size: Default channels, height and width.
         **entries: Further keys, such as `file`.
 
     Example:
@@ -131,24 +176,7 @@ def default_cfg(input_size: tuple[int, int, int], **entries: Any) -> dict[str, A
     }
 
 
-def check_weights_exist(folder: Path) -> None:
-    """timm would fall back on the checkpoint, which has neither the moving average nor the final running means."""
-    if (folder / "last.pth.tar").exists() and not any(folder.glob("*model.*")):
-        raise UsageError(f"{folder / 'model.safetensors'} is missing")
-
-
-def fitting_weights(stored: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """The stored weights, whole, if they are for this model.
-
-    timm would load 8 × 8 weights for 4 × 16 images, and after a change of head, weights of any depth.
-    """
-    trained, wanted = tuple(model.pretrained_cfg["input_size"]), model.input_shape
-    if len(wanted) == 3 and trained != wanted:
-        raise UsageError(f"the weights were trained on images of shape {trained}, and cannot serve {wanted}")
-    state_dict = unpack_state_dict(stored, model)
-    own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith("head.")}
-    if odd := sorted(key for key in state_dict.keys() ^ own.keys() if not key.startswith("head.")):
-        raise UsageError(f"the weights are for a different depth or architecture: only one of the two has {odd[0]}")
-    if odd := [key for key in own if own[key].shape != state_dict[key].shape]:
-        raise UsageError(f"the weights are for a different width: {odd[0]} is {tuple(state_dict[odd[0]].shape)}")
-    return state_dict
+def member_layer_names(num_members: int) -> dict[str, tuple[str, ...]]:
+    """Return the `first_conv` and `classifier` entries of an ensemble's `pretrained_cfg`."""
+    layers = {"first_conv": "blocks.0.0", "classifier": "head"}
+    return {key: tuple(f"members.{n}.{name}" for n in range(num_members)) for key, name in layers.items()}

@@ -1,4 +1,4 @@
-"""A model behind its normalisation, and the other wrappers that a model may come in."""
+"""The wrapper that normalises a model's input, and functions that remove wrappers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +14,11 @@ from .containers import register_container
 
 
 class Normalized(nn.Module):
-    """A model behind its own mean and std. timm's `unwrap_model` gives the bare model back."""
+    """Normalise the input, and then run `module`. timm's `unwrap_model` returns the bare model."""
 
     normalizes_input = True
 
-    def __init__(self, module: Any, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(self, module: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
         channels = max(len(parse_value("mean", mean, ListOf(string))), len(parse_value("std", std, ListOf(string))))
         self.normalize = Normalize(mean, std, channels).to(device_of(module))
@@ -33,17 +33,21 @@ register_container(Normalized, lambda model: (model.normalize, model.module))
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
-    """The model inside `DistributedDataParallel` and `torch.compile`."""
+    """Return the model inside `DistributedDataParallel` and `torch.compile`."""
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
         return unwrap_model(model.module)
     return unwrap_model(model._orig_mod) if isinstance(model, OptimizedModule) else model
 
 
 def bare_model(model: nn.Module) -> Any:
-    """The model inside `with_normalization` too. timm's `unwrap_model` would open any attribute named `module`."""
+    """Return the model inside all wrappers, including `with_normalization`.
+
+    timm's `unwrap_model` is not used, because it would also open a user's own attribute named `module`.
+    """
     model = unwrap_model(model)
     return bare_model(model.module) if isinstance(model, Normalized) else model
 
 
 def normalizes_input(model: nn.Module) -> bool:
+    """Return True if the model is known to accept unnormalised input."""
     return getattr(unwrap_model(model), "normalizes_input", False)

@@ -1,11 +1,14 @@
-"""The weights inside the package, and the datasets that they were trained on."""
+"""The weights that ship inside the package, and the datasets that they were trained on.
 
-from pathlib import Path
-from typing import Any
+To add a tag, put `ARCHITECTURE.TAG.safetensors` in `weights/` and add a line to `PACKAGED_WEIGHTS`. If the file was
+written by `write_model` or `write_weights`, the tag is built with the `model_args` that the file records.
+"""
+
+from typing import NamedTuple
 
 from ..utils.values import normalize_name
-from .description import Description
-from .family import default_cfg
+from .description import Description, Json
+from .family import WEIGHTS_FOLDER, default_cfg, member_layer_names
 
 SAMPLE_NAME = "Fashion-MNIST sample"
 CLASS_NAMES = {
@@ -16,17 +19,48 @@ CLASS_NAMES = {
     ],
     "cifar10": ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
 }
-"""In the order of each dataset's own labels."""
+"""The class names of each dataset, in the order of its labels."""
 
 
-def pretrained_cfg(name: str, dataset: str, eps: float, **entries: Any) -> dict[str, dict[str, Any]]:
-    """For `generate_default_cfgs`. An architecture's first name is what `pretrained=True` loads without a tag."""
-    size = (3, 32, 32) if dataset == "cifar10" else (1, 28, 28)
-    description = Description(input_size=size, label_names=CLASS_NAMES[dataset], eps=eps, dataset=dataset)
-    file = Path(__file__).parent / "weights" / f"{name}.safetensors"
-    return {name: default_cfg(size, file=str(file), license="mit", **entries) | description.as_pretrained_cfg()}
+class PackagedWeights(NamedTuple):
+    """What a packaged tag was trained for. `members` is the size of an ensemble."""
+
+    dataset: str
+    eps: float
+    members: int = 0
+
+
+PACKAGED_WEIGHTS = {
+    "linf_dist_tiny.e01_fmnist": PackagedWeights("fashion-mnist", 0.1),
+    "linf_dist_mini.e01_fmnist_cpu": PackagedWeights("fashion-mnist", 0.1),
+    "linf_dist_mini.e03_mnist": PackagedWeights("mnist", 0.3),
+    "linf_dist_little.e8_cifar10": PackagedWeights("cifar10", 8 / 255),
+    "linf_ensemble_mini.e01_fmnist": PackagedWeights("fashion-mnist", 0.1, members=4),
+    "linf_ensemble5_mini.e01_fmnist_median": PackagedWeights("fashion-mnist", 0.1, members=5),
+    "linf_ensemble7_mini.e03_mnist_median": PackagedWeights("mnist", 0.3, members=7),
+    "linf_ensemble3_little.e8_cifar10_median": PackagedWeights("cifar10", 8 / 255, members=3),
+}
+"""Add new tags at the end: an architecture's first tag is the one that `pretrained=True` loads by default."""
+
+
+def _packaged_cfg(name: str, weights: PackagedWeights) -> Json:
+    size = (3, 32, 32) if weights.dataset == "cifar10" else (1, 28, 28)
+    names = CLASS_NAMES[weights.dataset]
+    description = Description(input_size=size, label_names=names, eps=weights.eps, dataset=weights.dataset)
+    config = default_cfg(size, file=str(WEIGHTS_FOLDER / f"{name}.safetensors"), license="mit")
+    if weights.members:
+        config |= member_layer_names(weights.members)
+    return config | description.as_pretrained_cfg()
+
+
+def packaged_cfgs() -> dict[str, Json]:
+    """Return the `pretrained_cfg` of every packaged tag, for `generate_default_cfgs`.
+
+    timm looks up only the architectures that a module registers, so every module can include all of the tags.
+    """
+    return {name: _packaged_cfg(name, weights) for name, weights in PACKAGED_WEIGHTS.items()}
 
 
 def is_trained_on_fashion_mnist(description: Description) -> bool:
-    """Whether a model may meet the packaged Fashion-MNIST images unasked. Others only share their shape."""
+    """Return True if the model was trained on Fashion-MNIST, so the bundled sample is a valid default."""
     return normalize_name(description.dataset or "").startswith("fashionmnist")

@@ -1,7 +1,7 @@
-"""The run folder, saved models, and their formats."""
+"""Run folders, saved models, and their file formats."""
 
 from .formats import FORMAT_VERSION, as_json, read_json, write_json
-from .outputs import check_outputs, output_file
+from .outputs import check_new_folder, check_outputs, new_model_folder, output_file
 from .run import Record, Run, check_free, claim, lock_run, new_folder
 
 __all__ = [
@@ -10,10 +10,12 @@ __all__ = [
     "Run",
     "as_json",
     "check_free",
+    "check_new_folder",
     "check_outputs",
     "claim",
     "lock_run",
     "new_folder",
+    "new_model_folder",
     "output_file",
     "read_json",
     "write_json",

@@ -1,4 +1,4 @@
-"""The files of a run folder, and the lock that gives one process the folder."""
+"""Read and write the files of a run folder, and reserve a folder for one process."""
 
 import csv
 import json
@@ -8,55 +8,57 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
-from filelock import FileLock, Timeout
 
+from ..models.description import Json
 from ..utils.errors import UsageError, as_usage_error
-from ..utils.files import as_csv, atomic, read_yaml, write_text
-from ..utils.options import field_name
-from .formats import FORMAT_VERSION, migrated_args, read_json, versioned, write_json
+from ..utils.files import MAX_YAML_BYTES, as_csv, atomic, read_yaml, write_text
+from ..utils.options import as_flag, field_name
+from .formats import FORMAT_VERSION, check_version, migrate_args, read_json, write_json
+from .outputs import check_new_folder, lock_folder
 from .weights import read_checkpoint
 
 
 @dataclass(frozen=True)
 class Record:
-    """What `args.yaml` holds besides the settings, so that a run goes on only with what it started with."""
+    """The facts in `args.yaml` that are not settings. They ensure that a run resumes with what it started with."""
 
     in_python: Sequence[str] = ()
-    """Which of `model`, `train_data` and `val_data` were given as objects."""
+    """Which of `model`, `train_data` and `val_data` were passed as Python objects."""
     data_fingerprint: str | None = None
     plugins: Sequence[str] = ()
+    """The plugin modules that the run needs. They are named in errors, and never imported."""
     requested: dict[str, object] = field(default_factory=dict)
     """The original values of settings that had to be adjusted to the data. `--resume` accepts them again."""
 
 
-def read_settings(path: Path) -> tuple[dict[str, Any], Record | None]:
-    """A file of settings, and its record if it is a run's `args.yaml`."""
-    settings = migrated_args(read_yaml(path))
+def read_settings(path: Path) -> tuple[Json, Record | None]:
+    """Return the settings in a YAML file, and the record if the file is a run's `args.yaml`."""
+    settings = migrate_args(read_yaml(path))
     if "format_version" not in settings:
         return settings, None
-    del versioned(path, settings)["format_version"]
-    settings.setdefault("holdout_by", "position")  # earlier releases knew no other way
+    check_version(path, settings)
+    del settings["format_version"]
     with as_usage_error(f"{path}: its record is damaged"):
         return settings, Record(**settings.pop("record", {}))
 
 
 @dataclass(frozen=True)
 class Run:
-    """`args.yaml` is written first and `results.json` last, so they mark a run as started and as finished."""
+    """A run folder. `args.yaml` is written first and `results.json` last, so they mark it as started and finished."""
 
     folder: Path
 
     @property
     def started(self) -> bool:
+        """Whether this package has started a run in the folder."""
         return (self.folder / "args.yaml").is_file() and not self.is_timms
 
     @property
     def is_timms(self) -> bool:
-        """timm's train.py writes an `args.yaml` too. Ours starts with keys that timm does not have."""
+        """Whether timm's train.py wrote the folder. Its `args.yaml` has no `adversary`, which comes early in ours."""
         path = self.folder / "args.yaml"
         if not path.is_file() or (self.folder / "command.txt").exists() or self.finished:
             return False
@@ -65,10 +67,12 @@ class Run:
 
     @property
     def finished(self) -> bool:
+        """Whether training and the final evaluation are complete."""
         return (self.folder / "results.json").is_file()
 
     @property
     def imported(self) -> bool:
+        """Whether `linf import` created the run."""
         return self.finished and "imported_from" in self.results()
 
     @property
@@ -86,26 +90,32 @@ class Run:
     def epoch_path(self, epoch: int) -> Path:
         return self.folder / f"checkpoint-{epoch}.pth.tar"
 
-    def write_args(self, settings: dict[str, Any], record: Record) -> None:
+    def write_args(self, settings: Json, record: Record) -> None:
+        """Write `args.yaml`, or raise if it would be too large to read back."""
         args = json.loads(json.dumps({**settings, "format_version": FORMAT_VERSION, "record": asdict(record)}))
-        write_text(self.folder / "args.yaml", yaml.safe_dump(args, allow_unicode=True, default_flow_style=None))
+        text = yaml.safe_dump(args, allow_unicode=True, default_flow_style=None)
+        if len(text.encode(errors="replace")) > MAX_YAML_BYTES:
+            longest = max(settings, key=lambda key: len(str(settings[key])))
+            raise UsageError(f"{as_flag(longest)} is too long: args.yaml may have at most {MAX_YAML_BYTES:,} bytes")
+        write_text(self.folder / "args.yaml", text)
 
     def write_command(self, command: str) -> None:
         write_text(self.folder / "command.txt", command + "\n")
 
     def command(self) -> str:
+        """Return the command that started the run."""
         path = self.folder / "command.txt"
         return path.read_text("utf-8").strip() if path.exists() else "linf train --config args.yaml"
 
-    def args(self) -> dict[str, Any]:
-        """The run's settings."""
+    def args(self) -> Json:
+        """Return the run's settings."""
         args = read_settings(self.folder / "args.yaml")[0]
         if self.is_timms:
             return {
                 "data_dir": args.get("data"),
                 **{key: value for key, value in args.items() if value not in (None, "")},
             }
-        if "workers" not in map(field_name, args):  # the keys are sorted, and this is the last
+        if "workers" not in map(field_name, args):  # the keys are sorted, and this is the last that every run has
             raise UsageError(f"{self.folder / 'args.yaml'} is truncated, or was not written by linf")
         return args
 
@@ -116,6 +126,7 @@ class Run:
         write_text(self.folder / "summary.csv", as_csv(rows))
 
     def summary(self) -> list[dict[str, float]]:
+        """Return the rows of `summary.csv`, one for each epoch."""
         with (self.folder / "summary.csv").open(newline="", encoding="utf-8-sig") as file:
             try:
                 return [
@@ -124,21 +135,22 @@ class Run:
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{file.name} is truncated or has been edited: {error}") from error
 
-    def write_checkpoint(self, state: dict[str, Any], path: Path | None = None) -> None:
+    def write_checkpoint(self, state: Json, path: Path | None = None) -> None:
         with atomic(path or self.checkpoint_path) as partial, partial.open("wb") as file:
             try:
                 torch.save({"format_version": FORMAT_VERSION, **state}, file)
-            except RuntimeError as error:  # what torch makes of a failed write
+            except RuntimeError as error:  # torch wraps a failed write in this
                 raise (error.__context__ if isinstance(error.__context__, OSError) else OSError(error)) from error
 
-    def checkpoint(self) -> dict[str, Any] | None:
+    def checkpoint(self) -> Json | None:
+        """Return the content of `last.pth.tar`, or None if there is none yet."""
         path = self.checkpoint_path
-        return versioned(path, read_checkpoint(path)) if path.exists() else None
+        return check_version(path, read_checkpoint(path)) if path.exists() else None
 
-    def write_results(self, results: dict[str, Any]) -> None:
+    def write_results(self, results: Json) -> None:
         write_json(self.folder / "results.json", results)
 
-    def results(self) -> dict[str, Any]:
+    def results(self) -> Json:
         return read_json(self.folder / "results.json")
 
 
@@ -154,42 +166,28 @@ def new_folder(output: Path, name: str) -> Path:
 
 
 def check_free(run: Run) -> None:
-    """Raise if a new run would overwrite something, or could not be read back. It writes nothing."""
-    folder = run.folder
-    if any("\ud800" <= character <= "\udfff" for character in str(folder)):
-        raise UsageError(f"the name {str(folder)!a} is not UTF-8, so a model could not be loaded from it")
+    """Raise if a new run would overwrite something, or could not be written or read back. Nothing is created."""
     if run.finished:
-        raise UsageError(f"{folder} holds a finished run, which is never overwritten; choose another --experiment")
+        raise UsageError(f"{run.folder} holds a finished run, which is never overwritten; choose another --experiment")
     if run.started:
-        raise UsageError(f"{folder} holds an unfinished run; add --resume, or choose another --experiment")
-    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise UsageError(f"{folder} is not empty; choose another --experiment")
+        raise UsageError(f"{run.folder} holds an unfinished run; add --resume, or choose another --experiment")
+    check_new_folder(run.folder, "--experiment")
 
 
 @contextmanager
 def lock_run(run: Run) -> Iterator[None]:
-    """Inside, no other process can train in the folder. The system lets go if this one is killed."""
-    path = run.folder / ".lock"
-    lock = FileLock(path, blocking=False)
+    """Prevent other processes from training in the run's folder."""
     try:
-        lock.acquire()
-    except Timeout:
-        raise UsageError(f"another process is training in {run.folder}") from None
-    except NotImplementedError:  # some clusters' file systems have no locks
-        pass
-    try:
-        for leftover in run.folder.glob(".*.partial"):  # of a process that was killed as it wrote
-            leftover.unlink()
-        yield
+        with lock_folder(run.folder, "training"):
+            yield
     finally:
-        lock.release()
         if run.finished:  # nobody trains here again, so it no longer matters who has the file open
-            path.unlink(missing_ok=True)
+            (run.folder / ".lock").unlink(missing_ok=True)
 
 
 @contextmanager
 def claim(output: Path, experiment: str | None, model: str) -> Iterator[Run]:
-    """Hold the folder of a new run. Of several processes that ask for one name, one gets it and the others an error.
+    """Create and lock the folder of a new run. If several processes ask for one name, all but one get an error.
 
     The folder stays free until `args.yaml` is written.
     """

@@ -1,74 +1,125 @@
-"""`config.json` and `model.safetensors`, which are a whole model without the rest of their run."""
+"""Write and read `config.json` and `model.safetensors`, which make a complete model without the rest of a run."""
 
 import json
 import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import timm
 import torch
 from timm.models._hub import save_config_for_hf
-from torch import nn
+from torch import Tensor, nn
 
-from ..models import Description
-from ..models.description import is_from_timm
+from ..models.creation import list_architectures, read_embedded_config
+from ..models.description import METADATA_KEY, Description, Json, description_entries, is_from_timm
+from ..utils.errors import UsageError
 from ..utils.files import read_json, write_bytes, write_text
 from ..version import __version__
-from .formats import migrated_config
+from .formats import FORMAT_VERSION, migrate_config
 
-_OF_OTHER_WEIGHTS = ("tag", "description", "label_names", "label_descriptions")
+_INITIAL_WEIGHTS_KEYS = ("tag", "description", "label_names", "label_descriptions")
 """Keys of a `pretrained_cfg` that describe the weights which the model started from."""
 
 
-def timm_config(model: nn.Module, description: Description) -> dict[str, Any]:
-    """Empty for a module that timm did not build, or built from arguments that JSON cannot hold."""
+def timm_config(model: nn.Module, description: Description) -> Json:
+    """Return the config from which timm can rebuild the model.
+
+    It is empty if timm did not build the model, or built it from arguments that JSON cannot hold.
+    """
     if not is_from_timm(model):
         return {}
+    data_config = description.data_config if description.takes_images else None
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            data_config = description.data_config if description.takes_images else None
             save_config_for_hf(model, f"{scratch}/config", data_config=data_config)
         except ValueError:
             return {}
         config = read_json(Path(scratch, "config"))
-    config.get("model_args", {}).pop("vq_encoder", None)  # a path of this machine; the weights include the encoder
-    for key in _OF_OTHER_WEIGHTS:
+    config.get("model_args", {}).pop("vq_encoder", None)  # a local path, and the weights include the encoder
+    for key in _INITIAL_WEIGHTS_KEYS:
         config["pretrained_cfg"].pop(key, None)
     return config
 
 
-def config_for(model: nn.Module, description: Description) -> dict[str, Any]:
-    """What `config.json` holds, and every checkpoint."""
-    config, described = timm_config(model, description), description.as_pretrained_cfg()
-    if names := described.pop("label_names"):
-        config["label_names"] = names
-    config["pretrained_cfg"] = config.get("pretrained_cfg", {}) | described
-    versions = {"linf_plugins": __version__, "torch": str(torch.__version__), "timm": timm.__version__}
-    config["linf_plugins"] = {"eps": description.eps, "domain": description.domain, "versions": versions}
+def _registering_modules(config: Json) -> set[str]:
+    """Return the plugin modules that registered the architectures in a config."""
+    modules = {timm.model_entrypoint(name).__module__ for name in list_architectures(config) if timm.is_model(name)}
+    return {module for module in modules if module.partition(".")[0] not in ("timm", "linf_plugins", "__main__")}
+
+
+def config_for(model: nn.Module, description: Description) -> Json:
+    """Return the model's config, which is stored in `config.json` and inside every weights file."""
+    config = timm_config(model, description)
+    plugins = sorted({*description.plugins, *_registering_modules(config)})
+    entries = replace(description, plugins=plugins).as_pretrained_cfg()
+    label_names = entries.pop("label_names")
+    if label_names:
+        config["label_names"] = label_names
+    config["pretrained_cfg"] = config.get("pretrained_cfg", {}) | entries
+    config["linf_plugins"] = {  # a summary for people to read
+        "format_version": FORMAT_VERSION,
+        "eps": description.eps,
+        "domain": description.domain,
+        "versions": {"linf_plugins": __version__, "torch": str(torch.__version__), "timm": timm.__version__},
+    }
     return json.loads(json.dumps(config))
 
 
+def write_weights(path: Path, tensors: Mapping[str, Tensor], config: Json) -> None:
+    """Write a safetensors file that holds the model's config in its metadata."""
+    # safetensors refuses tensors that share memory, so they are copied.
+    copies = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
+    # Its own `save_file` would make the file private to its owner.
+    write_bytes(path, safetensors.torch.save(copies, {METADATA_KEY: json.dumps(config)}))
+
+
 def write_model(folder: Path, model: nn.Module, description: Description) -> None:
-    # Copies, since safetensors refuses weights that share memory. Its own files would be private to their owner.
-    weights = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in model.state_dict().items()}
-    write_bytes(folder / "model.safetensors", safetensors.torch.save(weights))
-    write_text(folder / "config.json", json.dumps(config_for(model, description), indent=2) + "\n")
+    """Save a bare model in an existing folder, from which `local-dir:` can load it."""
+    config = config_for(model, description)
+    write_weights(folder / "model.safetensors", model.state_dict(), config)
+    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """Empty where there is none."""
-    return migrated_config(read_json(path), folder) if (path := folder / "config.json").is_file() else {}
+def read_config(folder: Path) -> Json:
+    """Return a folder's `config.json` in the current format, or an empty dict if it has none."""
+    path = folder / "config.json"
+    return migrate_config(read_json(path), folder) if path.is_file() else {}
 
 
-def config_from_args(args: dict[str, Any], usual_channels: int | None = 3) -> dict[str, Any]:
-    """The same, from the arguments of timm's train.py."""
+def config_description(config: Json) -> Description:
+    """Return the description in a config."""
+    return Description.from_pretrained_cfg(description_entries(config))
+
+
+def check_config_matches_weights(folder: Path, config: Json) -> None:
+    """Refuse a `config.json` that contradicts the description inside `model.safetensors`.
+
+    Class names are not compared, so that a user can rename the classes in `config.json`.
+    """
+    path = folder / "model.safetensors"
+    embedded = read_embedded_config(path) if path.is_file() else {}
+    if not embedded:
+        return
+    outer = vars(config_description(config))
+    for name, value in vars(config_description(embedded)).items():
+        if name != "label_names" and value != outer[name]:
+            raise UsageError(
+                f"{folder / 'config.json'} does not describe the weights beside it: they differ in {name}; "
+                f"restore the file, or give {path} as the model"
+            )
+
+
+def config_from_args(args: Json, default_channels: int | None = 3) -> Json:
+    """Return the config that the arguments of timm's train.py describe."""
     args = {key: value for key, value in args.items() if value not in (None, "")}
     if "model" not in args:
         return {}
-    channels, *sides = args.get("input_size") or (args.get("in_chans", usual_channels), *[args.get("img_size")] * 2)
+    side = args.get("img_size")
+    channels, *sides = args.get("input_size") or (args.get("in_chans", default_channels), side, side)
     model_args = {"num_classes": args.get("num_classes"), "global_pool": args.get("gp"), "in_chans": channels}
-    cfg: dict[str, Any] = {key: args[key] for key in ("mean", "std", "crop_pct", "interpolation") if key in args}
+    cfg = {key: args[key] for key in ("mean", "std", "crop_pct", "interpolation") if key in args}
     if all(sides):
         cfg["input_size"] = [channels, *sides]
     return {
