@@ -9,6 +9,7 @@ from .data import load_dataset
 from .ensembling import ensemble
 from .evaluation import BrokenCertificate, evaluate
 from .exporting import export, to_plain_torch
+from .loading import load_model
 from .models import VQEncoder, with_normalization
 from .ops import linf_distance_bounds, lp_distance, lse_distance
 from .packing import pack_weights
@@ -50,6 +51,7 @@ __all__ = [
     "layers",
     "linf_distance_bounds",
     "load_dataset",
+    "load_model",
     "lp_distance",
     "lse_distance",
     "main",
