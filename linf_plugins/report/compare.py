@@ -3,8 +3,9 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, overload
 
@@ -263,8 +264,18 @@ def _difference_from_baseline(seeds: Sequence[Results], baseline_seeds: Sequence
     return {"difference": differences, "difference_covers": coverage}
 
 
+def _measure_once(loaded: LoadedModel, test_sets: Mapping[str, Callable[[], Results]], dataset: str | None) -> Row:
+    """Return the part of a model's row that does not depend on the radius."""
+    row: Row = dict(costs(loaded))
+    if test_sets:
+        row["test_sets"] = {label: measure() for label, measure in test_sets.items()}
+    if dataset:
+        row["dataset"] = dataset
+    return row
+
+
 def _measure(evaluation: Evaluation | None, eps: float | None, shared: Row) -> Results:
-    """Return a model's results at one radius, joined with `shared`, which does not depend on the radius."""
+    """Return a model's results at one radius, joined with `shared` from `_measure_once`."""
     if evaluation is None:
         return Results({"eps": None, "dataset": ", ".join(shared["test_sets"]), **shared})
     measured = evaluation.results(eps)
@@ -371,8 +382,6 @@ def compare(
         rows = published_figures(published_dataset, as_list(config.eps), published_files)
         if not rows:
             raise UsageError(f"there are no published figures for {published_dataset or 'any dataset'} at that radius")
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
         table = Table.from_results(rows, columns)
         table.write(folder, copies)
         return Comparison(table, folder)
@@ -400,18 +409,14 @@ def compare(
         folder = folder or new_folder(Path("runs"), "compare-%Y%m%d-%H%M%S")
         folder.mkdir(parents=True, exist_ok=True)
 
-        measurements: list[tuple[Evaluation | None, Row]] = []
-        for index, loaded in enumerate(loaded_models):
-            evaluation = evaluations[index] if evaluations else None
-            shared = dict(costs(evaluation.loaded if evaluation else loaded))
-            if sets:
-                shared["test_sets"] = {label: measure() for label, measure in set_measurements[index].items()}
-            if layout.dataset_name:
-                shared["dataset"] = layout.dataset_name
-            measurements.append((evaluation, shared))
+        sized_models = [evaluation.loaded for evaluation in evaluations] or loaded_models
+        shared = [
+            _measure_once(loaded, measurements, layout.dataset_name)
+            for loaded, measurements in zip(sized_models, set_measurements, strict=True)
+        ]
         rows = []
         for eps, papers in zip(radii, published_rows, strict=True):
-            results = [_measure(evaluation, eps, shared) for evaluation, shared in measurements]
+            results = [_measure(evaluation, eps, row) for evaluation, row in zip_longest(evaluations, shared)]
             rows += [*_rows(results, groups, baseline_group), *papers]
         table = Table.from_results(rows, columns, layout.intervals)
         table.write(folder, copies)

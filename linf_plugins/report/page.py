@@ -45,14 +45,16 @@ def _draw_figures(entries: Sequence[PageEntry], radii: Sequence[float]) -> dict[
     for curve in series:
         evaluation = curve.evaluations[0]
         if evaluation.has_pixel_images and evaluation.loaded.why_not_certifiable:
-            figures[f"A pyramid attack on {curve.label}"] = images.pyramid_levels(evaluation.sample())
+            figures[f"A pyramid attack on {curve.label}"] = images.pyramid_levels(
+                evaluation.sample(images.PYRAMID_CANDIDATES)
+            )
             break
     return {title: base64.b64encode(curves.render(figure, "svg")).decode() for title, figure in figures.items()}
 
 
 def _class_details(results: Results) -> dict[str, object]:
     """Return the per-class table, and the confusion matrix with a row for each true class."""
-    confusion = results["confusion"]
+    confusion = results.get("confusion", {})  # a mean over seeds has none
     names = list(dict.fromkeys([*confusion, *(name for row in confusion.values() for name in row)]))
     shown = confusion if len(names) <= MAX_CONFUSION_CLASSES else {}
     return {
@@ -76,7 +78,7 @@ def render_page(
     return _TEMPLATES.get_template("report.html").render(
         title=title,
         table=table,
-        by_class=[_class_details(Results(row)) for row in table.rows if "confusion" in row],
+        by_class=[_class_details(Results(row)) for row in table.rows if "per_class" in row],
         figures=_draw_figures(entries, radii),
         command=command,
         details=details or {},

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..data import training_fingerprint
 from ..evaluation import Evaluation
 from ..loading import LoadedModel, saved_path
 from ..runs.saved_model import read_config
@@ -81,7 +82,8 @@ def _experiment(loaded: LoadedModel) -> _Experiment | None:
     architecture = f"{config.get('architecture')} {sorted(config.get('model_args', {}).items())} {shapes}"
     record = run.record()
     is_unknown_data = bool(set(record.in_python) - {"model"})
-    data = record.data_fingerprint or (str(run.folder.resolve()) if is_unknown_data else "")
+    fingerprints = [record.data_fingerprint, training_fingerprint(loaded.description.training_data)]
+    data = str(run.folder.resolve()) if is_unknown_data and not record.data_fingerprint else str(fingerprints)
     return _Experiment(settings, architecture, data)
 
 

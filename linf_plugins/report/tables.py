@@ -73,7 +73,7 @@ class Line:
     """One printed line: a row's figures, or its differences from the baseline."""
 
     kind: Literal["measured", "published", "difference"]
-    eps: float | None
+    row: Row
     names: list[str]
     cells: list[Cell]
 
@@ -122,7 +122,7 @@ def _distinct(values: Iterable[Any]) -> list[Any]:
 
 
 def _row_name(row: Row) -> str:
-    name = row.get("label", row["model"])
+    name: str = row.get("label") or row["model"]
     if row.get("published"):
         return f"{name} (published)"
     if not row.get("at_chance"):
@@ -216,12 +216,12 @@ class Table:
         for row in self.rows:
             names = self._names(row, _row_name(row))
             cells = [_value_cell(row, key) for key in self.columns]
-            lines.append(Line("published" if row.get("published") else "measured", row["eps"], names, cells))
+            lines.append(Line("published" if row.get("published") else "measured", row, names, cells))
         for row in self.rows:
             if "difference" in row:
                 names = self._names(row, f"{row['model']} − {row['baseline']}")
                 cells = [_difference_cell(row, key) for key in self.columns]
-                lines.append(Line("difference", row["eps"], names, cells))
+                lines.append(Line("difference", row, names, cells))
         return lines
 
     def text_rows(self) -> list[list[str]]:
@@ -312,8 +312,8 @@ class Table:
         if self.difference_coverage:
             record["baseline"] = row.get("baseline")
             record["difference_covers"] = row.get("difference_covers")
-        for key, values in self.differing_settings.items():
-            record[f"setting_{key}"] = values.get(row["model"])
+        for key in self.differing_settings:
+            record[f"setting_{key}"] = row.get("differing_settings", {}).get(key)
         return record
 
     def records(self) -> list[Row]:
@@ -322,6 +322,8 @@ class Table:
 
     def write(self, folder: Path | None, copies: Mapping[str, Path] | None = None) -> None:
         """Write the table to `folder` in every format, and to the files that `copies` gives by format."""
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
         for name, (file_name, convert) in FORMATS.items():
             if folder:
                 write_text(folder / file_name, convert(self))
@@ -423,11 +425,15 @@ def to_latex(table: Table) -> str:
     block = None
     for line in table.lines:
         # Published rows stay in the block of the measured rows above them, whose radius they match only to 2%.
-        if block is None or line.kind != "published":
-            if block != (line.kind, line.eps):
-                output.append(r"\midrule")
-            block = (line.kind, line.eps)
-        output.append(" & ".join([*map(_escape_latex, line.names), *map(_latex_cell, line.cells)]) + r" \\")
+        if block is None or (line.kind != "published" and block != (line.kind, line.row["eps"])):
+            block = (line.kind, line.row["eps"])
+            output.append(r"\midrule")
+            if line.kind == "difference":
+                heading = _escape_latex(f"Difference from {line.row['baseline']}")
+                output.append(rf"\multicolumn{{{width}}}{{l}}{{\emph{{{heading}}}}} \\")
+        # The baseline is named once, above the differences, to keep the table narrow.
+        names = [line.row["model"], *line.names[1:]] if line.kind == "difference" else line.names
+        output.append(" & ".join([*map(_escape_latex, names), *map(_latex_cell, line.cells)]) + r" \\")
     output.append(r"\bottomrule")
     if table.difference_coverage:
         note = _escape_latex(f"The paired 95% intervals cover {table.difference_coverage}.")

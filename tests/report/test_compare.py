@@ -82,12 +82,11 @@ def test_modules_of_different_widths_are_not_seeds_of_one_experiment():
 def test_runs_on_different_datasets_are_not_seeds_of_one_experiment():
     held_out = toy_tensors(30, seed=9)
     runs = []
-    for seed, data_seed in enumerate([1, 1, 2]):
-        dataset = torch.utils.data.StackDataset(*toy_tensors(seed=data_seed))
-        runs.append(
-            linf_plugins.train(tiny_net(), dataset, held_out, seed=seed, mean=[0.5], std=[0.25], **QUICK).folder
-        )
-    rows = compare(runs, held_out, group_seeds=True, attacks=["none"])
+    images, labels = toy_tensors()
+    for seed, inputs in enumerate([images, images, images.flip(-1)]):  # the labels and the statistics are the same
+        dataset = torch.utils.data.StackDataset(inputs, labels)
+        runs.append(linf_plugins.train(tiny_net(), dataset, held_out, seed=seed, **QUICK).folder)
+    rows = compare(runs, held_out, group_seeds=True, attacks=["none"], check_class_order=False)
     assert [row.get("seeds") for row in rows] == [2, None]
 
 
