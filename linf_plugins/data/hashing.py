@@ -122,8 +122,13 @@ def _hash_examples(split: Split, method: str, columns: Sequence[str] | None) -> 
 
 
 def has_files(split: Split) -> bool:
-    """Return True if the "files" method can hash the split."""
+    """Return True if each example of the split is a file."""
     return bool(getattr(split.items, "files", None))
+
+
+def can_hash(split: Split, method: str) -> bool:
+    """Return True if the split can be indexed and, for the "files" method, consists of files."""
+    return not split.streamed and (method == "pixels" or has_files(split))
 
 
 def hash_examples(split: Split, method: str, columns: Sequence[str] | None = None) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Hold out examples, record what a model was trained on, and keep those examples out of its evaluation.
 
 A model's training record is a list of JSON objects, one for each training set. Users share it with the weights, so it
-must not reveal whether a given example was trained on. An entry therefore lists no example. It has two parts:
+must not reveal whether a given example was trained on. An entry therefore lists no example. Its main parts are:
 
 - `groups` recognises the dataset. It holds digests of triples of training examples, so a digest can be checked only by
   someone who has all three. One matching triple shows that some data overlaps the training set.
@@ -16,7 +16,7 @@ import hashlib
 import json
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, combinations, islice
 from pathlib import Path
@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from ..utils.errors import UsageError
-from .hashing import choose_hash_method, has_files, hash_examples, max_examples_to_decode
+from .hashing import can_hash, choose_hash_method, hash_examples, max_examples_to_decode
 from .split import WHOLE, Split, indices_by_class, spread_indices
 
 TrainingRecord = Sequence[dict] | None
@@ -36,16 +36,18 @@ _GROUP_SIZE = 3
 _DIGEST_BYTES = 6
 _EXAMPLES_PER_BUCKET = 8
 _MAX_BUCKETS = 48
-_MAX_RECORDED_PER_BUCKET = 14
+_MAX_RECORDED_PER_BUCKET = 20
 _MAX_SEARCHED_PER_BUCKET = 64
 _MAX_SEARCHED_GROUPS = 100_000
-_GROUPS_IN_CLASS_ORDER = 512
+_MAX_CONSECUTIVE_GROUPS = 512
 _GROUPS_AT_EACH_END = 32
 _CELLS_PER_EXAMPLE = 16
 _MIN_CELL_BITS = 15
 _MAX_CELL_BITS = 22
 
 Group = Sequence[int]
+ReadSplit = Callable[[], Split | None]
+"""A function that returns the training split that accompanies some data, if there is one."""
 
 
 def _group_digest(group: Group) -> bytes:
@@ -91,11 +93,17 @@ class _Entry:
     columns: Sequence[str] | None
     buckets: int
     groups: str
+    disjoint: Sequence[str]
+    """A digest of each validation or test split that is known to share no example with the training set."""
+    location: str | None
+    """A digest of the path and the split that were trained on."""
     cell_bits: int = 0
     holdout: str | None = None
 
     @classmethod
-    def create(cls, train: Split, method: str, hashes: np.ndarray, held_cells: np.ndarray | None) -> "_Entry":
+    def create(
+        cls, train: Split, method: str, hashes: np.ndarray, others: Sequence[np.ndarray], held_cells: np.ndarray | None
+    ) -> "_Entry":
         buckets = max(1, len(np.unique(hashes)) // _EXAMPLES_PER_BUCKET)
         in_order = _consecutive_groups(hashes)
         by_class = _consecutive_groups(_in_class_order(hashes, train.labels()))
@@ -103,11 +111,13 @@ class _Entry:
             _groups_by_bucket(hashes, buckets, _MAX_RECORDED_PER_BUCKET),
             in_order[:_GROUPS_AT_EACH_END].tolist(),
             in_order[-_GROUPS_AT_EACH_END:].tolist(),
-            by_class[:: 1 + len(by_class) // _GROUPS_IN_CLASS_ORDER].tolist(),
+            in_order[:: 1 + len(in_order) // _MAX_CONSECUTIVE_GROUPS].tolist(),
+            by_class[:: 1 + len(by_class) // _MAX_CONSECUTIVE_GROUPS].tolist(),
         )
         digests = b"".join(sorted(set(map(_group_digest, groups))))
         columns = list(train.feature_names) if train.feature_names else None
-        entry = cls(method, columns, buckets, base64.b64encode(digests).decode())
+        disjoint = [_digest(np.unique(other)) for other in others if not np.isin(other, hashes).any()]
+        entry = cls(method, columns, buckets, base64.b64encode(digests).decode(), disjoint, _location_digest(train))
         if held_cells is None:
             return entry
         bitmap = base64.b64encode(zlib.compress(np.packbits(held_cells).tobytes())).decode()
@@ -126,20 +136,34 @@ class _Entry:
             return split
         return split.subset(np.union1d(np.arange(limit // 2), spread_indices(len(split), limit // 2)))
 
-    def overlaps(self, split: Split) -> bool:
-        """Return True if the split contains one of the recorded triples."""
-        if self.method == "files" and not has_files(split):
-            return False
-        sample = self._sample_to_search(split)
+    def _recorded(self, groups: Iterable[Group]) -> Iterator[Group]:
+        """Yield those of the triples that are in the record."""
+        digests = base64.b64decode(self.groups)
+        recorded = {digests[start : start + _DIGEST_BYTES] for start in range(0, len(digests), _DIGEST_BYTES)}
+        return (group for group in groups if _group_digest(group) in recorded)
+
+    def _bucket_groups(self, hashes: np.ndarray) -> Iterator[Group]:
+        return islice(_groups_by_bucket(hashes, self.buckets, _MAX_SEARCHED_PER_BUCKET), _MAX_SEARCHED_GROUPS)
+
+    def _overlaps(self, sample: Split) -> bool:
         hashes = self._hashes(sample)
         candidates = chain(
-            islice(_groups_by_bucket(hashes, self.buckets, _MAX_SEARCHED_PER_BUCKET), _MAX_SEARCHED_GROUPS),
+            self._bucket_groups(hashes),
             _consecutive_groups(hashes).tolist(),
             _consecutive_groups(_in_class_order(hashes, sample.labels())).tolist(),
         )
-        digests = base64.b64decode(self.groups)
-        recorded = {digests[start : start + _DIGEST_BYTES] for start in range(0, len(digests), _DIGEST_BYTES)}
-        return not recorded.isdisjoint(map(_group_digest, candidates))
+        return any(self._recorded(candidates))
+
+    def _compare_with_training_split(self, split: Split, train: Split | None) -> np.ndarray | None:
+        """Find examples that were copied or moved out of the training split, even if they are too few for a triple."""
+        if train is None or not can_hash(train, self.method) or not self._overlaps(self._sample_to_search(train)):
+            return None
+        hashes = self._hashes(split)
+        is_copy = np.isin(hashes, self._hashes(train))
+        groups = self._bucket_groups(np.concatenate([self._hashes(train), hashes]))
+        if not set(hashes[~is_copy].tolist()).isdisjoint(chain(*self._recorded(groups))):
+            return np.zeros(len(split), bool)  # some were moved, and the record cannot identify them all
+        return ~is_copy if is_copy.any() else None
 
     def _held_cells(self) -> np.ndarray:
         bitmap = zlib.decompressobj().decompress(base64.b64decode(self.holdout or ""), 1 << _MAX_CELL_BITS)
@@ -147,15 +171,21 @@ class _Entry:
 
     def is_valid(self) -> bool:
         base64.b64decode(self.groups, validate=True)
-        if self.method not in ("pixels", "files") or not 0 < self.buckets < 1 << 32:
+        has_types = isinstance(self.buckets, int) and isinstance(self.disjoint, list)
+        if not has_types or self.method not in ("pixels", "files") or not 0 < self.buckets < 1 << 32:
             return False
         return self.holdout is None or (
             0 < self.cell_bits <= _MAX_CELL_BITS and len(self._held_cells()) == 1 << self.cell_bits
         )
 
-    def find_held_out(self, split: Split, owner: str) -> np.ndarray | None:
-        if not self.overlaps(split):
+    def find_held_out(self, split: Split, owner: str, read_train: ReadSplit) -> np.ndarray | None:
+        if not can_hash(split, self.method):
             return None
+        sample = self._sample_to_search(split)
+        if _digest(np.unique(self._hashes(sample))) in self.disjoint:
+            return None
+        if not self._overlaps(sample):
+            return self._compare_with_training_split(split, read_train())
         if self.holdout is None:
             return np.zeros(len(split), bool)
         return self._held_cells()[_cells(self._hashes(split), self.cell_bits)]
@@ -164,6 +194,10 @@ class _Entry:
 def _source_digest(source: str | None) -> str | None:
     """Hash a path, so that a shared file does not show it."""
     return None if source is None else hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
+
+
+def _location_digest(split: Split) -> str | None:
+    return None if split.source is None else _source_digest(f"{split.source}:{split.role}")
 
 
 def describe_source(data_dir: str | None, dataset: str | None) -> str:
@@ -192,7 +226,7 @@ class _LegacyEntry:
     def is_valid(self) -> bool:
         return 0 <= self.fraction <= 1 and isinstance(self.fingerprint, str | None)
 
-    def find_held_out(self, split: Split, owner: str) -> np.ndarray | None:
+    def find_held_out(self, split: Split, owner: str, read_train: ReadSplit) -> np.ndarray | None:
         mask = _hold_out_by_position(len(split), self.fraction) if self.fraction else np.zeros(len(split), bool)
         is_source = self.source is not None and self.source == _source_digest(split.source)
         is_source = is_source and split.role in ("train", WHOLE)
@@ -238,7 +272,8 @@ def training_fingerprint(record: TrainingRecord) -> str | None:
     """Return a hash that is equal for models that were trained on the same data, or None if that is unknown."""
     if not record:
         return None
-    return hashlib.sha256(json.dumps(list(record), sort_keys=True).encode()).hexdigest()[:16]
+    contents = [{**entry, "location": None} for entry in record]
+    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _class_quotas(counts: np.ndarray, fraction: float) -> np.ndarray:
@@ -313,22 +348,13 @@ def divide_by_position(
     return replace(train, record=[asdict(entry)]), validation
 
 
-def _find_copies(hashes: np.ndarray, splits: Iterable[Split], method: str, columns: Sequence[str] | None) -> np.ndarray:
-    """Return a mask of the hashes that also occur in one of the splits."""
-    is_copy = np.zeros(len(hashes), bool)
-    for split in splits:
-        indexed = split.indexed()
-        if indexed is not None and (method == "pixels" or has_files(indexed)):
-            is_copy |= np.isin(hashes, hash_examples(indexed, method, columns))
-    return is_copy
+def _hash_if_possible(split: Split | None, method: str, columns: Sequence[str] | None) -> np.ndarray | None:
+    indexed = None if split is None else split.indexed()
+    return hash_examples(indexed, method, columns) if indexed is not None and can_hash(indexed, method) else None
 
 
-def _without_training_examples(validation: Split, train: Split, method: str) -> Split:
+def _without_training_examples(validation: Split, is_copy: np.ndarray) -> Split:
     """Leave the training examples out of a validation split. If it has no others, it is labelled as training data."""
-    indexed = validation.indexed()
-    if indexed is None or (method == "files" and not has_files(indexed)):
-        return validation
-    is_copy = _find_copies(hash_examples(indexed, method, train.feature_names), [train], method, train.feature_names)
     if is_copy.all():
         return replace(validation, role="train", dataset=f"{validation.dataset}, training examples")
     return _as_holdout(validation, ~is_copy) if is_copy.any() else validation
@@ -346,12 +372,15 @@ def divide_by_content(
     hashes = hash_examples(train, method, train.feature_names)
     digest = _digest(hashes)
 
+    validation_hashes = _hash_if_possible(validation, method, train.feature_names)
+    test_hashes = _hash_if_possible(test, method, train.feature_names)
+    others = [each for each in (validation_hashes, test_hashes) if each is not None]
+
     # Copies are removed from the training side, so that a published test set is still evaluated whole.
-    is_copy = _find_copies(
-        hashes, [each for each in (validation, test) if each is not None], method, train.feature_names
-    )
+    is_copy = np.isin(hashes, np.concatenate([hashes[:0], *others]))
     if 2 * is_copy.sum() > len(train):
-        validation = None if validation is None else _without_training_examples(validation, train, method)
+        if validation is not None and validation_hashes is not None:
+            validation = _without_training_examples(validation, np.isin(validation_hashes, hashes))
     elif is_copy.any():
         warnings.warn(
             f"{is_copy.sum():,} training example(s) also occur in the validation or test data, and are not trained on",
@@ -370,35 +399,35 @@ def divide_by_content(
         hashes = hashes[~mask]
 
     # A small subset would be lost among the other examples, so the pool that it came from is recorded too.
-    entries = [_Entry.create(train, method, hashes, held_cells)]
+    entries = [_Entry.create(train, method, hashes, others, held_cells)]
     if subset_size and subset_size != len(train):
         indices = _fixed_subset(len(train), subset_size)
         train = train.subset(indices)
-        entries.append(_Entry.create(train, method, hashes[indices], held_cells))
+        entries.append(_Entry.create(train, method, hashes[indices], others, held_cells))
     return replace(train, record=[asdict(entry) for entry in entries], digest=digest), validation
 
 
-def _find_held_out(split: Split, record: TrainingRecord, owner: str) -> np.ndarray | None:
+def _find_held_out(
+    split: Split, record: TrainingRecord, owner: str, read_train: ReadSplit = lambda: None
+) -> np.ndarray | None:
     """Return a mask of the examples that the model was not trained on, or None if the data is new to the model."""
     entries = _parse(record, owner)
     indexed = split.indexed() if entries else None
     if indexed is None:
         return None
-    masks = [entry.find_held_out(indexed, owner) for entry in entries]
+    masks = [entry.find_held_out(indexed, owner, read_train) for entry in entries]
     found = [mask for mask in masks if mask is not None]
     return np.logical_and.reduce(found) if found else None
 
 
-def select_held_out(split: Split, record: TrainingRecord, owner: str, is_training_source: bool = False) -> Split:
-    """Return the examples that the model was not trained on. Data that is new to the model is returned whole.
-
-    `is_training_source` says that the split is where the model's training examples came from.
-    """
-    mask = _find_held_out(split, record, owner)
-    if mask is None and is_training_source:
+def select_held_out(split: Split, record: TrainingRecord, owner: str, read_train: ReadSplit = lambda: None) -> Split:
+    """Return the examples that the model was not trained on. Data that is new to the model is returned whole."""
+    mask = _find_held_out(split, record, owner, read_train)
+    location = _location_digest(split)
+    if mask is None and location and any(entry.get("location") == location for entry in record or ()):
         raise UsageError(
-            f"{split.origin} no longer holds the examples that {owner} was trained on, so its holdout cannot be "
-            "identified; restore the data, or name new data with --data-dir"
+            f"{owner} was trained on {split.origin}, but the examples there have all been edited or replaced, so its "
+            "holdout cannot be identified; restore them, or move the data to another path if it is all new"
         )
     if mask is None:
         return split
@@ -423,9 +452,12 @@ def record_training(train: Split, held_out: Split, record: TrainingRecord, owner
 
     The splits come from `training_splits`. Examples that the starting model was trained on leave the validation split.
     """
-    inherited = [entry for entry in record or () if entry not in train.record]
+    own = {training_fingerprint([entry]) for entry in train.record}
+    inherited = [entry for entry in record or () if training_fingerprint([entry]) not in own]
     whole = held_out if held_out.divided_from is None else held_out.divided_from
-    mask = None if held_out.role == "train" else _find_held_out(whole, inherited, owner)
+    if held_out.role == "train":
+        return held_out, [*inherited, *train.record]
+    mask = _find_held_out(whole, inherited, owner, lambda: train if whole is held_out else None)
     if mask is not None and whole is not held_out:
         mask = np.isin(held_out.positions(), whole.positions()[mask])
     fix = "validate on the data that it held out, or give other data with --val-data-dir"

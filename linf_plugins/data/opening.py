@@ -134,6 +134,13 @@ def training_splits(
     return _divide(splits, train, config, val_data)
 
 
+def _training_split_if_any(splits: Splits, name: str | None = None) -> Split | None:
+    if splits.read_any is None:  # a timm dataset might start a download
+        with suppress(UsageError):
+            return splits.get(name, TRAIN)
+    return None
+
+
 def validation_split(config: SplitConfig, record: TrainingRecord, owner: str, has_own_class_map: bool = True) -> Split:
     """Return the examples that a run is evaluated on by default. `config` holds the run's settings.
 
@@ -142,9 +149,13 @@ def validation_split(config: SplitConfig, record: TrainingRecord, owner: str, ha
     splits = open_data(None, config)
     split = _given_validation(splits, config, None)
     if split is not None:
-        split = holdout.select_held_out(split, record, owner)
+        split = holdout.select_held_out(
+            split, record, owner, partial(_training_split_if_any, splits, config.train_split)
+        )
     elif record:
-        split = holdout.select_held_out(splits.get(config.train_split, TRAIN), record, owner, is_training_source=True)
+        split = holdout.select_held_out(splits.get(config.train_split, TRAIN), record, owner)
+        if split.role != "holdout":
+            raise UsageError(f"{split.origin} is not the data that {owner} was trained on; name it with --data-dir")
     else:
         split = training_splits(config)[1]
     return replace(split, is_mapped=False) if has_own_class_map else split
@@ -162,7 +173,8 @@ def evaluation_split(splits: Splits, name: str | None, record: TrainingRecord, o
         split = holdout.select_held_out(splits.get(None, TRAIN), record, owner)
         if split.role == "holdout":
             return split
-    return holdout.select_held_out(splits.for_evaluation(name), record, owner)
+    split = splits.for_evaluation(name)
+    return holdout.select_held_out(split, record, owner, partial(_training_split_if_any, splits, "train"))
 
 
 class SplitDataset(Dataset):

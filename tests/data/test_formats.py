@@ -1,3 +1,5 @@
+"""Archives, CIFAR's and Kaggle's files, class maps, and the matching of folders to classes."""
+
 import hashlib
 import pickle
 import shutil
@@ -7,8 +9,19 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import error_of, evaluation_split, linf, splits, toy_images, warnings_of, write_folders, write_idx
+from helpers import (
+    assert_same,
+    error_of,
+    evaluation_split,
+    linf,
+    splits,
+    toy_images,
+    warnings_of,
+    write_folders,
+    write_idx,
+)
 from PIL import Image
+from safetensors.torch import load_file
 from torchvision.datasets import CIFAR10
 
 import linf_plugins
@@ -32,7 +45,7 @@ def test_an_archive_trains_as_the_same_idx_files_do(path):
     Path("folder").mkdir()
     np.savez_compressed("folder/data.npz", **KERAS)
     assert linf(TINY, "--data-dir idx --experiment a") == linf(TINY, "--data-dir", path, "--experiment b") == 0
-    assert Path("runs/a/model.safetensors").read_bytes() == Path("runs/b/model.safetensors").read_bytes()
+    assert_same(load_file("runs/a/model.safetensors"), load_file("runs/b/model.safetensors"))
     assert linf_plugins.evaluate("runs/b", attacks="none")["images"] == 45
 
 

@@ -1,6 +1,11 @@
+"""Training batches: their order, their augmentation and their workers."""
+
+import multiprocessing
+import os
+
 import pytest
 import torch
-from helpers import assert_same, splits
+from helpers import assert_same, evaluation_split, splits
 from torch.nn import functional as F
 
 from linf_plugins.data import AugmentationConfig, Shard, TrainLoader, eval_batches
@@ -74,3 +79,32 @@ def test_a_warp_moves_pixels_smoothly_and_creates_no_new_values():
     assert_same(warped, warped.round())
     assert displacement[:, :, 21, 16].std() == pytest.approx(2.0, rel=0.1)  # at a control point
     assert displacement.diff(dim=2).abs().max() == 1
+
+
+class ProcessIds(torch.utils.data.Dataset):
+    """Each label is the id of the process that read it."""
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.zeros(1, 8, 8), os.getpid()
+
+
+@pytest.mark.parametrize(("method", "processes"), [("spawn", 1), ("fork", 3)])
+def test_workers_that_start_slowly_are_kept_between_epochs(method, processes, monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: method)  # they are still forked
+    split = evaluation_split(ProcessIds())
+    loader = TrainLoader(split, CONFIG, AugmentationConfig(), 4, workers=1)
+    training = {int(labels[0]) for epoch in range(3) for _, labels in loader.epoch(epoch)}
+    validation = {int(labels[0]) for _ in range(3) for _, labels in eval_batches(split, CONFIG, 4, workers=1)}
+    assert len(training) == processes
+    assert len(validation) == processes
+
+
+def test_kept_workers_give_the_same_batches(train, monkeypatch):
+    expected = list(TrainLoader(train, CONFIG, AugmentationConfig(), 16).epoch(1))
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
+    loader = TrainLoader(train, CONFIG, AugmentationConfig(), 16, workers=1)
+    next(loader.epoch(0))  # abandoned midway
+    assert_same(list(loader.epoch(1)), expected)

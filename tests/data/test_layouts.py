@@ -1,3 +1,5 @@
+"""The folder layouts that `--data-dir` accepts."""
+
 import gzip
 import shutil
 
@@ -95,7 +97,7 @@ def test_held_out_images_never_include_training_images(tmp_path, train, test):
 
 def test_training_watches_validation_and_evaluation_takes_test(tmp_path):
     for name, count in (("train", 12), ("val", 6), ("test", 9)):
-        write_folders(tmp_path / name, count=count)
+        write_folders(tmp_path / name, count=count, seed=count)
     assert (len(splits(tmp_path)[1]), len(evaluation_split(tmp_path))) == (6, 9)
     with pytest.raises(ValueError, match="no split named tset"):
         evaluation_split(tmp_path, "tset")
@@ -143,7 +145,8 @@ def test_the_first_images_span_the_classes(tmp_path):
 
 
 def test_classes_are_matched_by_name(tmp_path):
-    write_folders(tmp_path / "train"), write_folders(tmp_path / "test", ("bee", "cat"), count=4)
+    write_folders(tmp_path / "train")
+    write_folders(tmp_path / "test", ("bee", "cat"), count=4, seed=1)
     assert everything(splits(tmp_path)[1])[1].tolist() == [1, 2, 1, 2]
     write_folders(tmp_path / "test", ("dog",))
     with pytest.raises(ValueError, match="'dog'"):

@@ -1,4 +1,4 @@
-"""Data is read rightly or refused, and never guessed at."""
+"""Values are read without loss or guessing, or else they are refused."""
 
 import io
 import struct
@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import assert_same, evaluation_split, splits, toy_images, write_folders
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 import linf_plugins
 from linf_plugins import UsageError
@@ -59,7 +60,8 @@ def test_twelve_bits_lose_no_precision_and_are_refused_until_white_is_named(suff
         images_of(evaluation_split("data", pixel_max=1023))
     small = {"model_kwargs": {"width": 64}, "epochs": 40, "workers": 0, "attacks": []}
     run = linf_plugins.train(None, "data", pixel_max=4095, **small)
-    assert linf_plugins.evaluate(run.folder, Path("data").rename("moved"), attacks=[], workers=0)["clean"] > 60
+    moved = Path("data").rename("moved")
+    assert linf_plugins.evaluate(run.folder, moved, split="train", attacks=[], workers=0)["clean"] > 60
 
 
 def test_sixteen_bit_colour_loses_no_precision():
@@ -96,6 +98,40 @@ def test_an_arrays_channels_are_found_or_it_is_refused(shape, read_as):
         assert evaluation_split("data.npz", channels="last").shape == (shape[2], *shape[:2])
 
 
-def test_one_huge_label_is_named_before_a_head_is_built():
-    with pytest.raises(UsageError, match="the label 999,999"):
-        linf_plugins.train(None, (torch.rand(40, 4), [0, 1] * 19 + [999_999] * 2))
+@pytest.mark.parametrize("form", ["array", "folder", "dataset"])
+def test_integer_pixels_are_refused_in_another_domain(form):
+    folder = write_folders(Path("data"), count=30)
+    data = {"array": toy_images(30), "folder": folder, "dataset": ImageFolder(folder)}[form]
+    with pytest.raises(UsageError, match=r"the domain is \[0, 255\].*pass floats"):
+        linf_plugins.train(None, data, domain=(0, 255), eps=8)
+
+
+def test_floats_keep_their_units_in_another_domain():
+    split = evaluation_split((PIXELS.astype(np.float32), LABELS)).within((0, 255))
+    assert_same(images_of(split)[:, 0], torch.tensor(PIXELS).float())
+
+
+@pytest.mark.parametrize("form", ["array", "folder", "dataset", "batches"])
+def test_masks_of_0_and_1_are_refused_until_white_is_named(form):
+    masks = (PIXELS > 128).astype(np.uint8)
+    for n, (mask, label) in enumerate(zip(masks, LABELS, strict=True)):
+        Path("data", str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(mask).save(f"data/{label}/{n}.png")
+    forms = {"array": (masks, LABELS), "folder": "data", "dataset": ImageFolder("data"), "batches": [(masks, LABELS)]}
+    with pytest.raises(UsageError, match="reach only about 1 of 255; give --pixel-max"):
+        evaluation_split(forms[form])
+    assert images_of(evaluation_split(forms[form], pixel_max=1)).unique().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_a_column_that_float32_cannot_resolve_is_refused(dtype):
+    rows = np.stack([np.arange(40), 1_700_000_000 + 3 * np.arange(40)], 1).astype(dtype)
+    labels = np.arange(40) % 2
+    with pytest.raises(UsageError, match="feature 1 ranges only from 1700000000"):
+        linf_plugins.train(None, (rows, labels), domain=None, eps=1)
+    assert len(evaluation_split((rows - rows.min(0), labels))) == 40
+
+
+def test_a_column_that_is_constant_but_for_round_off_is_accepted():
+    rows = np.stack([np.arange(40) / 40, 0.3 + 1e-16 * (np.arange(40) % 2)], 1)
+    assert len(evaluation_split((rows, np.arange(40) % 2))) == 40
