@@ -3,36 +3,50 @@
 from typing import Literal
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from .certification import Proof, prove, search_radius
-from .layers.domain import UNIT_RANGE, DomainLike, PerFeature
-from .loading import Model, open_model
-from .models.description import get_description
+from .data import DataConfig
+from .data.decoding import as_floats
+from .data.readers.arrays import as_tensor, from_arrays
+from .layers.domain import DomainLike, PerFeature
+from .loading import Model, load_model, read_description
+from .models import Description
 from .utils.errors import UsageError
 
 
-def _as_module(model: Model) -> nn.Module:
-    return model if isinstance(model, nn.Module) else open_model(model).on_pixels.eval()
+def _read_inputs(values: Tensor | ArrayLike, description: Description) -> Tensor:
+    """Convert an array or a `DataFrame` as `evaluate` does. Floats keep their precision, which the proof needs."""
+    if isinstance(values, Tensor):
+        return values
+    if hasattr(values, "columns") and description.feature_names:
+        columns = [str(name) for name in values.columns]
+        missing = [name for name in description.feature_names if columns.count(name) != 1]
+        if missing:
+            raise UsageError(f"the DataFrame must have exactly one column named {missing[0]!r}")
+        selected = np.asarray(values)[:, [columns.index(name) for name in description.feature_names]]
+        values = selected.tolist()  # so that a column of text labels does not leave the numbers as objects
+    inputs = as_tensor(values, "the inputs")
+    has_model_shape = list(inputs.shape[1:]) == list(description.input_size or inputs.shape[1:])
+    if inputs.ndim < 3 or (inputs.is_floating_point() and has_model_shape):
+        return inputs if inputs.is_floating_point() else inputs.double()
+    split = from_arrays(values, np.zeros(len(inputs), int), DataConfig(pixel_max=description.pixel_max))
+    return as_floats(split.within(description.domain).items.inputs)
 
 
-def _as_tensor(values: Tensor | ArrayLike) -> Tensor:
-    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-
-
-def _resolve_domain(model: nn.Module, inputs: Tensor, domain: DomainLike | Literal["model"]) -> DomainLike:
-    """Return the domain to prove within. If it is unknown, have no limits, since a narrower one would be unsound."""
+def _resolve(
+    model: Model, images: Tensor | ArrayLike, domain: DomainLike | Literal["model"]
+) -> tuple[nn.Module, Tensor, DomainLike, Description]:
+    """Return the module, the inputs, the domain to prove within, and the model's description."""
+    module = model if isinstance(model, nn.Module) else load_model(model)
+    description = read_description(module)
+    inputs = _read_inputs(images, description)
     if not (isinstance(domain, str) and domain == "model"):
-        return domain
-    description = get_description(model)
-    if description.is_recorded:
-        return description.domain
-    # The user may have put a trained model inside a container, behind layers that change the range of its input.
-    parts = [get_description(part) for part in model.modules() if hasattr(part, "pretrained_cfg")]
-    has_unit_range = all(tuple(part.domain or ()) == UNIT_RANGE for part in parts)
-    return UNIT_RANGE if has_unit_range and inputs.ndim == 4 else None
+        return module, inputs, domain, description
+    # A domain that is too narrow would give false certificates, so assume [0, 1] only for images.
+    is_known = description.is_recorded or inputs.ndim == 4
+    return module, inputs, description.domain if is_known else None, description
 
 
 def certify(
@@ -50,7 +64,8 @@ def certify(
 
     Args:
         model: A module in evaluation mode whose layers all have rules, or a name or folder that `load_model` accepts.
-        images: A batch of images, (B, C, H, W), or of tabular inputs, (B, F), on any device.
+        images: A batch of images, (B, C, H, W), or of tabular inputs, (B, F), on any device. NumPy arrays are read
+            as in `evaluate`, and the columns of a `DataFrame` are matched by name.
         labels: One class index for each input. Without them, `certified` says whether the prediction itself is stable.
         eps: The radius; by default the one that the model was trained for. It is one number, or one for each feature
             in the shape of an input, such as (F,) or (C, 1, 1). With several, `radius` is raised only to the smallest.
@@ -70,14 +85,13 @@ def certify(
         >>> bool((proof.radius[proof.certified] >= 0.1).all())
         True
     """
-    module = _as_module(model)
-    inputs = _as_tensor(images)
+    module, inputs, limits, description = _resolve(model, images, domain)
     if eps is None:
-        eps = get_description(module).eps
+        eps = description.eps
     if eps is None:
         raise UsageError("the model does not record the radius that it was trained for; pass eps")
-    targets = None if labels is None else _as_tensor(labels)
-    return prove(module, inputs, targets, eps, _resolve_domain(module, inputs, domain))
+    targets = None if labels is None else as_tensor(labels, "the labels")
+    return prove(module, inputs, targets, eps, limits)
 
 
 def certified_radius(
@@ -96,6 +110,5 @@ def certified_radius(
         >>> linf_plugins.certified_radius(model, torch.rand(2, 1, 28, 28), tolerance=1e-3).shape
         torch.Size([2])
     """
-    module = _as_module(model)
-    inputs = _as_tensor(images)
-    return search_radius(module, inputs, tolerance, _resolve_domain(module, inputs, domain))
+    module, inputs, limits, _ = _resolve(model, images, domain)
+    return search_radius(module, inputs, tolerance, limits)

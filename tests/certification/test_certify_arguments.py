@@ -3,13 +3,14 @@
 from types import MethodType
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
 from helpers import assert_same, scrambled
 from torch import nn
 
-from linf_plugins import CertifiedTask, UsageError, certified_radius, certify
+from linf_plugins import CertifiedTask, UsageError, certified_radius, certify, train
 from linf_plugins.layers import DistanceHead, Sequential
 from linf_plugins.layers.branches import median_of
 
@@ -63,6 +64,24 @@ def test_names_arrays_and_reversed_labels_are_accepted():
     labels = model(images).argmax(1)
     expected = certify(model, images.flip(0), labels.flip(0), eps=0.1)
     assert_same(certify(NAME, images.numpy()[::-1], labels.numpy()[::-1]), expected)
+
+
+def test_integer_pixels_are_read_as_in_evaluate():
+    pixels = torch.randint(256, (4, 28, 28), dtype=torch.uint8)
+    expected = certify(NAME, pixels[:, None] / 255)
+    assert_same(certify(NAME, pixels.numpy()), expected)
+    assert_same(certify(NAME, pixels.numpy()[..., None]), expected)
+
+
+def test_the_columns_of_a_table_are_matched_by_name():
+    table = pd.DataFrame(
+        {"a": np.linspace(0, 9, 64), "b": np.linspace(50, 20, 64), "label": ["no"] * 32 + ["yes"] * 32}
+    )
+    model = train("linf_dist_tiny", table, domain=None, epochs=1, model_kwargs={"width": 8}, attacks=[]).model
+    expected = certify(model, torch.tensor(table[["a", "b"]].to_numpy()))
+    assert_same(certify(model, table[["label", "b", "a"]]), expected)
+    with pytest.raises(UsageError, match="column named 'b'"):
+        certify(model, table[["a"]])
 
 
 def test_the_forward_that_accelerate_leaves_on_the_instance_is_accepted():
