@@ -14,11 +14,16 @@ from ..layers.domain import UNIT_RANGE, Domain, DomainLike, PerFeature
 from ..utils.errors import UsageError
 from ..utils.logits import class_indices
 from ..utils.modules import device_of, has_float64
+from . import simple_rules, weight_rules  # noqa: F401, because importing them registers the rules
 from .bounds import SAFE_SIZE, TINY, UNIT, Drift, Interval, largest_in_row, round_down, round_up
 from .margins import margin_bounds, worst_margin
 from .propagation import certifiable_layers, propagate_drift
-from .rules import rules_for
+from .rules import RULES, rules_for
 
+BUILT_IN_LAYERS = frozenset(RULES)
+"""The types of layer whose rules this package registers itself."""
+
+_SPOT_CHECKED_INPUTS = 2
 _MAX_INPUTS = 1024
 _MAX_POSITIONS = 1 << 15
 
@@ -73,6 +78,15 @@ def _check_logits(logits: object, count: int) -> None:
         raise UsageError(f"proofs are for float32 networks, but the logits are {logits.dtype}")
 
 
+def _has_only_built_in_modules(model: nn.Module) -> bool:
+    known = BUILT_IN_LAYERS | {nn.Identity, nn.ModuleList, nn.Sequential}
+    return all(type(part) in known or type(part).__module__.startswith("linf_plugins.") for part in model.modules())
+
+
+def _are_identical(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and first.allclose(second, rtol=0, atol=0, equal_nan=True)
+
+
 @dataclass(frozen=True)
 class _ForwardPass:
     """The logits for a chunk of inputs, and what is needed to bound them."""
@@ -88,8 +102,11 @@ class _ForwardPass:
     def run(cls, model: nn.Module, inputs: Tensor, limits: DomainLike) -> "_ForwardPass":
         layers = certifiable_layers(model)
         domain = Domain.of(limits, inputs)
-        model_logits = model(_float32_copy(inputs))
-        _check_logits(model_logits, len(inputs))
+        # The model must compute what its layers do. A user's module may differ on any input, so all are compared.
+        # Our own modules do not branch on the data, so a few inputs show a difference, and that saves a forward pass.
+        compared = inputs[:_SPOT_CHECKED_INPUTS] if _has_only_built_in_modules(model) else inputs
+        model_logits = model(_float32_copy(compared))
+        _check_logits(model_logits, len(compared))
         if all(rules_for(layer).drift for layer in layers):
             drift = propagate_drift(layers, Drift.at(_float32_copy(inputs)))
             logits = drift.value
@@ -99,7 +116,10 @@ class _ForwardPass:
             for layer in layers:
                 logits = layer(logits)
             radius = logits.new_zeros(len(inputs))
-        if model_logits.shape != logits.shape or not model_logits.allclose(logits, rtol=0, atol=0, equal_nan=True):
+        _check_logits(logits, len(inputs))
+        # A matrix product may round differently in a smaller batch, so only the whole batch can show a mismatch.
+        matches = _are_identical(model_logits, logits[: len(compared)])
+        if not matches and not _are_identical(model(_float32_copy(inputs)), logits):
             raise UsageError("cannot certify this model: its logits are not those of the layers that it lists")
         return cls(layers, inputs, domain, logits, radius)
 

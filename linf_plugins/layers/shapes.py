@@ -35,4 +35,10 @@ def patches_of(x: Tensor, kernel_size: Sequence[int], stride: int, padding: int)
     """Return the zero-padded patches of a (B, C, H, W) tensor, as (B, H', W', C · kernel height · kernel width)."""
     height, width = kernel_size
     rows = (x.shape[2] + 2 * padding - height) // stride + 1
-    return F.unfold(x, (height, width), padding=padding, stride=stride).mT.unflatten(1, (rows, -1))
+    if isinstance(x, Tensor) and not x.is_cpu and len(x) > 1:  # torch.fx passes a proxy, which has no device
+        # On a GPU, F.unfold launches one kernel per image, so treat the batch as the channels of a single image.
+        columns = F.unfold(x.flatten(0, 1)[None], (height, width), padding=padding, stride=stride)
+        columns = columns[0].unflatten(0, (len(x), -1))
+    else:
+        columns = F.unfold(x, (height, width), padding=padding, stride=stride)
+    return columns.mT.unflatten(1, (rows, -1))

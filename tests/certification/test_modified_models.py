@@ -132,6 +132,36 @@ def test_logits_that_are_not_the_models_own_are_refused(name, monkeypatch):
         certify(scrambled(name), torch.rand(8, 1, 2, 2), [0] * 8, 0.1)
 
 
+def test_a_users_container_is_compared_with_its_layers_on_every_input(monkeypatch):
+    from linf_plugins.models import containers
+
+    class NegatesBrightInputs(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * torch.where(x.flatten(1).amin(1, keepdim=True) == 1, -1, 1)
+
+    container = containers.Container(iter, containers.methods_of(NegatesBrightInputs))
+    monkeypatch.setitem(containers.CONTAINERS, NegatesBrightInputs, container)
+    model = NegatesBrightInputs(scrambled("linf_dist_tiny")).eval()
+    images = torch.rand(8, 1, 2, 2)
+    certify(model, images, [0] * 8, 0.1)
+    images[-1] = 1
+    with pytest.raises(UsageError, match="its logits are not those"):
+        certify(model, images, [0] * 8, 0.1)
+
+
+def test_built_in_layers_run_once_on_the_whole_batch(monkeypatch):
+    from linf_plugins.layers import distance
+
+    model = scrambled("linf_dist_tiny")
+    batch_sizes = []
+    lp_distance = distance.lp_distance
+    monkeypatch.setattr(
+        distance, "lp_distance", lambda x, *a, **k: batch_sizes.append(len(x)) or lp_distance(x, *a, **k)
+    )
+    certify(model, torch.rand(8, 1, 2, 2), [0] * 8, 0.1)
+    assert batch_sizes.count(8) == sum(isinstance(layer, Distance) for layer in model.modules())
+
+
 @given(std=st.sampled_from([1 / 3e38, 1e-37, 1e-33]), pixel=st.floats(0, 1, width=32), seed=st.integers(0, 99))
 @torch.no_grad()
 def test_nothing_is_proved_where_values_could_overflow(std, pixel, seed):
