@@ -32,7 +32,7 @@ class OptimizerConfig(Options):
         "a timm scheduler, stepped on every update",
     )
     warmup_fraction: float = flag(0.05, fraction, "the fraction of the run over which the learning rate warms up")
-    warmup_epochs: float | None = flag(None, number(), "the warm-up in epochs; it overrides --warmup-fraction")
+    warmup_epochs: float | None = flag(None, number(), "the warm-up in epochs, instead of --warmup-fraction")
     warmup_lr: float = flag(1e-6, number(), "the learning rate at the start of the warm-up")
     lr_hold: float = flag(0.0, number(0, 0.99), "the fraction of the run at the peak rate, before the decay starts")
     min_lr: float = flag(0.0, number(), "the learning rate at the end of the schedule")

@@ -26,7 +26,7 @@ from ..certification import is_certifiable
 from ..data import DATASETS, locate_class_map
 from ..layers import Ensemble
 from ..layers.sequential import has_relaxation
-from ..loading import open_model, saved_path
+from ..loading import read_description, saved_path
 from ..models.baselines import GROUP_SORT, RELU
 from ..models.containers import layers_of
 from ..models.creation import architecture_of, create_model
@@ -53,6 +53,8 @@ PATH_FLAGS = ("data_dir", "val_data_dir", "class_map")
 _PRESET_FOLDER = Path(__file__).parent / "presets"
 _COMPONENT_FLAGS = {"model", "method", "adversary", "loss", "relaxation"}
 """Each of these selects a component that has further settings of its own."""
+_ALTERNATIVES = {"lr_base": "lr", "train_eps_factor": "train_eps", "warmup_fraction": "warmup_epochs"}
+"""Pairs of settings that say the same thing in two ways. Within one layer, the second takes precedence."""
 CHANGEABLE_ON_RESUME = {
     *PATH_FLAGS,
     *(LoggingConfig.flags().keys() - {"eval_metric", "checkpoint_hist"}),
@@ -204,9 +206,7 @@ def initial_description(values: Mapping[str, object], module: nn.Module | None) 
     if module is None and not (checkpoint or values.get("pretrained")):
         return Description()
     source = str(values.get("model") or DEFAULT_MODEL) if module is None else module
-    if isinstance(source, str) and not (saved_path(source) or get_family(architecture_of(source))):
-        return Description()
-    return open_model(source, checkpoint=checkpoint).description
+    return read_description(source, str(checkpoint) if checkpoint else None)
 
 
 def _create_settings(values: Values, module: nn.Module | None) -> Settings:
@@ -320,12 +320,11 @@ def _merge(layers: list[_Layer], relaxation: str | None = None) -> Values:
             merged.pop("model_kwargs", None)  # they were meant for another architecture
         if values.get("model_kwargs"):
             values["model_kwargs"] = {**(merged.get("model_kwargs") or {}), **values["model_kwargs"]}
-        if "lr" in values:  # as in timm, it also wins over an lr_base in the same layer
+        if "lr" in values:  # lr always has a value, so it takes precedence only by clearing lr_base
             values["lr_base"] = None
-        elif values.get("lr_base") is not None:
-            merged.pop("lr", None)
-        if "train_eps_factor" in values:
-            merged.pop("train_eps", None)
+        for name, alternative in _ALTERNATIVES.items():
+            if values.get(name) is not None:
+                merged.pop(alternative, None)
         if values.keys() & {"method", "adversary"}:
             merged.pop("method", None)
             merged.pop("adversary", None)
@@ -355,7 +354,13 @@ def _source_file(model: str) -> str | None:
 
 def _typed_values(preset_layers: list[_Layer], flags: Values) -> Values:
     """Return the settings that the user wrote: the flags, and the keys of their own YAML file."""
-    written = _merge([layer for layer in preset_layers if layer.is_user_file])
+    files = [layer for layer in preset_layers if layer.is_user_file]
+    for values in (flags, *(layer.values for layer in files)):
+        for name, alternative in _ALTERNATIVES.items():
+            has_both = values.get(name) is not None and values.get(alternative) is not None
+            if has_both and name != "lr_base":  # timm documents that --lr overrides --lr-base
+                raise UsageError(f"{as_flag(alternative)} and {as_flag(name)} are alternatives; give only one")
+    written = _merge(files)
     if written.keys() & flags.keys() & _COMPONENT_FLAGS:  # the file was written for a component that a flag replaced
         return flags
     return {name: value for name, value in written.items() if value is not None} | flags

@@ -252,6 +252,7 @@ class Sweep:
             request = self.request.at(point).with_flags(output=str(self.folder), experiment=run.folder.name, seed=seed)
             job = _resumed_job(request, run) if resume and run.started else _new_job(request, dry_run)
             jobs.append(replace(job, resume_flags=resume_flags, needs_validation=True))
+        _check_all_differ([job for job in jobs if not job.run])
         return jobs
 
     def save(self) -> None:
@@ -343,7 +344,9 @@ def _check_sweep(sweep: Sweep) -> None:
     runs = math.prod(map(len, sweep.grid.values())) * len(sweep.seeds)
     if runs > MAX_SWEEP_RUNS:
         raise UsageError(f"--sweep would train {runs:,} runs, and the limit is {MAX_SWEEP_RUNS:,}; use a smaller grid")
-    given = sweep.request.flags | ({"preset": sweep.request.preset} if sweep.request.preset else {})
+    given = dict(sweep.request.flags)
+    if sweep.request.preset:
+        given["preset"] = sweep.request.preset
     for key in sweep.grid:
         name, _, argument = key.partition(".")
         is_given = argument in (given.get(name) or {}) if _accepts_keywords(name) else name in given
@@ -352,6 +355,19 @@ def _check_sweep(sweep: Sweep) -> None:
     for name, count in Counter(map(_folder_name, sweep.points)).items():
         if count > 1:
             raise UsageError(f"--sweep has the point {name} twice")
+
+
+def _check_all_differ(jobs: list[Job]) -> None:
+    """Raise if two points resolve to the same settings, because another flag overrides the swept one."""
+    names: dict[str, str | None] = {}
+    for job in jobs:
+        values = repr(job.settings.as_dict() | {"experiment": None})
+        if values in names:
+            raise UsageError(
+                f"{names[values]} and {job.settings.config.experiment} would be the same run; "
+                "remove the flag that overrides the swept one, or one of the values"
+            )
+        names[values] = job.settings.config.experiment
 
 
 def parse_grid(grid: object) -> Grid:
@@ -390,6 +406,8 @@ def _parse_grid_value(name: str, argument: str, value: object) -> object:
         return _absolute_preset(parse_value("sweep: preset", value, string))
     if argument:
         return parse_value(f"sweep: {name}", {argument: value}, keywords)[argument]
+    if isinstance(value, str) and value == "none" and FLAGS[name].default is None and name != "attacks":
+        return None  # as in clip-grad=none,1
     values = parse_settings(FLAGS, {name: value}, "sweep")
     return (values | absolute_paths(values))[name]
 
@@ -420,7 +438,9 @@ def _format_value(value: object) -> str:
         return "+".join(f"{key}={_format_value(entry)}" for key, entry in value.items())
     if isinstance(value, list):
         return "+".join(map(_format_value, value))
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "none" if value is None else str(value)
 
 
 def _folder_name(point: Values) -> str:

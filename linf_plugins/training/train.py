@@ -23,7 +23,7 @@ from ..utils.errors import UsageError
 from ..utils.keywords import TrainSettings
 from ..utils.modules import device_of, on_device
 from ..utils.options import Values
-from ..utils.system import import_plugins
+from ..utils.system import import_plugins, silence_progress
 from ..utils.values import ListOf, is_path, parse_value, string
 from .advice import advice_on_fit, training_accuracy
 from .config import TrainConfig
@@ -171,8 +171,8 @@ def train(
     else:
         jobs = [plan_run(request if seed is None else request.with_flags(seed=seed), resume, dry_run)]
 
-    with processes(jobs[0].settings.config.device) as (device, shard):
-        runner = _Runner(request, device, shard, command, callback, quiet)
+    with processes(jobs[0].settings.config.device) as (device, shard), silence_progress() if quiet else nullcontext():
+        runner = _Runner(request, device, shard, command, callback)
         if grid:
             runner.check(jobs[:: len(grid.seeds)])
         if dry_run:
@@ -217,7 +217,6 @@ class _Runner:
     shard: Shard
     command: str
     callback: Callback | None
-    quiet: bool
 
     @property
     def is_main(self) -> bool:
@@ -247,7 +246,7 @@ class _Runner:
             distributed.barrier()  # every process has planned its jobs from the folder as it was
         if self.is_main:
             sweep.save()
-        logger = Logger(quiet=self.quiet)
+        logger = Logger()
         seeds = len(sweep.seeds)
         outcomes: list[SeedRuns | None] = []
         for start in range(0, len(jobs), seeds):
@@ -283,7 +282,7 @@ class _Runner:
                 if not job.run:
                     run.write_command(self.command)
 
-            logger = Logger(quiet=self.quiet, callback=self.callback)
+            logger = Logger(callback=self.callback)
             stack.enter_context(logger.tracking(recorded, run.folder, trainer.progress.step))
             for name, line in {"run": str(run.folder), **describe_run(trainer)}.items():
                 logger.say(f"{name.title()}: {line}")

@@ -177,7 +177,7 @@ def test_overriding_margin_loss_changes_the_loss():
         ("--layer-decay 0.5", "does not accept --layer-decay"),
         ("--gp avg", "does not accept --gp"),
         ("--sched rsqrt", "--warmup-epochs"),
-        ("--train-eps-factor 2 --train-eps 0.1", "both set the training radius"),
+        ("--train-eps-factor 2 --train-eps 0.1", "are alternatives"),
     ],
 )
 def test_an_option_under_which_a_certified_net_cannot_learn_is_refused(flags, message, small_data, capsys):

@@ -72,6 +72,22 @@ def test_a_familys_own_defaults_override_the_nearest_familys():
     assert settings.method.p_start == 4
 
 
+@pytest.mark.parametrize(
+    ("name", "alternative"),
+    [("lr_base", "lr"), ("train_eps_factor", "train_eps"), ("warmup_fraction", "warmup_epochs")],
+)
+def test_a_flag_replaces_its_alternative_in_a_preset(name, alternative):
+    Path("own.yaml").write_text(f"{alternative}: 0.25")
+    values = resolve("own.yaml", {name: 0.5}).as_dict()
+    assert values[name] == 0.5
+    assert values[alternative] != 0.25
+
+
+def test_two_alternative_flags_are_refused():
+    with pytest.raises(UsageError, match="are alternatives"):
+        resolve(None, {"warmup_fraction": 0.5, "warmup_epochs": 1})
+
+
 def test_the_settings_are_frozen():
     settings = resolve(None, {})
     for config, name in ((settings, "method"), (settings.config, "lr"), (settings.method, "p_start")):
@@ -134,7 +150,7 @@ def test_a_dry_run_of_a_resumed_run_writes_nothing(small_data, capsys):
     [
         ({"kappa": 0.3}, "--kappa applies only with --loss interval"),
         ({"temperature_end": 9}, "--temperature-end applies only with --relaxation lse"),
-        ({"train_eps": 0.2, "train_eps_factor": 2}, "both set the training radius"),
+        ({"train_eps": 0.2, "train_eps_factor": 2}, "are alternatives"),
         ({"train_eps": 8}, "8/255"),
         ({"loss": "interval"}, "does not suit this model"),
     ],
@@ -177,7 +193,8 @@ def test_a_tag_that_names_weights_needs_pretrained():
     assert_same(run.model.head.weight, timm.create_model(name, pretrained=True).head.weight)
 
 
-def test_quiet_prints_nothing_and_changes_nothing_else(small_data, capsys):
+def test_quiet_prints_nothing_and_changes_nothing_else(small_data, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # progress bars are drawn only on a terminal
     rows = []
     quiet = train(None, small_data, quiet=True, callback=rows.append, **TINY)
     assert capsys.readouterr() == ("", "")

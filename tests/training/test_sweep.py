@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_same, error_of, linf, toy_tensors, write_idx
 from safetensors.torch import load_file
 
-from linf_plugins import UsageError, train
+from linf_plugins import UsageError, main, train
 from linf_plugins.runs import Run
 
 FLAGS = "--epochs 1 --model-kwargs width=8 --attacks none -j 0"
@@ -123,6 +123,7 @@ def test_points_that_are_measured_differently_are_not_ranked(small_data):
         ("--sweep lr=0.1,1/10", "has the point lr=0.1 twice"),
         ("--sweep lr=0.1 --sweep lr=0.2", "has lr twice"),
         ("--sweep lr=0.1,0.2 --lr 0.3", "--lr is both set and swept"),
+        ("--sweep lr-base=0.1,0.2 --lr 0.3", "would be the same run"),
         ("--sweep seed=0,1", "--seed instead"),
         ("--sweep loss=scaled,interval", "--loss interval does not suit"),
         ("--sweep kappa=0.1,0.2", "--kappa applies only"),
@@ -135,6 +136,17 @@ def test_points_that_are_measured_differently_are_not_ranked(small_data):
 def test_a_mistake_at_any_point_is_refused_before_the_first_run(flags, message, small_data, capsys):
     assert message in error_of(capsys, "train", FLAGS, flags, "--data-dir", small_data)
     assert not Path("runs").exists()
+
+
+def test_a_sweep_accepts_lists_switches_presets_and_unset_values(small_data):
+    Path("own.yaml").write_text("p-end: 50")
+    words = ["preset=own.yaml", "opt-betas=0.8 0.9", "model-ema=true", "clip-grad=none,1", "aa=none"]
+    assert main(["train", *FLAGS.split(), "--data-dir", str(small_data), "--experiment", "g", "--sweep", *words]) == 0
+    sweep = train(resume="runs/g")
+    saved = [runs.results["settings"] for runs in sweep]
+    assert {each["clip_grad"] for each in saved} == {None, 1}
+    for each in saved:
+        assert (each["p_end"], each["opt_betas"], each["model_ema"], each["aa"]) == (50, [0.8, 0.9], True, None)
 
 
 def test_a_dry_run_of_a_sweep_writes_nothing(small_data):

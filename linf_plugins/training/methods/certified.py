@@ -125,8 +125,6 @@ class CertifiedConfig(MethodConfig):
         if run.eps is None and not self.train_eps:
             raise UsageError("certified training needs a radius, but eps is empty; give --eps, such as 0.1 or 8/255")
         check_radius("train_eps", self.train_eps, run.domain)
-        if typed.get("train_eps") is not None and "train_eps_factor" in typed:
-            raise UsageError("--train-eps and --train-eps-factor both set the training radius; give only one")
         if _distance_layers(model) and not _SCALE_INVARIANT_OPTIMIZERS.search(run.opt):
             raise UsageError(
                 f"distance weights have tiny gradients, and do not learn under --opt {run.opt}; "
