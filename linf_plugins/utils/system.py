@@ -11,6 +11,7 @@ import platform
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 
@@ -64,8 +65,22 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
+_is_silenced = ContextVar("is_silenced", default=False)
+
+
+@contextmanager
+def silence_progress() -> Iterator[None]:
+    """Make every `status_console` that is created inside quiet."""
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
+
+
 def status_console(quiet: bool = False) -> Console:
     """Return a console that prints plain text to standard error."""
+    quiet = quiet or _is_silenced.get()
     return Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
