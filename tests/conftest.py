@@ -7,9 +7,9 @@ from hypothesis import settings
 
 from linf_plugins.utils.files import cache_folder
 
-# Each test has a cache folder of its own, but all share the user's compiled kernels.
+# Each test has its own cache folder, but all share the compiled kernels.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("test-kernels")))
-# Tests are tiny, so they run side by side on one thread each. Their idle threads must then not spin.
+# Tests are tiny, so they run in parallel with one thread each. Idle threads must then not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
+    """Run each test in an empty folder, with a fixed seed and an empty cache."""
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(os.environ, "XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -29,37 +30,22 @@ def small_data(tmp_path_factory):
     return write_idx(tmp_path_factory.mktemp("idx"))
 
 
+def train_shared_run(tmp_path_factory, name, *flags):
+    output = tmp_path_factory.mktemp("runs")
+    assert linf("train", *flags, "--output", output, "--experiment", name) == 0
+    return output / name
+
+
 @pytest.fixture(scope="session")
 def distance_run(tmp_path_factory, small_data):
-    output = tmp_path_factory.mktemp("runs")
-    assert (
-        linf(
-            "train --model-kwargs width=64 --epochs 15 -b 16 --data-dir",
-            small_data,
-            "--output",
-            output,
-            "--experiment distance",
-        )
-        == 0
-    )
-    return output / "distance"
+    """The folder of a finished run of a tiny ℓ∞-dist net. Tests must not change it."""
+    flags = "--model-kwargs width=64 --epochs 15 -b 16 --data-dir"
+    return train_shared_run(tmp_path_factory, "distance", flags, small_data)
 
 
 @pytest.fixture(scope="session")
 def vit_run(tmp_path_factory, small_data):
-    output = tmp_path_factory.mktemp("runs")
-    flags = "--img-size 8 --model-kwargs patch_size=4 embed_dim=16 depth=1 "
-    flags += "--pyramid-scales 4 2 1 --attack-steps 2 --epochs 4 -b 32 -j 0"
-    assert (
-        linf(
-            "train --preset pyramid-vit-cifar10",
-            flags,
-            "--data-dir",
-            small_data,
-            "--output",
-            output,
-            "--experiment vit",
-        )
-        == 0
-    )
-    return output / "vit"
+    """The folder of a finished run of a tiny ViT with the pyramid adversary. Tests must not change it."""
+    model = "--preset pyramid-vit-cifar10 --img-size 8 --model-kwargs patch_size=4 embed_dim=16 depth=1"
+    flags = "--pyramid-scales 4 2 1 --attack-steps 2 --epochs 4 -b 32 -j 0 --data-dir"
+    return train_shared_run(tmp_path_factory, "vit", model, flags, small_data)

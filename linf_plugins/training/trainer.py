@@ -231,7 +231,8 @@ class Trainer:
         """
         with self.arithmetic(), _defer_interrupts() as stop:
             self._train(run, logger, stop)
-        # A signal that arrives after the last step, as during the last validation, must stop the caller too.
+        # This also catches a signal during the last validation. And it keeps every process alive until rank 0 has
+        # written the checkpoint, which matters because torchrun kills all processes as soon as one exits.
         if max_over_processes(stop.is_set(), self.loaded.device):
             raise KeyboardInterrupt
         final = self.stepper.task.averaged_model() if self.has_final_weights else self.exact_model()
@@ -272,7 +273,7 @@ class Trainer:
                         run.write_summary(progress.history)
                     logger.log_epoch(progress.history[-1], config.total_epochs, progress.step)
                 if is_stopping:
-                    raise KeyboardInterrupt
+                    return
 
     def _is_multiple_of(self, interval: int | None) -> bool:
         return bool(interval and self.progress.step % interval == 0)

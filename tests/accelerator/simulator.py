@@ -8,6 +8,7 @@ Installing it cannot be undone, so it needs its own process.
 import os
 import traceback
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -18,7 +19,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from linf_plugins.certification import propagation
-from linf_plugins.utils import modules
 
 aten = torch.ops.aten
 READ_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero}
@@ -131,13 +131,18 @@ def check(op, args, kwargs, to_device):
     return None
 
 
+@cache
+def is_composite(op):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), DispatchKey.CompositeImplicitAutograd)
+
+
 def run(op, args, kwargs):
     if op.namespace == "linf_plugins" and not uses_cpu_kernels:
         with Factories():
             return OPDEFS[op.name()]._init_fn(*args, **kwargs)
     # Autograd splits operators such as item() and to() into the primitives that `check` knows, but it is switched off
     # inside a custom operator.
-    if op.namespace == "aten" and op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+    if op.namespace == "aten" and is_composite(op):
         with Factories():
             return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     to_device = kwargs.get("device") is None or kwargs["device"].type == "sim"
@@ -191,11 +196,3 @@ def install():
     propagation.PLAIN_TENSORS += (OnDevice,)
     torch.autograd.set_multithreading_enabled(False)
     Factories().__enter__()
-
-
-def install_as_default():
-    """Make every call that names no device behave as it would on a machine with a GPU."""
-    global uses_cpu_kernels
-    install()
-    uses_cpu_kernels = True
-    modules.default_device = lambda: "sim"

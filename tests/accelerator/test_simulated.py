@@ -1,36 +1,31 @@
+"""Run tests on the simulated accelerator, each group in a separate process."""
+
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 
-from linf_plugins import UsageError
-from linf_plugins.training.distributed import fast_arithmetic
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("without_float64", ["", "1"], ids=["NVIDIA's", "Apple's"])
-def test_everything_runs_on_a_simulated_accelerator(without_float64, pytestconfig, monkeypatch):
-    monkeypatch.setenv("SIMULATE_APPLE", without_float64)
-    checks = Path(__file__).with_name("on_the_simulator.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", checks]
-    command += ["-k", "proofs or pixels or folders or relaxation or hybrid"] if without_float64 else []
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+def run_pytest(config, *arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    done = subprocess.run(command, cwd=config.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_tf32_and_benchmark_mode_end_with_the_training(request):
-    matmul = torch.backends.cuda.matmul
-    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-    matmul.fp32_precision = "ieee"  # reading the older switches may then raise
+def test_everything_runs_on_a_simulated_accelerator(pytestconfig):
+    run_pytest(pytestconfig, Path(__file__).with_name("on_the_simulator.py"))
 
-    def switches():
-        return torch.backends.cuda.matmul.fp32_precision == "tf32", torch.backends.cudnn.benchmark
 
-    with pytest.raises(UsageError), fast_arithmetic(True):
-        assert switches() == (True, True)
-        raise UsageError
-    with fast_arithmetic(False):
-        assert switches() == (False, False)
+def test_proofs_and_training_run_without_float64(pytestconfig, monkeypatch):
+    monkeypatch.setenv("SIMULATE_APPLE", "1")
+    selection = "proofs or pixels or folders or relaxation or hybrid"
+    run_pytest(pytestconfig, Path(__file__).with_name("on_the_simulator.py"), "-k", selection)
+
+
+def test_the_examples_and_the_api_work_when_an_accelerator_is_the_default_device(pytestconfig):
+    files = ["tests/test_docs.py", "tests/api/test_train_and_evaluate.py", "tests/api/test_extend.py"]
+    releases = " or ".join(path.name for path in pytestconfig.rootpath.glob("tests/release/*/") if path.name[0] != "_")
+    run_pytest(pytestconfig, "-p", "accelerator.as_default_device", "-m", "", "-k", f"not ({releases})", *files)

@@ -67,3 +67,12 @@ def test_several_seeds_stop_and_resume_together(small_data):
     for seed in range(3):
         settings = Run(Path(f"runs/e-{seed}")).results()["settings"]
         assert (settings["seed"], settings["epochs"]) == (seed, 2)
+
+
+def test_a_sweep_trains_every_point_and_prints_one_table(small_data):
+    printed = torchrun("-m linf_plugins train --sweep lr=0.01,0.02 --holdout 0.2 --experiment grid", TINY, small_data)
+    results = [read_json(path) for path in Path("runs").rglob("results.json")]
+    assert sorted(each["settings"]["lr"] for each in results) == [0.01, 0.02]
+    lines = [line for line in printed.splitlines() if line.strip()]
+    assert lines
+    assert len(set(lines)) == len(lines)

@@ -79,15 +79,20 @@ def check_gradients():
     torch.manual_seed(0)
     images, labels = torch.rand(8, 3, 8, 8).double(), torch.arange(8) % 2  # two classes: the random target is known
     joint, own = [(images, labels)], [(images.chunk(2)[RANK], labels.chunk(2)[RANK])]
-    common = {"opt": "sgd", "lr": 0.01, "eps": 0.1, "smoothing": 0, "pyramid_scales": [4, 2, 1], "attack_steps": 2}
-    cases = [(scrambled(name, in_chans=3, img_size=8), "none") for name in ("linf_dist_tiny", "linf_dist_hybrid_tiny")]
-    cases += [(tiny_vit(num_classes=2), adversary) for adversary in ("none", "pyramid", "universal-pyramid")]
-    for model, adversary in cases:
-        settings = dict(adversary=adversary, **common)
+    pyramid = {"opt": "sgd", "lr": 0.01, "smoothing": 0, "pyramid_scales": [4, 2, 1]}
+    certified = {"opt": "adamw", "lr": 0.01, "opt_eps": 1e-3, "eps": 0.1}
+    cases = [
+        (scrambled("linf_dist_tiny", in_chans=3, img_size=8), certified),
+        (scrambled("linf_dist_hybrid_tiny", in_chans=3, img_size=8), certified),
+        (tiny_vit(num_classes=2), {"opt": "sgd", "lr": 0.01}),
+        (tiny_vit(num_classes=2), {**pyramid, "adversary": "pyramid", "attack_steps": 2}),
+        (tiny_vit(num_classes=2), {**pyramid, "adversary": "universal-pyramid"}),
+    ]
+    for model, settings in cases:
         shared = gradients(model.double(), settings, 2, own)
         assert_same(shared, gradients(model, settings, 1, joint), rtol=1e-5, atol=1e-7)
 
-    mine = gradients(tiny_resnet().double(), dict(adversary="pyramid", grad_accum_steps=2, **common), 2, own * 2)
+    mine = gradients(tiny_resnet().double(), {**pyramid, "adversary": "pyramid", "grad_accum_steps": 2}, 2, own * 2)
     assert_same_in_both_processes(mine)
     check_custom_task(joint, own)
     check_custom_loops(joint[0], own[0])
