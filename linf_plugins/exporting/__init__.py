@@ -1,6 +1,6 @@
-"""Certifiable models in forms that run without this package."""
+"""Export certifiable models in forms that run, and can be verified, without this package."""
 
-from .export import export
-from .plain_torch import to_plain_torch
+from .export import ExportInfo, export
+from .tracing import to_plain_torch
 
-__all__ = ["export", "to_plain_torch"]
+__all__ = ["ExportInfo", "export", "to_plain_torch"]

@@ -42,7 +42,7 @@ def test_plain_torch_gives_the_logits_at_any_batch_size(name):
 def test_onnx_gives_the_logits_at_any_batch_size(name):
     model = small(name)
     assert linf_plugins.export(model, "net.onnx")["bit_exact"] == (name in BIT_EXACT)
-    for count in (1, 7):
+    for count in (0, 1, 7):
         images = torch.rand(count, 1, 5, 4)
         assert_same(run_onnx("net.onnx", images), model(images), **tolerance(name))
     assert b".py" not in Path("net.onnx").read_bytes()
@@ -72,7 +72,8 @@ def test_own_networks_and_rows_are_exported():
 @pytest.mark.slow
 def test_the_files_load_without_the_package():
     assert linf("export linf_dist_tiny.e01_fmnist --onnx net.onnx") == 0
-    model, images = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True).eval(), torch.rand(5, 1, 28, 28)
+    model = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True).eval()
+    images = torch.rand(5, 1, 28, 28)
     torch.save((linf_plugins.to_plain_torch(model), images, model(images).detach()), "plain.pt")
     program = """if True:
         import sys
@@ -87,7 +88,7 @@ def test_the_files_load_without_the_package():
 
 def test_what_cannot_be_exported_is_named(vit_run, distance_run, capsys, monkeypatch):
     assert "only a model that can be proved" in error_of(capsys, "export", vit_run, "--onnx net.onnx")
-    assert "shape" in error_of(capsys, "export", distance_run, "--onnx net.onnx --input-size 3 8 8")
+    assert "of shape (1, 8, 8)" in error_of(capsys, "export", distance_run, "--onnx net.onnx --input-size 3 8 8")
     with pytest.raises(linf_plugins.UsageError, match="--input-size"):
         linf_plugins.export(Sequential(nn.Flatten(), DistanceHead(4, 2)), "net.onnx")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
@@ -97,7 +98,8 @@ def test_what_cannot_be_exported_is_named(vit_run, distance_run, capsys, monkeyp
 
 @pytest.mark.slow
 def test_nan_in_an_input_gives_nan_as_in_torch():
-    model, images = small("linf_dist_tiny"), torch.rand(3, 1, 5, 4)
+    model = small("linf_dist_tiny")
+    images = torch.rand(3, 1, 5, 4)
     images[1, 0, 2, 2] = torch.nan
     linf_plugins.export(model, "net.onnx")
     assert_same(run_onnx("net.onnx", images), model(images), rtol=0, atol=0, equal_nan=True)
@@ -113,4 +115,5 @@ def test_a_file_is_written_only_if_the_runtime_gives_the_models_logits(pool):
         assert linf_plugins.export(net, "net.onnx", input_size=(1, 5, 5))["bit_exact"]
         assert_same(run_onnx("net.onnx", images), net(images))
     except linf_plugins.UsageError as error:
-        assert "no file was written" in str(error) and not Path("net.onnx").exists()
+        assert "no file was written" in str(error)
+        assert not Path("net.onnx").exists()

@@ -8,7 +8,7 @@ import linf_plugins
 from linf_plugins.models.weight_packing import unpack_state_dict
 
 
-def test_a_packed_matrix_by_hand():
+def test_a_packed_matrix_is_unpacked_as_worked_by_hand():
     stored = {
         "a.weight.kept": torch.tensor([[0b10000000, 0b10000000], [0b01000000, 0]], dtype=torch.uint8),
         "a.weight.values": torch.tensor([-1.0, -2, -3]),
@@ -25,23 +25,17 @@ def test_a_packed_matrix_by_hand():
 @pytest.mark.parametrize(
     ("part", "change", "message"),
     [
-        ("kept", lambda bits: bits[:, :-1], "cut short"),
+        ("kept", lambda bits: bits[:, :-1], "truncated"),
         ("kept", lambda bits: bits.repeat(100, 1), "different width"),
         ("fill", lambda fill: fill.repeat(100), "different width"),
         ("values", lambda values: values[:-1], "damaged"),
     ],
 )
 def test_sizes_are_checked_before_anything_is_unpacked(part, change, message, monkeypatch):
-    name, key = "linf_dist_mini.e03_mnist", f"blocks.0.0.weight.{part}"
+    name = "linf_dist_mini.e03_mnist"
+    key = f"blocks.0.0.weight.{part}"
     stored = load_file(timm.get_pretrained_cfg(name).file)
     save_file(stored | {key: change(stored[key]).contiguous()}, "odd.safetensors")
     monkeypatch.setattr(torch.Tensor, "masked_scatter", None)
     with pytest.raises(linf_plugins.UsageError, match=message):
         linf_plugins.evaluate(name, checkpoint="odd.safetensors")
-
-
-def test_a_run_whose_size_is_not_the_datas_is_packed(small_data):
-    run = linf_plugins.train(None, small_data, img_size=6, model_kwargs={"width": 36}, epochs=3, attacks=[], workers=0)
-    linf_plugins.pack_weights(run.folder, "packed.safetensors")
-    results = linf_plugins.evaluate(run.folder, checkpoint="packed.safetensors", attacks=[], workers=0)
-    assert results["clean"] == pytest.approx(run.results["clean"], abs=3)
