@@ -8,12 +8,13 @@ from .cli import main, parse_flags
 from .data import load_dataset
 from .ensembling import ensemble
 from .evaluation import BrokenCertificate, evaluate
-from .exporting import export, to_plain_torch
+from .exporting import ExportInfo, export, to_plain_torch
 from .loading import load_model
 from .models import VQEncoder, with_normalization
 from .ops import linf_distance_bounds, lp_distance, lse_distance
-from .packing import pack_weights
+from .prediction import Prediction, predict
 from .proofs import certified_radius, certify
+from .pruning import prune
 from .report import Comparison, compare, plot
 from .training.importing import import_checkpoint
 from .training.methods.certified import CertifiedTask
@@ -28,6 +29,8 @@ __all__ = [
     "BrokenCertificate",
     "CertifiedTask",
     "Comparison",
+    "ExportInfo",
+    "Prediction",
     "Proof",
     "PyramidAttack",
     "PyramidTask",
@@ -55,10 +58,11 @@ __all__ = [
     "lp_distance",
     "lse_distance",
     "main",
-    "pack_weights",
     "parse_flags",
     "plot",
+    "predict",
     "presets",
+    "prune",
     "to_plain_torch",
     "train",
     "with_normalization",

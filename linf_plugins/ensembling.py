@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .evaluation import EvalConfig
 from .evaluation.models import load_models, training_inputs
-from .layers import DistanceHead
+from .layers import DistanceHead, SparseDistanceHead
 from .loading import LoadedModel, Model
 from .models.creation import create_model
 from .models.description import Description, Json, set_description, shared_description
@@ -48,7 +48,7 @@ def _build_ensemble(members: Sequence[LoadedModel], median: bool) -> tuple[Ensem
     if len(counts) > 1:
         raise UsageError(f"an ensemble's members have different numbers of classes: {counts[0]} and {counts[1]}")
     for loaded in members:
-        if median and not isinstance(loaded.model.head, DistanceHead):
+        if median and not isinstance(loaded.model.head, DistanceHead | SparseDistanceHead):
             raise UsageError(f"a median is for nets that end in a distance layer, and {loaded.name} does not")
 
     channels, *sides = description.input_size or ()

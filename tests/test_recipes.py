@@ -1,16 +1,11 @@
 import os
 import runpy
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
-import timm
-import torch
-from helpers import assert_same, linf, toy_tensors, words
+from helpers import linf, words
 
-import linf_plugins
-from linf_plugins.packing import needed_weights
 from linf_plugins.runs import read_json
 
 ROOT = Path(__file__).parent.parent
@@ -107,24 +102,3 @@ def test_the_small_data_recipe(monkeypatch, small_data):
 def test_the_export_recipe(monkeypatch, distance_run, small_data, capsys):
     recipe(monkeypatch, "check_export.py", f"local-dir:{distance_run} --data-dir", small_data)
     assert "0 of 135 logits differ" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("joined", [False, True])
-def test_packed_weights_are_smaller_and_act_alike(monkeypatch, distance_run, small_data, joined):
-    folder = Path("both") if joined else distance_run
-    if joined:
-        linf_plugins.ensemble([distance_run, distance_run], folder)
-    name = f"local-dir:{folder}"
-    recipe(monkeypatch, "pack_weights.py", name, "packed.safetensors --data-dir", small_data)
-    shutil.copy(folder / "config.json", ".")
-    packed = Path("packed.safetensors").rename("model.safetensors")
-    assert packed.stat().st_size < 0.45 * (folder / "model.safetensors").stat().st_size
-    ours, whole = (timm.create_model(each, pretrained=True).eval() for each in ("local-dir:.", name))
-    images, _ = toy_tensors()
-    assert_same(ours(images), whole(images), rtol=0, atol=0.02)
-
-
-def test_packing_keeps_a_weight_that_decides_or_whose_stand_in_would():
-    inputs, weight = torch.tensor([[0.0, 4.0, 0.5]]), torch.tensor([[1.0, 4.0, 0.5], [9.0, 4.0, 0.5]])
-    assert needed_weights(weight, inputs, fill=torch.zeros(3)).tolist() == [[True, True, False], [True, False, False]]

@@ -18,10 +18,13 @@ from ..layers import (
     DistanceHead,
     SortedDistance,
     SortedDistanceHead,
+    SparseDistance,
+    SparseDistanceHead,
     UnitDense,
 )
-from ..layers.plain import PlainDense, PlainDistance
+from ..layers.plain import PlainDense, PlainDistance, PlainSparseDistance
 from ..ops import linf_distance_bounds, sorted_distance_bounds
+from ..ops.sparse import sparse_distance_bounds
 from .bounds import (
     TINY,
     UNIT,
@@ -33,7 +36,7 @@ from .bounds import (
     sum_error,
     weighted_mean_roundings,
 )
-from .rules import IntervalRule, register_layer, unit_gain
+from .rules import IntervalRule, always, register_layer, unit_gain
 
 
 def _dense_interval(layer: Dense, box: Interval) -> Interval:
@@ -142,3 +145,34 @@ _register_distance(SortedDistance, _distance_interval, drift=_distance_drift)
 _register_distance(DistanceConv, partial(_conv_interval, _distance_interval), drift=_distance_drift)
 _register_distance(DistanceHead, _head_interval, drift=_head_drift)
 _register_distance(SortedDistanceHead, _head_interval, drift=_head_drift)
+
+
+def _sparse_interval(layer: SparseDistance, box: Interval) -> Interval:
+    return Interval(*sparse_distance_bounds(layer.check_input(box.lower), box.upper, layer.terms, layer.bias))
+
+
+def _sparse_head_interval(layer: SparseDistanceHead, box: Interval) -> Interval:
+    lower, upper = _sparse_interval(layer, box)
+    return Interval(-upper, -lower)
+
+
+def _sparse_drift(layer: SparseDistance, drift: Drift) -> Drift:
+    """Account for two roundings: that of the largest term, and that of adding the bias.
+
+    The largest term is at most |output| + |bias|, so the first adds a UNIT of the bias, both here and at the moved
+    input. Twice that covers the higher-order terms.
+    """
+    error = 4 * UNIT * layer.bias.abs().max().double()
+    return drift._replace(offset=drift.offset + error).rounded(layer(drift.value), times=2)
+
+
+_register_sparse = partial(
+    register_layer,
+    drift=_sparse_drift,
+    gain=unit_gain,
+    flops=lambda layer, output: len(layer.indices) * len(output),
+    plain=PlainSparseDistance,
+    reproducible=always,
+)
+_register_sparse(SparseDistance, _sparse_interval)
+_register_sparse(SparseDistanceHead, _sparse_head_interval)

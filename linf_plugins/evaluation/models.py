@@ -198,12 +198,16 @@ class DataSource:
         return evaluation_split(self._opened[key], config.split, description.training_data, loaded.name)
 
 
-def training_inputs(loaded: LoadedModel, data: object) -> Iterator[Tensor]:
-    """Yield batches of the model's training inputs: from `data`, or else a run's own data or the bundled sample."""
+def training_split(loaded: LoadedModel, data: object) -> Split:
+    """Return the model's training examples: from `data`, or else a run's own data or the bundled sample."""
     description = loaded.description
     settings = loaded.run.args() if loaded.run and data is None else vars(_with_model_defaults(EvalConfig(), loaded))
     config = SplitConfig.from_mapping(settings)
     if data is None and not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
         raise UsageError(f"give --data-dir, with the data that {loaded.name} was trained on")
-    split = prepare_inputs(loaded, training_splits(config, data)[0])
-    return (inputs for inputs, _ in eval_batches(split, description.data_config, 1000, workers=config.workers))
+    return prepare_inputs(loaded, training_splits(config, data)[0])
+
+
+def training_inputs(loaded: LoadedModel, data: object) -> Iterator[Tensor]:
+    """Yield batches of the inputs in `training_split`."""
+    return (inputs for inputs, _ in eval_batches(training_split(loaded, data), loaded.description.data_config, 1000))

@@ -9,6 +9,7 @@ from .mean_shift import MeanShift, Standardize, recompute_means
 from .pixels import ClassSubset, Normalize, check_pixels
 from .pooling import Pool
 from .sequential import Sequential
+from .sparse import SparseDistance, SparseDistanceHead
 
 __all__ = [
     "ClassSubset",
@@ -28,6 +29,8 @@ __all__ = [
     "Sequential",
     "SortedDistance",
     "SortedDistanceHead",
+    "SparseDistance",
+    "SparseDistanceHead",
     "Standardize",
     "UnitDense",
     "check_pixels",

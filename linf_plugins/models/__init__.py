@@ -1,6 +1,6 @@
 """Model architectures and their descriptions. Importing this package registers the architectures with timm."""
 
-from . import baselines, ensemble, linf_dist  # noqa: F401
+from . import baselines, ensemble, linf_dist, pruned  # noqa: F401
 from .chain_net import ChainNet
 from .description import Description, get_description, with_normalization
 from .discrete_vit import VQEncoder

@@ -18,12 +18,6 @@ from ..utils.errors import UsageError
 _PARTS = ("kept", "values", "fill")
 
 
-def pack_matrix(key: str, weight: Tensor, kept: Tensor, fill: Tensor) -> dict[str, Tensor]:
-    """Return the three tensors that replace the matrix `key` in a packed file."""
-    parts = (torch.from_numpy(np.packbits(kept.numpy(), axis=1)), weight[kept].half(), fill.half())
-    return {f"{key}.{name}": part for name, part in zip(_PARTS, parts, strict=True)}
-
-
 def _unpack_matrix(key: str, stored: dict[str, Tensor], shape: torch.Size | None) -> Tensor:
     """Return the dense matrix. Sizes are checked first, because each bit unpacks to 32."""
     if shape is None or len(shape) != 2:
