@@ -1,11 +1,9 @@
 """Clean, attacked, certified and shifted-data accuracy."""
 
-from .accuracy import Evaluator, ModelOnData
 from .attacks import ATTACKS
 from .config import EvalConfig, attack_names
 from .cost import costs
-from .evaluate import evaluate
-from .evaluator import Evaluation
+from .evaluator import Evaluation, evaluate
 from .models import input_paths, load_models, training_inputs
 from .probes import BrokenCertificate
 from .results import (
@@ -28,8 +26,6 @@ __all__ = [
     "BrokenCertificate",
     "EvalConfig",
     "Evaluation",
-    "Evaluator",
-    "ModelOnData",
     "Outcomes",
     "Results",
     "attack_names",

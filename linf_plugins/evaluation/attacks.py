@@ -8,7 +8,7 @@ import hashlib
 import inspect
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -91,6 +91,11 @@ def register_attack(
             f"an attack needs a name of its own, in lower case and without spaces, and {name!r} is not one"
         )
     ATTACKS[name] = Attack(run, label or name, suits, by_default, within_eps)
+
+
+def attacks_within_eps(names: Sequence[str]) -> list[str]:
+    """Return the attacks that stay within the radius, and so count towards the worst case."""
+    return [name for name in names if ATTACKS[name].within_eps]
 
 
 def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int = PGD_STEPS) -> Tensor:
@@ -246,7 +251,7 @@ class Attacker:
 
     model: nn.Module
     eps: float
-    domain: list[float] | None
+    domain: Sequence[float] | None
     seed: int
     pgd_steps: int
     pgd_restarts: int

@@ -61,7 +61,7 @@ class EvalConfig(AttackConfig, ModelConfig, DataConfig):
     """All the settings of an evaluation."""
 
     split: str | None = flag(None, string, "the split to evaluate; by default test, validation or the whole folder")
-    limit: int | None = flag(None, integer(1), "evaluate only this many images, as a representative sample")
+    limit: int | None = flag(None, integer(1), "evaluate the first N images, or a representative sample if sorted")
     mask_logits: bool = flag(False, boolean, "count only the logits of the classes that occur in the data")
     check_class_order: bool = flag(True, boolean, "refuse labels that would score far higher with permuted classes")
     batch_size: int | None = flag(None, integer(1), "by default 256, or 16 for images above 64 × 64", "-b")

@@ -88,7 +88,7 @@ def costs(loaded: LoadedModel) -> dict[str, float | None]:
 
 
 def proof_seconds(
-    model: nn.Module, images: Tensor, labels: Tensor, eps: float | None, domain: Sequence[float] | None
+    model: nn.Module, images: Tensor, labels: Tensor, eps: float, domain: Sequence[float] | None
 ) -> float:
     """Return the time to certify one image. The faster of two calls counts, because the first may compile."""
     times = []

@@ -1,53 +1,45 @@
-"""`Evaluation`: a model bound to its data. `train`, `evaluate`, `compare` and `plot` all measure through it."""
+"""`Evaluation`, a model bound to its data, through which every command measures; and `evaluate`, its public form."""
 
-import hashlib
 import math
+import os
 import pkgutil
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self, Unpack, overload
 
 import numpy as np
 import torch
 from timm.data import infer_imagenet_subset
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
-from ..certification import is_certifiable, prove, search_radius
-from ..data import Batch, Shard, Split, Splits, corruptions, eval_batches, match_classes
+from ..certification import is_certifiable, search_radius
+from ..data import Batch, Shard, Split, Splits, corruptions, eval_batches, match_classes, with_data
 from ..data.hashing import has_files, hash_examples
 from ..data.split import Arrays
 from ..layers import ClassSubset
 from ..layers.sequential import has_relaxation
-from ..loading import LoadedModel
+from ..loading import LoadedModel, Model
+from ..runs import FORMAT_VERSION, check_outputs, output_file, write_json
 from ..utils.errors import UsageError
+from ..utils.files import as_csv, write_text
+from ..utils.keywords import EvaluateSettings
 from ..utils.logits import predict_classes
 from ..utils.options import check_radius
-from ..utils.system import progress_bar, status_console
-from .attacks import ATTACKS, PGD_STEPS, Attacker, Journal, skipped_by_autoattack
+from ..utils.values import parse_value
+from .attacks import ATTACKS, PGD_STEPS, Attacker, Journal, attacks_within_eps, skipped_by_autoattack
 from .config import EvalConfig
 from .cost import proof_seconds
-from .models import DataSource, prepare_inputs
-from .probes import PROBE_IMAGES, SpotCheck, broken_certificate, check_class_order, probe_model
-from .results import AdversarialExamples, Outcomes, Results, summarize_corruptions
+from .measurement import Measurement, gather, unique_ids
+from .models import DataSource, input_paths, load_models, prepare_inputs
+from .probes import PROBE_IMAGES, SpotCheck, check_class_order, probe_model
+from .results import Outcomes, Results, summarize_corruptions
 
 _MAX_SMALL_IMAGE_PIXELS = 64 * 64
-_EXAMPLES_OF_EACH_KIND = 8
 _RADIUS_TOLERANCE = 5e-4
-
-T = TypeVar("T")
-
-
-def _gather(value: T, shard: Shard) -> list[T]:
-    """Return the value from every process. All processes must call this."""
-    values = [value] * shard.world_size
-    if shard.world_size > 1:
-        distributed.all_gather_object(values, value)
-    return values
 
 
 def _is_imagenet_a_or_r(classes: list[int]) -> bool:
@@ -68,51 +60,6 @@ def _peek(batches: Iterator[Batch], count: int) -> tuple[list[Batch], Iterator[B
 def _concatenate(batches: Iterable[Batch]) -> Batch:
     images, labels = zip(*batches, strict=True)
     return torch.cat(images), torch.cat(labels)
-
-
-def _unique_ids(hashes: Iterable[int]) -> np.ndarray:
-    """Turn the images' hashes into unique ids. Copies of one image get consecutive ids."""
-    seen: Counter[int] = Counter()
-    ids = []
-    for value in hashes:
-        ids.append((value >> 8) + seen[value])
-        seen[value] += 1
-    return np.array(ids, np.uint64)
-
-
-@dataclass
-class _Tally:
-    """The outcomes that one process has collected so far. Each list has one entry per image."""
-
-    verdicts: dict[str, list[bool]]
-    labels: list[int] = field(default_factory=list)
-    predictions: list[int] = field(default_factory=list)
-    radii: list[float] = field(default_factory=list)
-    batch_numbers: list[int] = field(default_factory=list)
-    hashes: list[int] = field(default_factory=list)
-    spot_checked: int = 0
-
-
-class _ExampleCollector:
-    """Keeps the first few broken, surviving, unattacked and misclassified images."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.parts: list[tuple[Tensor, ...]] = []
-
-    def add(self, kind: str, is_of_kind: Tensor, examples: AdversarialExamples) -> None:
-        chosen = is_of_kind.cpu().nonzero()[: _EXAMPLES_OF_EACH_KIND - self.counts[kind], 0]
-        if len(chosen):
-            self.counts[kind] += len(chosen)
-            self.parts.append(tuple(tensor[chosen.to(tensor.device)].cpu() for tensor in examples))
-
-    def collected(self, final_rows: np.ndarray) -> AdversarialExamples | None:
-        """Return the examples in the order of the data. `final_rows` maps this process's rows to the outcomes'."""
-        if not self.parts:
-            return None
-        rows, *others = (torch.cat(tensors) for tensors in zip(*self.parts, strict=True))
-        order = rows.argsort()
-        return AdversarialExamples(torch.from_numpy(final_rows)[rows[order]], *(tensor[order] for tensor in others))
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,7 +176,7 @@ class Evaluation:
             return None
         images = replace(self.source, chosen=self.split.chosen)
         if has_files(images) or isinstance(images.items, Arrays):
-            return _unique_ids(hash_examples(images, "files" if has_files(images) else "pixels").tolist())
+            return unique_ids(hash_examples(images, "files" if has_files(images) else "pixels").tolist())
         # Hashing a Dataset would decode it twice, so its examples are identified by their positions.
         fingerprint = replace(images, chosen=None, names=None, digest="").fingerprint()
         return (int(fingerprint[:14], 16) + images.positions()).astype(np.uint64)
@@ -281,11 +228,11 @@ class Evaluation:
             names = []
         else:
             names = [name for name, attack in ATTACKS.items() if attack.by_default and attack.suits(self.model)]
-        if _within_eps(names) and eps is None:
+        if attacks_within_eps(names) and eps is None:
             raise UsageError("attacks need a radius: give --eps, such as 0.1 or 8/255")
         if config.audit and self.loaded.why_not_certifiable:
             raise UsageError("--audit checks certificates, and this model has none")
-        if config.audit and not _within_eps(names):
+        if config.audit and not attacks_within_eps(names):
             raise UsageError("--audit needs at least one attack within --eps")
         if "pgd" not in names and (config.pgd_steps != PGD_STEPS or config.pgd_restarts != 1):
             raise UsageError("--pgd-steps and --pgd-restarts are for the pgd attack, which does not run")
@@ -294,7 +241,8 @@ class Evaluation:
                 raise UsageError(f"the {name} attack does not suit this model")
         return names
 
-    def _attacker(self, eps: float | None) -> Attacker:
+    def attacker(self, eps: float | None) -> Attacker:
+        """Return the object that runs the attacks at this radius."""
         config = self.config
         domain = self.loaded.description.domain
         return Attacker(self.model, eps or 0.0, domain, config.seed, config.pgd_steps, config.pgd_restarts)
@@ -316,15 +264,15 @@ class Evaluation:
         needs_square = False
         if head:
             images = _concatenate(head)[0][:PROBE_IMAGES]
-            attacker = self._attacker(eps if _within_eps(names) else None)
+            attacker = self.attacker(eps if attacks_within_eps(names) else None)
             needs_square = probe_model(attacker, images, names, not self.loaded.why_not_certifiable, self.batch_size)
-        if any(_gather(needs_square, self.shard)):
+        if any(gather(needs_square, self.shard)):
             names.append("square")
         return names, batches
 
     def adversarial(self, images: Tensor, labels: Tensor, eps: float, names: Sequence[str] | None = None) -> Tensor:
         """Return the strongest example that the attacks find for each image: by default, those of `check(eps)`."""
-        attacker = self._attacker(eps)
+        attacker = self.attacker(eps)
         adversarial = images.clone()
         unbroken = torch.arange(len(images), device=images.device)
         for name in self.check(eps) if names is None else names:
@@ -341,7 +289,7 @@ class Evaluation:
 
     def classify(self, eps: float | None = None, label: str = "") -> Outcomes:
         """Return the outcomes behind `accuracy`, whose `image_ids` are only positions. `label` names the progress."""
-        return _Pass(self, eps, []).run(self.batches(), label)
+        return Measurement(self, eps, []).run(self.batches(), label)
 
     def outcomes(self, eps: float | None) -> Outcomes | None:
         """Return each image's outcome. It is None only for a corrupted copy whose parts hold different images."""
@@ -375,7 +323,7 @@ class Evaluation:
             raise UsageError("--severities is for --corrupt, or for a corrupted copy of a dataset")
         corrupted = self._corrupt_on_the_fly() if config.corrupt else None  # this may refuse, so it comes first
         names, batches = self._probe(eps, self.batches())
-        measurement = _Pass(self, eps, names, is_final=True)
+        measurement = Measurement(self, eps, names, is_final=True)
         outcomes = measurement.run(batches)
         self.check_class_order(outcomes.labels, outcomes.predictions)
 
@@ -414,7 +362,7 @@ class Evaluation:
         if "certified" in outcomes.verdicts and batch:
             facts["spot_checked"] = outcomes.spot_checked
             domain = loaded.description.domain
-            facts["proof_seconds_per_image"] = proof_seconds(self.model, *batch, outcomes.eps, domain)
+            facts["proof_seconds_per_image"] = proof_seconds(self.model, *batch, outcomes.eps or 0.0, domain)
         elif loaded.why_not_certifiable and (has_relaxation(loaded.model) or is_certifiable(loaded.model)):
             facts["no_proof"] = loaded.why_not_certifiable  # such a model was meant to be certified
             warnings.warn(f"{loaded.why_not_certifiable}. Its results have no certified accuracy", stacklevel=1)
@@ -486,7 +434,7 @@ class Evaluation:
         for row in np.argsort(radii).tolist():
             eps = radii[row]
             undecided = torch.from_numpy(np.flatnonzero(survives & (certified < eps)))
-            names = _within_eps(self.check(eps)) if len(undecided) else []
+            names = attacks_within_eps(self.check(eps)) if len(undecided) else []
             for chosen in undecided.split(self.batch_size) if names else ():
                 adversarial = self.adversarial(images[chosen], labels[chosen], eps, names)
                 survives[chosen.numpy()] = (predict_classes(self.model, adversarial) == labels[chosen]).cpu().numpy()
@@ -495,174 +443,122 @@ class Evaluation:
         if (certified > 0).any():
             median = float(np.median(certified[certified > 0]))
             rows = np.flatnonzero(certified >= median)
-            spot_check = SpotCheck()
+            spot_check = SpotCheck(self.attacker(median))
             spot_check.add(images[torch.from_numpy(rows)], certified[rows], rows)
-            spot_check.run(self._attacker(median), self.batch_size)
+            spot_check.run(self.batch_size)
         return survival
 
 
-def _within_eps(names: Sequence[str]) -> list[str]:
-    return [name for name in names if ATTACKS[name].within_eps]
+def _rows_by_image(evaluation: Evaluation, outcomes: Outcomes) -> list[dict[str, object]]:
+    files = getattr(evaluation.split.items, "files", None)
+    rows: list[dict[str, object]] = []
+    for row, index in enumerate(outcomes.indices.tolist()):
+        prediction = int(outcomes.predictions[row])
+        rows.append(
+            {
+                "index": index,
+                "file": files[index] if files else None,
+                "label": evaluation.class_name(int(outcomes.labels[row])),
+                "prediction": evaluation.class_name(prediction) if prediction >= 0 else None,
+                "radius": None if outcomes.radii is None else float(outcomes.radii[row]),
+                **{name: int(verdicts[row]) for name, verdicts in outcomes.verdicts.items()},
+            }
+        )
+    return rows
 
 
-class _Pass:
-    """One pass over the data: classify each batch, certify it, and attack the images that are still undecided.
+def _per_image_csv(evaluation: Evaluation, all_results: list[Results]) -> str:
+    rows = []
+    for results in all_results:
+        assert results.outcomes is not None
+        radius = {"eps": results["eps"]} if len(all_results) > 1 else {}
+        rows += [row | radius for row in _rows_by_image(evaluation, results.outcomes)]
+    return as_csv(rows)
 
-    A pass that `is_final` also identifies the images, collects examples and spot-checks the certificates.
+
+@overload
+def evaluate(
+    model: Model,
+    data: object = None,
+    *,
+    eps: float | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    json: str | os.PathLike | None = None,
+    per_image: str | os.PathLike | None = None,
+    **settings: Unpack[EvaluateSettings],
+) -> Results: ...
+
+
+@overload
+def evaluate(
+    model: Model,
+    data: object = None,
+    *,
+    eps: Sequence[float],
+    checkpoint: str | os.PathLike | None = None,
+    json: str | os.PathLike | None = None,
+    per_image: str | os.PathLike | None = None,
+    **settings: Unpack[EvaluateSettings],
+) -> list[Results]: ...
+
+
+def evaluate(
+    model: Model,
+    data: object = None,
+    *,
+    eps: float | Sequence[float] | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    json: str | os.PathLike | None = None,
+    per_image: str | os.PathLike | None = None,
+    **settings: Unpack[EvaluateSettings],
+) -> Results | list[Results]:
+    """Measure clean, attacked, certified and corrupted accuracy, as `linf eval` does.
+
+    Args:
+        model: A timm name, a run folder, a checkpoint, `"package.module:factory"` or an `nn.Module`. A model without
+            a description must take inputs in [0, 1], unless `mean` and `std` are given.
+        data: A path, a pair of arrays or tensors on any device, a `DataFrame`, a `Dataset` or a loader, without
+            normalisation. Defaults to a run's held-out images, or for a Fashion-MNIST model to the bundled sample.
+        eps: The radius, or a list of radii to evaluate at in turn. Defaults to the model's own.
+        checkpoint: A file of weights to load into the model.
+        json: A file to write the results to.
+        per_image: A CSV file to write each image's label, prediction, radius and verdicts to.
+        **settings: Any other flag of `linf eval`, such as `attacks=["autoattack"]` or `limit=1000`.
+
+    Returns:
+        A dict with the keys of `results.json`: `worst_case`, `clean`, `certified` and each attack as percentages, and
+        the same under `balanced` and for each class under `per_class`. If `eps` is a list, one such dict per radius.
+
+    Raises:
+        BrokenCertificate: If an attack changes a certified prediction.
+
+    Example:
+        >>> results = linf_plugins.evaluate("linf_dist_tiny.e01_fmnist", eps=0.1, attacks=["pgd"], limit=50)
+        >>> results["certified"] <= results["worst_case"] <= results["clean"]
+        True
     """
+    config = EvalConfig.from_keywords(with_data({**settings, "eps": eps}, data), "evaluate")
+    json_file = parse_value("json", json, output_file) if json else None
+    csv_file = parse_value("per_image", per_image, output_file) if per_image else None
+    with load_models([model], checkpoint, config) as (loaded,):
+        check_outputs([json_file, csv_file], input_paths(config, [loaded]))
+        evaluation = Evaluation.bind(loaded, data, config)
+        if csv_file and evaluation.is_corrupted_copy:
+            raise UsageError("--per-image does not apply to a corrupted copy of a dataset")
+        radii = config.radii(loaded.description.eps)
+        for radius in radii:
+            evaluation.attack_names(radius)  # refuse a bad radius before evaluating at the others
+        all_results = []
+        for radius in radii:
+            measured = evaluation.results(radius)
+            results = Results(format_version=FORMAT_VERSION, **measured)
+            results.outcomes = measured.outcomes
+            all_results.append(results)
 
-    def __init__(self, evaluation: Evaluation, eps: float | None, attacks: list[str], is_final: bool = False) -> None:
-        self.evaluation = evaluation
-        self.eps = eps
-        self.is_final = is_final
-        self.attacker = evaluation._attacker(eps)
-        self.bounded = _within_eps(attacks)
-        self.unbounded = [name for name in attacks if name not in self.bounded]
-        self.certifies = eps is not None and not evaluation.loaded.why_not_certifiable
-        measures = ["clean", *attacks]
-        if self.bounded:
-            measures.append("worst_case")
-        if self.certifies:
-            measures.append("certified")
-        self.tally = _Tally({name: [] for name in measures})
-        self.examples = _ExampleCollector()
-        self.spot_check = SpotCheck()
-        self.first_batch: Batch | None = None
-
-    def run(self, batches: Iterable[Batch], label: str = "") -> Outcomes:
-        evaluation = self.evaluation
-        name = evaluation.loaded.name
-        console = status_console(quiet=evaluation.shard.rank > 0)
-        is_slow = "autoattack" in self.bounded or (self.is_final and evaluation.config.audit)
-        with progress_bar(console) as bar:
-            task = bar.add_task(f"{name} {label}", total=len(evaluation.split) / evaluation.shard.world_size or None)
-
-            def show_progress(done: int) -> None:
-                bar.update(task, completed=done)
-                if is_slow and not console.is_terminal:
-                    console.print(f"{name}: {done:,} images done")
-
-            self._process(batches, show_progress)
-            self.tally.spot_checked = self.spot_check.run(self.attacker, evaluation.batch_size)
-        return self._gather_outcomes()
-
-    def _process(self, batches: Iterable[Batch], show_progress: Callable[[int], None]) -> None:
-        waiting: list[tuple[Tensor, Tensor, Tensor]] = []  # each call of an attack is costly, so it gets a full batch
-        for number, (images, labels) in enumerate(batches):
-            self.first_batch = self.first_batch or (images, labels)
-            rows = len(self.tally.labels) + torch.arange(len(labels), device="cpu")
-            predictions, is_certified = self._classify(images, labels, number)
-            is_correct = (predictions == labels).cpu()
-            is_undecided = is_correct if self.evaluation.config.audit else is_correct & ~is_certified
-            is_undecided = is_undecided & bool(self.bounded and self.eps)
-            if self.is_final:
-                self._keep_for_later(images, labels, predictions, rows, is_certified, is_undecided)
-
-            if self.unbounded and is_correct.any():
-                self._attack(self.unbounded, images[is_correct], labels[is_correct], rows[is_correct])
-            if is_undecided.any():
-                waiting.append((images[is_undecided], labels[is_undecided], rows[is_undecided]))
-            if 2 * sum(len(part[0]) for part in waiting) >= len(images):
-                self._attack(self.bounded, *map(torch.cat, zip(*waiting, strict=True)))
-                waiting.clear()
-            if not waiting:
-                show_progress(len(self.tally.labels))
-        if waiting:
-            self._attack(self.bounded, *map(torch.cat, zip(*waiting, strict=True)))
-
-    def _classify(self, images: Tensor, labels: Tensor, batch_number: int) -> tuple[Tensor, Tensor]:
-        """Record the verdicts before any attack. Return the predictions, and on the CPU which are certified."""
-        tally = self.tally
-        if self.certifies:
-            proof = prove(self.attacker.model, images, labels, self.eps, self.attacker.domain)
-            predictions = proof.prediction
-            is_certified = proof.certified.cpu()
-            tally.radii += proof.radius.tolist()
-        else:
-            predictions = predict_classes(self.attacker.model, images)
-            is_certified = torch.zeros(len(labels), dtype=torch.bool, device="cpu")
-        tally.labels += labels.tolist()
-        tally.predictions += predictions.tolist()
-        tally.batch_numbers += [batch_number] * len(labels)
-        if self.is_final and self.evaluation.split.streamed:  # a stream's order may change from one pass to the next
-            digests = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images.cpu().numpy())
-            tally.hashes += map(int.from_bytes, digests)
-        is_correct = (predictions == labels).tolist()
-        for name, verdicts in tally.verdicts.items():
-            verdicts += is_certified.tolist() if name == "certified" else is_correct
-        return predictions, is_certified
-
-    def _keep_for_later(
-        self, images: Tensor, labels: Tensor, predictions: Tensor, rows: Tensor, certified: Tensor, undecided: Tensor
-    ) -> None:
-        """Offer the images that will not be attacked as examples, and the certified ones to the spot check."""
-        is_correct = (predictions == labels).cpu()
-        unchanged = AdversarialExamples(
-            rows, images, images, labels, predictions, predictions, torch.zeros_like(is_correct)
-        )
-        self.examples.add("misclassified", ~is_correct, unchanged)
-        if self.bounded or not self.unbounded:
-            self.examples.add("unattacked", is_correct & ~undecided, unchanged)
-        if certified.any():
-            radii = np.array(self.tally.radii[-len(rows) :])
-            self.spot_check.add(images[certified], radii[certified.numpy()], rows[certified].numpy())
-
-    def _attack(self, names: list[str], images: Tensor, labels: Tensor, rows: Tensor) -> None:
-        """Run each attack on all the images, so that each attack's figure stands alone."""
-        evaluation = self.evaluation
-        verdicts = self.tally.verdicts
-        adversarial = images.clone()
-        predictions = labels.clone()
-        has_examples = names == (self.bounded or self.unbounded)
-        for name in names:
-            survives, attacked = evaluation.journal.attack(
-                self.attacker, name, evaluation.loaded.identity, images, labels
-            )
-            if attacked is None:
-                has_examples = False
-            else:
-                unbroken = predictions == labels
-                adversarial[unbroken] = attacked[0][unbroken]
-                predictions[unbroken] = attacked[1][unbroken]
-            for row in rows.numpy()[~survives].tolist():
-                verdicts[name][row] = False
-                if name in self.bounded:
-                    verdicts["worst_case"][row] = False
-                    if self.certifies and verdicts["certified"][row]:
-                        raise broken_certificate(self.attacker.model, name, row, self.attacker.eps)
-        if has_examples:
-            was_attacked = torch.ones_like(rows, dtype=torch.bool)
-            examples = AdversarialExamples(rows, images, adversarial, labels, labels, predictions, was_attacked)
-            self.examples.add("broken", predictions != labels, examples)
-            self.examples.add("surviving", predictions == labels, examples)
-
-    def _gather_outcomes(self) -> Outcomes:
-        """Join the tallies of all processes, which took the batches in turn, in the order of the data."""
-        evaluation = self.evaluation
-        tallies = _gather(self.tally, evaluation.shard)
-        order = np.argsort([number for tally in tallies for number in tally.batch_numbers], kind="stable")
-        if not len(order):
-            raise UsageError("there are no images to evaluate")
-
-        def joined(lists: Iterable[Sequence[float]]) -> np.ndarray:
-            return np.array(list(chain.from_iterable(lists)))[order]
-
-        indices = np.arange(len(order))
-        if not evaluation.split.streamed:
-            indices = evaluation.split.positions(indices)
-        image_ids = evaluation.image_ids if self.is_final else indices
-        if image_ids is None:
-            hashes = [value for tally in tallies for value in tally.hashes]
-            image_ids = _unique_ids(hashes[row] for row in order)
-        first_own_row = sum(len(tally.labels) for tally in tallies[: evaluation.shard.rank])
-        return Outcomes(
-            self.eps,
-            image_ids,
-            indices,
-            labels=joined(tally.labels for tally in tallies),
-            predictions=joined(tally.predictions for tally in tallies),
-            radii=joined(tally.radii for tally in tallies) if self.certifies else None,
-            verdicts={name: joined(tally.verdicts[name] for tally in tallies) for name in self.tally.verdicts},
-            examples=self.examples.collected(order.argsort()[first_own_row:]),
-            spot_checked=sum(tally.spot_checked for tally in tallies),
-        )
+    is_list = isinstance(config.eps, list)
+    if json_file:
+        write_json(json_file, {"rows": all_results} if is_list else all_results[0])
+    if csv_file:
+        write_text(csv_file, _per_image_csv(evaluation, all_results))
+    evaluation.discard_journal()
+    return all_results if is_list else all_results[0]

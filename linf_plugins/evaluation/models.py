@@ -23,7 +23,6 @@ from ..data import (
     with_features,
 )
 from ..loading import LoadedModel, Model, ModelConfig, is_factory, open_model, saved_path
-from ..models.description import is_from_timm
 from ..models.pretrained import is_trained_on_fashion_mnist
 from ..utils.errors import UsageError
 from ..utils.modules import choose_device, device_of, eval_mode, on_device
@@ -51,22 +50,6 @@ def _assign_checkpoints(models: Sequence[Model], bare: list[int], files: list[Pa
     raise UsageError(f"there are {len(files)} checkpoints, for {len(bare)} models that have no weights of their own")
 
 
-def _check_weights(loaded: LoadedModel, has_checkpoint: bool) -> None:
-    network = loaded.model
-    if loaded.is_mid_training:
-        raise UsageError(
-            f"{loaded.files[0]} is from the middle of training, when its running means are not those of the exact "
-            "network; give model_best.pth.tar, or finish the run with linf train --resume"
-        )
-    if damaged := [name for name, weight in network.named_parameters() if weight.isnan().any()]:
-        raise UsageError(f"the model's {damaged[0]} holds NaN, so its predictions mean nothing")
-    asked = loaded.config.num_classes or (loaded.config.model_kwargs or {}).get("num_classes")
-    if asked and is_from_timm(network) and not has_checkpoint and asked != network.pretrained_cfg["num_classes"]:
-        raise UsageError(
-            f"the weights of {loaded.name} have {network.pretrained_cfg['num_classes']} classes, not {asked}"
-        )
-
-
 @contextmanager
 def load_models(models: Sequence[Model], checkpoint: object, config: EvalConfig) -> Iterator[list[LoadedModel]]:
     """Load the models and put them in evaluation mode. On exit, a module gets back its own modes and device.
@@ -86,7 +69,7 @@ def load_models(models: Sequence[Model], checkpoint: object, config: EvalConfig)
         for index, model in enumerate(models):
             is_bare = index in bare or index in checkpoints
             loaded = open_model(model, bare_config if is_bare else saved_config, checkpoints.get(index))
-            _check_weights(loaded, bool(loaded.files))
+            loaded.check_weights()
             keeps_device = isinstance(model, nn.Module) and not config.device
             device = device_of(loaded.model) if keeps_device else choose_device(config.device)
             stack.enter_context(on_device(loaded.model, device))

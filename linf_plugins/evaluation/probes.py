@@ -6,6 +6,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,9 +26,7 @@ PROBE_IMAGES = 32
 _REPEATED_IMAGES = 8
 _RANDOM_CORNERS = 8
 _MAX_STUCK_FRACTION = 0.1
-_SPOT_CHECK_CANDIDATES = 128
-_SPOT_CHECK_IMAGES = 32
-_SPOT_CHECK_STEPS = 20
+_CANDIDATES_PER_SPOT_CHECK = 4
 _MAX_PERMUTED_CLASSES = 2000
 _MIN_PERMUTED_SKILL = 0.4
 """How far a permutation must raise balanced accuracy, on a scale from chance (0) to perfect (1)."""
@@ -191,39 +190,54 @@ def broken_certificate(model: nn.Module, attack: str, index: int, eps: float) ->
     )
 
 
-class SpotCheck:
-    """Collects the certified images that are nearest to a decision boundary, and then attacks them."""
+class _Candidate(NamedTuple):
+    radius: float
+    tie_breaker: float
+    row: int
+    image: Tensor
 
-    def __init__(self) -> None:
-        self._candidates: list[tuple[float, float, int, Tensor]] = []
+
+class SpotCheck:
+    """Collects the certified images that are nearest to a decision boundary, and then attacks them.
+
+    The check is brief for the built-in layers, whose rules the test suite covers, and longer for a user's layers.
+    """
+
+    def __init__(self, attacker: Attacker) -> None:
+        has_custom_layers = any(map(is_custom_layer, attacker.model.modules()))
+        self.attacker = attacker
+        self.count = 32 if has_custom_layers else 8
+        self.steps = 20 if has_custom_layers else 5
+        self._candidates: list[_Candidate] = []
         self._generator = np.random.default_rng(0)
 
     def add(self, images: Tensor, radii: np.ndarray, rows: np.ndarray) -> None:
         """Offer certified images, with their certified radii and their rows in the outcomes."""
         tie_breakers = self._generator.random(len(rows))  # without a Lipschitz bound, every radius is eps
-        self._candidates += zip(radii.tolist(), tie_breakers.tolist(), rows.tolist(), images, strict=True)
-        self._candidates.sort(key=lambda candidate: candidate[:3])
-        # Copy the images that stay, so that their batches can be freed.
-        self._candidates = [(*key, image.clone()) for *key, image in self._candidates[:_SPOT_CHECK_CANDIDATES]]
+        self._candidates += map(_Candidate, radii.tolist(), tie_breakers.tolist(), rows.tolist(), images)
+        self._candidates.sort(key=lambda candidate: (candidate.radius, candidate.tie_breaker))
+        nearest = self._candidates[: _CANDIDATES_PER_SPOT_CHECK * self.count]
+        self._candidates = [candidate._replace(image=candidate.image.clone()) for candidate in nearest]  # free batches
 
-    def run(self, attacker: Attacker, batch_size: int) -> int:
+    def run(self, batch_size: int) -> int:
         """Return the number of images attacked, or raise `BrokenCertificate`."""
+        attacker = self.attacker
         if not self._candidates or not attacker.eps:
             return 0
         model = ClassLogits(attacker.model)
-        images = torch.stack([candidate[3] for candidate in self._candidates])
+        images = torch.stack([candidate.image for candidate in self._candidates])
         with torch.no_grad():
             logits = _logits_of(model, images, batch_size)
         labels = logits.argmax(1)
-        chosen = lost_margin(logits, labels).argsort(descending=True, stable=True)[:_SPOT_CHECK_IMAGES]
+        chosen = lost_margin(logits, labels).argsort(descending=True, stable=True)[: self.count]
         domain = Domain.of(attacker.domain, images)
-        attack = partial(relaxed_pgd if has_relaxation(model) else pgd, steps=_SPOT_CHECK_STEPS)
+        attack = partial(relaxed_pgd if has_relaxation(model) else pgd, steps=self.steps)
         for batch in chosen.split(batch_size):
             with attacker.seeded(images.device):
                 adversarial = run_attack(attack, model, images[batch], labels[batch], attacker.eps, domain)
             broken = batch[predict_classes(model, adversarial) != labels[batch]].tolist()
             if broken:
-                raise broken_certificate(model, "the spot check", self._candidates[broken[0]][2], attacker.eps)
+                raise broken_certificate(model, "the spot check", self._candidates[broken[0]].row, attacker.eps)
         return len(chosen)
 
 

@@ -16,7 +16,7 @@ from .config import AttackConfig, EvalConfig
 from .evaluator import Evaluation
 from .results import Results
 
-Measurement = Callable[[], Results]
+Scorer = Callable[[], Results]
 """Returns a `score` in percent, and the number of `images` unless the set holds several copies of each."""
 
 
@@ -33,7 +33,7 @@ class _MaxOverGroups(nn.Module):
         return torch.stack([logits[:, group].amax(1) for group in self.groups], 1)
 
 
-def _measure_accuracy(evaluation: Evaluation) -> Measurement:
+def _accuracy_scorer(evaluation: Evaluation) -> Scorer:
     def measure() -> Results:
         measured = evaluation.results(None)
         results = Results(score=measured["clean"], images=None if evaluation.is_corrupted_copy else measured["images"])
@@ -45,15 +45,15 @@ def _measure_accuracy(evaluation: Evaluation) -> Measurement:
     return measure
 
 
-def _prepare_folder(config: EvalConfig, loaded: LoadedModel) -> Measurement:
-    return _measure_accuracy(Evaluation.bind(loaded, None, config))
+def _prepare_folder(config: EvalConfig, loaded: LoadedModel) -> Scorer:
+    return _accuracy_scorer(Evaluation.bind(loaded, None, config))
 
 
-def _prepare_masked(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+def _prepare_masked(config: EvalConfig, loaded: LoadedModel) -> Scorer:
     return _prepare_folder(replace(config, mask_logits=True), loaded)
 
 
-def _prepare_uncropped(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+def _prepare_uncropped(config: EvalConfig, loaded: LoadedModel) -> Scorer:
     return _prepare_folder(config, loaded.described(crop_pct=1.0))
 
 
@@ -66,14 +66,14 @@ def _bind_to_imagenet_model(config: EvalConfig, loaded: LoadedModel, split: Spli
     return evaluation
 
 
-def _prepare_objectnet(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+def _prepare_objectnet(config: EvalConfig, loaded: LoadedModel) -> Scorer:
     split, groups = read_objectnet(Path(str(config.data_dir)))
     evaluation = _bind_to_imagenet_model(config, loaded, split)
     grouped = replace(evaluation, model=_MaxOverGroups(evaluation.model, groups), classes=len(groups))
-    return _measure_accuracy(grouped)
+    return _accuracy_scorer(grouped)
 
 
-def _prepare_real(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+def _prepare_real(config: EvalConfig, loaded: LoadedModel) -> Scorer:
     split, accepted = read_real(Path(str(config.data_dir)))
     evaluation = replace(_bind_to_imagenet_model(config, loaded, split), classes=None)  # a label is an image's number
 
@@ -90,7 +90,7 @@ def _prepare_real(config: EvalConfig, loaded: LoadedModel) -> Measurement:
     return measure
 
 
-def _prepare_imagenet_c(config: EvalConfig, loaded: LoadedModel) -> Measurement:
+def _prepare_imagenet_c(config: EvalConfig, loaded: LoadedModel) -> Scorer:
     missing = corruptions.ALEXNET_ERRORS.keys() - corruptions.stored_corruptions(config.data_dir).keys()
     if missing:
         raise UsageError(f"mCE needs all of ImageNet-C, and {config.data_dir} has no {min(missing)}")
@@ -105,7 +105,7 @@ class NamedSet:
     """A test set with its own column in a comparison."""
 
     label: str
-    prepare: Callable[[EvalConfig, LoadedModel], Measurement] = _prepare_folder
+    prepare: Callable[[EvalConfig, LoadedModel], Scorer] = _prepare_folder
     """Opens the data, so that a mistake is found before anything is measured."""
 
 
@@ -127,12 +127,12 @@ def named_set(name: str) -> NamedSet:
     return NAMED_SETS.get(name.lower(), NamedSet(name))
 
 
-def prepare_sets(folders: Mapping[str, str], config: EvalConfig, loaded: LoadedModel) -> dict[str, Measurement]:
+def prepare_sets(folders: Mapping[str, str], config: EvalConfig, loaded: LoadedModel) -> dict[str, Scorer]:
     """Open each test set, and return a function that scores the model on it, by the set's label."""
     plain = replace(config, **vars(AttackConfig()), dataset=None, split=None, corrupt=False)
-    measurements = {}
+    scorers = {}
     for name, folder in folders.items():
         severities = config.severities if corruptions.stored_corruptions(folder) else corruptions.SEVERITIES
         test_set = named_set(name)
-        measurements[test_set.label] = test_set.prepare(replace(plain, data_dir=folder, severities=severities), loaded)
-    return measurements
+        scorers[test_set.label] = test_set.prepare(replace(plain, data_dir=folder, severities=severities), loaded)
+    return scorers

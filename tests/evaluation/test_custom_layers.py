@@ -10,7 +10,7 @@ from torch import nn
 import linf_plugins
 from linf_plugins import BrokenCertificate, compare, evaluate, extend
 from linf_plugins.certification.rules import RULES
-from linf_plugins.evaluation import evaluator
+from linf_plugins.evaluation import measurement
 from linf_plugins.layers import DistanceHead, Sequential
 
 
@@ -65,9 +65,9 @@ def test_a_sound_rule_passes_the_spot_check(model):
 
 @pytest.mark.parametrize("audit", ["", "--audit"])
 def test_the_command_exits_with_status_3_on_a_false_certificate(audit, distance_run, monkeypatch, capsys):
-    prove = evaluator.prove
+    prove = measurement.prove
     monkeypatch.setattr(
-        evaluator, "prove", lambda model, images, labels, _, ends: prove(model, images, labels, 0, ends)
+        measurement, "prove", lambda model, images, labels, _, ends: prove(model, images, labels, 0, ends)
     )
     assert linf("eval --eps 0.5", audit, distance_run) == 3
     assert "bug in linf_plugins" in capsys.readouterr().err
