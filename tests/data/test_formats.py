@@ -204,7 +204,8 @@ def test_a_run_keeps_its_class_map_and_leaves_unlisted_classes_out(capsys, monke
     monkeypatch.chdir("data")
     assert linf("eval", run.folder, "--attacks none --json out.json") == 0
     results = read_json(Path("out.json"))
-    assert results["images"] == 20 and results["clean"] == run.results()["clean"] > 90
+    assert results["images"] == 20
+    assert results["clean"] == run.results()["clean"] > 90
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def test_other_idx_faults_are_named(tmp_path):
 
 
 def test_two_datasets_in_one_folder_are_ambiguous(tmp_path):
-    write_idx(tmp_path / "MNIST/raw"), write_idx(tmp_path / "FashionMNIST/raw")
+    write_idx(tmp_path / "MNIST/raw")
+    write_idx(tmp_path / "FashionMNIST/raw")
     with pytest.raises(ValueError, match="more than one dataset"):
         splits(tmp_path)
 
@@ -90,7 +91,8 @@ def test_a_timm_dataset(tmp_path):
     ("train", "test"), [("train", "test"), ("Training", "Validation"), ("unzipped/train", "unzipped/val")]
 )
 def test_held_out_images_never_include_training_images(tmp_path, train, test):
-    write_folders(tmp_path / train, count=12), write_folders(tmp_path / test, count=6, seed=1)
+    write_folders(tmp_path / train, count=12)
+    write_folders(tmp_path / test, count=6, seed=1)
     assert_same([everything(split) for split in splits(tmp_path)], [expected(12, 0), expected(6, 1)])
     assert len(evaluation_split(tmp_path)) == 6
 
@@ -108,7 +110,8 @@ def test_a_folder_without_test_images_holds_some_out(tmp_path, inner):
     train, held_out = splits(
         write_folders(tmp_path / "data" / inner, count=30).parent if inner else write_folders(tmp_path, count=30)
     )
-    assert len(held_out) == 3 and sorted([*train.chosen, *held_out.chosen]) == list(range(30))
+    assert len(held_out) == 3
+    assert sorted([*train.chosen, *held_out.chosen]) == list(range(30))
 
 
 def test_folders_as_people_keep_them(tmp_path):
@@ -132,7 +135,8 @@ def test_folders_as_people_keep_them(tmp_path):
     (exif := Image.Exif())[0x0112] = 3  # stored upside down
     Image.fromarray(pixels[4]).rotate(180).save(tmp_path / "class 10/4.png", exif=exif)
     split = evaluation_split(tmp_path)
-    assert list(split.names) == ["class 2", "class 10", "ünï"] and shape_for_a_new_model(split) == (1, 8, 8)
+    assert list(split.names) == ["class 2", "class 10", "ünï"]
+    assert shape_for_a_new_model(split) == (1, 8, 8)
     assert_same(everything(split), expected(12, 0))
 
 
@@ -141,7 +145,8 @@ def test_the_first_images_span_the_classes(tmp_path):
         (folder := tmp_path / "abc"[n // 4]).mkdir(exist_ok=True)
         Image.new("RGB", (5 + n, 90), (n, 0, 90)).save(folder / f"{n}.jpg")
     split = evaluation_split(tmp_path)
-    assert everything(split.first(4))[1].tolist() == [0, 1, 2, 0] and shape_for_a_new_model(split) == (3, 32, 32)
+    assert everything(split.first(4))[1].tolist() == [0, 1, 2, 0]
+    assert shape_for_a_new_model(split) == (3, 32, 32)
 
 
 def test_classes_are_matched_by_name(tmp_path):
