@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .evaluation import EvalConfig
-from .evaluation.models import load_models, training_inputs
+from .evaluation import EvalConfig, load_models, training_inputs
 from .layers import DistanceHead, SparseDistanceHead
 from .loading import LoadedModel, Model
 from .models.creation import create_model

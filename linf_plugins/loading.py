@@ -17,7 +17,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import timm
 import torch
@@ -43,6 +43,7 @@ from .runs import Run
 from .runs.saved_model import check_config_matches_weights, config_description, config_from_args, read_config
 from .runs.weights import Weights
 from .utils.errors import UsageError, as_usage_error
+from .utils.keywords import ModelSettings
 from .utils.logits import ClassLogits, count_classes
 from .utils.modules import choose_device, device_of
 from .utils.options import Options, as_flag, flag
@@ -56,7 +57,7 @@ _FACTORY = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 class ModelConfig(Options):
     """How a model is built and how its input is preprocessed. Each setting overrides the model's description."""
 
-    model_kwargs: Json | None = flag(None, keywords, "KEY=VALUE arguments of the model, such as depth=3")
+    model_kwargs: dict[str, Any] | None = flag(None, keywords, "KEY=VALUE arguments of the model, such as depth=3")
     num_classes: int | None = flag(None, integer(2, 10**7), "number of classes (default: from the weights or the data)")
     img_size: int | None = flag(
         None, side, "image side (default: from the model, or for a new certifiable model from the data)"
@@ -434,7 +435,11 @@ def open_model(
 
 
 def load_model(
-    model: Model, *, checkpoint: str | os.PathLike | None = None, device: str | None = None, **settings: object
+    model: Model,
+    *,
+    checkpoint: str | os.PathLike | None = None,
+    device: str | None = None,
+    **settings: Unpack[ModelSettings],
 ) -> nn.Module:
     """Load a trained model as a module that accepts pixels in [0, 1] and is in evaluation mode.
 

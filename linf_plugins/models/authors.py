@@ -1,7 +1,6 @@
 """Read the checkpoints that the papers' own code saves, and copy their weights into this package's models."""
 
 import pickle
-import pickletools
 import re
 import sys
 import zipfile
@@ -33,8 +32,6 @@ _ICML_NAMES = {
     "fc_final": "predictor.fc2",
 }
 _READ_ERRORS = (EOFError, IndexError, KeyError, OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError)
-_LEGACY_PICKLES = 4
-"""torch's format before 1.6 starts with a magic number, a version and system information, and then has the content."""
 
 
 class _Placeholder:
@@ -49,14 +46,10 @@ class _Placeholder:
 
 def _list_foreign_classes(path: Path) -> list[str]:
     """Return the classes that a checkpoint names, apart from those of Python and of tensors. Nothing is unpickled."""
-    if zipfile.is_zipfile(path):
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    else:
-        with path.open("rb") as file:
-            operations = [operation for _ in range(_LEGACY_PICKLES) for operation in pickletools.genops(file)]
-        names = [str(argument).replace(" ", ".") for code, argument, _ in operations if code.name == "GLOBAL"]
-        names = [name for name in names if name.startswith("torch.nn.modules.") or not name.startswith("torch.")]
-    return [name for name in names if name.partition(".")[0] not in (*sys.stdlib_module_names, "__builtin__")]
+    if not zipfile.is_zipfile(path):  # the format before torch 1.6, which the authors' code does not write
+        return []
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    return [name for name in names if name.partition(".")[0] not in sys.stdlib_module_names]
 
 
 def _read_state_dict(path: Path) -> dict[str, Tensor]:

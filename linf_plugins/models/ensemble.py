@@ -74,11 +74,6 @@ class EnsembleNet(Ensemble):
         for member in self.members:
             member.reset_classifier(num_classes)
 
-    def combine(self, outputs: Sequence[Tensor]) -> Tensor:
-        if not self.num_classes:  # the rules of a mean or a median do not describe concatenated features
-            raise UsageError("an ensemble with num_classes=0 has no logits to combine or certify")
-        return super().combine(outputs)
-
     def forward_features(self, x: Tensor) -> Tensor:
         return torch.cat([member.forward_features(x) for member in self.members], 1)
 

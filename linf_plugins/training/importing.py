@@ -1,22 +1,26 @@
-"""`import_checkpoint`."""
+"""Convert a checkpoint of the papers' own code into a run folder."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from ..evaluation import EvalConfig, Evaluation, Results
+from ..loading import LoadedModel
 from ..models.authors import Checkpoint
 from ..models.description import set_description
 from ..models.pretrained import CLASS_NAMES
 from ..report import write_model_card, write_run_page
-from ..runs import Record, check_free, claim
-from ..runs.run import Run
+from ..runs import Record, Run, check_free, claim
+from ..runs.outputs import mark_incomplete
 from ..runs.saved_model import write_model
 from ..utils.errors import UsageError
+from ..utils.keywords import ImportSettings
 from ..utils.modules import choose_device
 from ..utils.options import as_flag
 from ..utils.values import did_you_mean, number, parse_value
+from .config import TrainConfig
 from .preparation import build_model
 from .results import TrainedRun
 from .settings import Settings, resolve
@@ -25,26 +29,62 @@ FLAGS = (
     *("input_size", "mean", "std", "eps", "data_dir", "dataset", "dataset_download", "class_map"),
     *("workers", "attacks", "device", "output", "experiment"),
 )
-_OF_EVALUATION = ("data_dir", "dataset", "dataset_download", "class_map", "workers", "attacks")
+_EVALUATION_FLAGS = ("data_dir", "dataset", "dataset_download", "class_map", "workers", "attacks")
 
 
-def _settings(checkpoint: Checkpoint, preset: Any, keep: float | None, flags: dict[str, Any]) -> Settings:
-    if unknown := [name for name in flags if name not in FLAGS]:
-        raise UsageError(f"import_checkpoint: unknown key {unknown[0]!r}{did_you_mean(unknown[0], FLAGS)}")
-    settings = resolve(preset, flags if preset else {"model": "linf_dist_base", "eps": None, **flags})
-    if missing := [as_flag(name) for name in ("input_size", "mean", "std") if not getattr(settings.config, name)]:
+def _default_keep(checkpoint: Checkpoint, preset: TrainConfig | None) -> float:
+    """Return SortNet's q, which the file does not store. A preset supplies it only for its own architecture."""
+    if checkpoint.is_icml or checkpoint.depth == 1:  # it cannot be a SortNet, whose first layer is a plain one
+        return 1.0
+    fix = "give --keep with the q that it was trained with, or --keep 1 for an ℓ∞-dist net"
+    if preset is None:
+        raise UsageError(f"{checkpoint.path} does not say whether it is a SortNet; {fix}")
+    keep = (preset.model_kwargs or {}).get("keep", None if "sortnet" in str(preset.model) else 1.0)
+    if keep is None or ("hybrid" in str(preset.model)) != checkpoint.is_hybrid:
+        head = "an MLP head" if checkpoint.is_hybrid else "no MLP head"
+        raise UsageError(
+            f"the preset does not give SortNet's q for a net with {head}, such as {checkpoint.path}; {fix}"
+        )
+    return keep
+
+
+def _resolve_import(
+    checkpoint: Checkpoint, preset: str | os.PathLike | None, keep: float | None, flags: Mapping[str, object]
+) -> Settings:
+    """Return the settings of the imported run. Its architecture comes from the checkpoint."""
+    for name in flags:
+        if name not in FLAGS:
+            raise UsageError(f"import_checkpoint: unknown key {name!r}{did_you_mean(name, FLAGS)}")
+    defaults = {} if preset else {"model": "linf_dist_base", "eps": None}
+    settings = resolve(preset, {**defaults, **flags})
+    missing = [as_flag(name) for name in ("input_size", "mean", "std") if not getattr(settings.config, name)]
+    if missing:
         raise UsageError(f"the checkpoint does not describe its images: give --preset, or {', '.join(missing)}")
-    kwargs = settings.config.model_kwargs or {}
-    keep = kwargs.get("keep", 1.0) if keep is None else parse_value("keep", keep, number(1e-6, 1))
-    family, sizes = "linf_dist" if keep == 1 else "linf_sortnet", checkpoint.sizes()
+    sizes = checkpoint.sizes()
+    if keep is None:
+        keep = _default_keep(checkpoint, settings.config if preset else None)
+    keep = parse_value("keep", keep, number(1e-6, 1))
+    family = "linf_dist" if keep == 1 else "linf_sortnet"
     config = replace(
         settings.config,
-        dataset=flags.get("dataset"),  # a preset's is not downloaded unasked
+        dataset=flags.get("dataset"),  # a preset's dataset is not downloaded unless the user asks for it
         model=f"{family}_hybrid_base" if checkpoint.is_hybrid else f"{family}_base",
         num_classes=sizes.pop("num_classes"),
         model_kwargs={**sizes, "keep": keep},
     )
     return replace(settings, config=config)
+
+
+def _build_imported_model(checkpoint: Checkpoint, settings: Settings, dataset: str | None) -> LoadedModel:
+    config = settings.config
+    loaded = replace(build_model(settings), name=checkpoint.path.name)
+    checkpoint.load_into(loaded.model)
+    loaded.model.to(choose_device(config.device)).eval()
+    names = CLASS_NAMES.get(dataset or "", [])
+    label_names = names if len(names) == config.num_classes else None
+    loaded = loaded.described(eps=config.eps, dataset=dataset, label_names=label_names)
+    set_description(loaded.model, loaded.description)
+    return loaded
 
 
 def import_checkpoint(
@@ -53,47 +93,47 @@ def import_checkpoint(
     preset: str | os.PathLike | None = None,
     keep: float | None = None,
     command: str = "linf_plugins.import_checkpoint(...)",
-    **settings: Any,
+    **settings: Unpack[ImportSettings],
 ) -> TrainedRun:
-    """Turn a checkpoint of the papers' own code into a run folder, as `linf import` does.
+    """Convert a checkpoint of the papers' own code into a run folder, as `linf import` does.
 
     Args:
         checkpoint: The authors' file.
-        preset: The preset that it was trained under, which tells the images' shape and normalisation.
-        keep: A SortNet's q, if the preset does not tell it.
-        command: What the run folder says it was made by.
-        **settings: Any other flag of `linf import`. With `data_dir` or `dataset`, the run is evaluated too.
+        preset: The preset that it was trained with, which gives the shape and the normalisation of the images.
+        keep: SortNet's q, or 1 for an ℓ∞-dist net. It is required if neither the file nor the preset determines it.
+        command: The command that the run folder records.
+        **settings: Any other flag of `linf import`. With `data_dir` or `dataset`, the model is also evaluated.
 
     Example:
         >>> torch.save({"fc_dist.0.weight": torch.randn(10, 784), "fc_dist.0.bias": torch.zeros(10)}, "theirs.pth")
         >>> linf_plugins.import_checkpoint("theirs.pth", preset="mnist").results["imported_from"]
         'theirs.pth'
     """
-    theirs = Checkpoint.read(Path(checkpoint).expanduser())
-    chosen = _settings(theirs, preset, keep, settings)
-    trained_on = resolve(preset, {}).config.dataset if preset else None
-    config, output = chosen.config, Path(chosen.config.output).expanduser()
+    source = Checkpoint.read(Path(checkpoint).expanduser())
+    resolved = _resolve_import(source, preset, keep, settings)
+    config = resolved.config
+    output = Path(config.output).expanduser()
     check_free(Run(output / (config.experiment or ".unnamed")))
-    loaded = replace(build_model(chosen), name=theirs.path.name)
-    theirs.load_into(loaded.model)
-    loaded.model.to(choose_device(config.device)).eval()
-    names = CLASS_NAMES.get(trained_on or "")
-    names = names if len(names or ()) == config.num_classes else None
-    loaded = loaded.described(eps=config.eps, dataset=trained_on, label_names=names)
-    set_description(loaded.model, loaded.description)
-    results, evaluation = Results(eps=config.eps, images=0), None
+    loaded = _build_imported_model(source, resolved, resolve(preset, {}).config.dataset if preset else None)
+
+    evaluation = None
+    results = Results(eps=config.eps, images=0)
     if config.data_dir or config.dataset:
-        evaluation = Evaluation.bind(loaded, None, EvalConfig(**{key: getattr(config, key) for key in _OF_EVALUATION}))
+        eval_config = EvalConfig(**{key: getattr(config, key) for key in _EVALUATION_FLAGS})
+        evaluation = Evaluation.bind(loaded, None, eval_config)
         results = Results(evaluation.results(config.eps))
-        evaluation.discard_journal()
+
     with claim(output, config.experiment, str(config.model)) as run:
-        saved = chosen.as_dict() | {"experiment": run.folder.name}
-        results |= {"imported_from": theirs.path.name, "loss_scale": theirs.loss_scale, "settings": saved}
-        run.write_command(command)
-        write_model(run.folder, loaded.model, loaded.description)
-        run.write_summary([])
-        write_model_card(run.folder, results)
-        run.write_results(results)
-        run.write_args(saved, Record())  # after the results, or a killed import would look like training to be resumed
+        args = resolved.as_dict() | {"experiment": run.folder.name}
+        results |= {"imported_from": source.path.name, "loss_scale": source.loss_scale, "settings": args}
+        with mark_incomplete(run.folder):
+            run.write_command(command)
+            write_model(run.folder, loaded.model, loaded.description)
+            run.write_summary([])
+            write_model_card(run.folder, results)
+            run.write_results(results)
+        run.write_args(args, Record())  # last, or a killed import would look like a training run to resume
         write_run_page(run, replace(loaded, run=run), evaluation)
+    if evaluation:
+        evaluation.discard_journal()
     return TrainedRun(loaded.model, Results(run.results()), run.folder)

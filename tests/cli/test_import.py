@@ -1,5 +1,7 @@
 import math
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from helpers import assert_same, error_of, linf
 from linf_plugins.runs import Run
 
 SHAPE = "--input-size 1 8 8 --mean 0.3 --std 0.4"
+PLAIN = f"{SHAPE} --keep 1"
 
 
 def authors_state(hybrid=False, pixels=64, width=12):
@@ -52,14 +55,16 @@ def imported():
     ("hybrid", "prefix", "q"), [(False, "", 1), (True, "module.", 1), (False, "module.", 0.6), (True, "", 0.8)]
 )
 def test_an_imported_net_computes_the_papers_formulas(hybrid, prefix, q):
-    state, images = authors_state(hybrid), torch.rand(5, 1, 8, 8)
+    state = authors_state(hybrid)
+    images = torch.rand(5, 1, 8, 8)
     torch.save({"state_dict": {prefix + key: value for key, value in state.items()}, "epoch": 9}, "theirs.pth")
-    assert linf("import theirs.pth --experiment theirs", SHAPE, f"--keep {q}" * (q < 1)) == 0
+    assert linf("import theirs.pth --experiment theirs", SHAPE, f"--keep {q}") == 0
     assert_same(imported()(images), by_the_formulas(state, images, q), rtol=1e-5, atol=1e-5)
 
 
 def test_a_preset_describes_the_images_and_the_method(capsys):
-    state, images = authors_state(pixels=784), torch.rand(5, 1, 28, 28)
+    state = authors_state(pixels=784)
+    images = torch.rand(5, 1, 28, 28)
     torch.save(state, "theirs.pth")
     assert "give --preset, or --input-size, --std" in error_of(capsys, "import theirs.pth --mean 0")
     assert linf("import theirs.pth --experiment theirs --preset sortnet-mnist-e03") == 0
@@ -70,13 +75,16 @@ def test_a_preset_describes_the_images_and_the_method(capsys):
     assert "never overwritten" in error_of(capsys, "import theirs.pth --experiment theirs --preset mnist")
 
 
+@pytest.mark.slow
 def test_an_imported_run_is_evaluated_and_compared_like_any_other(small_data, distance_run):
     torch.save({"state_dict": authors_state()}, "theirs.pth")
-    assert linf("import theirs.pth --experiment theirs --eps 0.1", SHAPE, "--data-dir", small_data) == 0
+    assert linf("import theirs.pth --experiment theirs --eps 0.1", PLAIN, "--data-dir", small_data) == 0
     results = Run(Path("runs/theirs")).results()
-    assert results["images"] == 45 and results["certified"] <= results["pgd"] <= results["clean"]
+    assert results["images"] == 45
+    assert results["certified"] <= results["pgd"] <= results["clean"]
     assert "<img" in Path("runs/theirs/report.html").read_text("utf-8")
-    assert linf("compare runs/theirs", distance_run, "--attacks none") == linf("train --resume runs/theirs") == 0
+    assert linf("compare runs/theirs", distance_run, "--attacks none") == 0
+    assert linf("train --resume runs/theirs") == 0
 
 
 @pytest.mark.parametrize(
@@ -96,7 +104,7 @@ def test_an_imported_run_is_evaluated_and_compared_like_any_other(small_data, di
 )
 def test_a_file_that_does_not_fit_is_refused_by_key(changes, message, capsys):
     torch.save({key: value for key, value in (authors_state() | changes).items() if value is not None}, "theirs.pth")
-    assert message in error_of(capsys, "import theirs.pth", SHAPE)
+    assert message in error_of(capsys, "import theirs.pth", PLAIN)
     assert not Path("runs").exists()
 
 
@@ -112,12 +120,12 @@ def test_damaged_files_and_code_are_refused(capsys):
     Path("text.pth").write_text("not a checkpoint")
     Path("empty.pth").touch()
     for name in ("code.pth", "cut.pth", "text.pth", "empty.pth", "missing.pth"):
-        assert name in error_of(capsys, "import", name, SHAPE)
+        assert name in error_of(capsys, "import", name, PLAIN)
     assert not Path("ran").exists()
 
 
 def as_icml(state):
-    """The ICML 2021 code's names, and its distance weights as 1 × 1 convolutions."""
+    """Return the state under the ICML 2021 code's names, with its distance weights as 1 × 1 convolutions."""
     names = {
         r"fc_dist\.2\.": "feature.fc_last.",
         r"fc_dist\.(\d)\.mean_shift": r"feature.fc.\1.normalize",
@@ -137,10 +145,45 @@ def as_icml(state):
 
 @pytest.mark.parametrize("hybrid", [False, True])
 def test_a_checkpoint_of_the_icml_code(hybrid, capsys):
-    state, images = authors_state(hybrid), torch.rand(5, 1, 8, 8)
+    state = authors_state(hybrid)
+    images = torch.rand(5, 1, 8, 8)
     torch.save({"state_dict": (icml := as_icml(state))}, "theirs.pth")
     assert linf("import theirs.pth --experiment theirs", SHAPE) == 0
     assert_same(imported()(images), by_the_formulas(state, images, 1), rtol=1e-5, atol=1e-5)
     del icml["module.feature.fc.1.normalize.running_mean"]
     torch.save(icml, "theirs.pth")
     assert "has no feature.fc.1.normalize.running_mean" in error_of(capsys, "import theirs.pth", SHAPE)
+
+
+def test_the_modules_in_the_icml_optimiser_state_are_never_imported_or_run(monkeypatch):
+    class NormDistConv(torch.nn.Linear):
+        def __setstate__(self, state):
+            Path("ran").touch()
+
+    NormDistConv.__module__ = "norm_dist"
+    NormDistConv.__qualname__ = "NormDistConv"
+    module = types.ModuleType("norm_dist")
+    module.NormDistConv = NormDistConv
+    layers = [NormDistConv(2, 2), torch.nn.Linear(2, 2)]
+    optimizer = torch.optim.AdamW([{"params": layer.weight, "module": layer} for layer in layers])
+    state = authors_state()
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "norm_dist", module)
+        content = {"state_dict": as_icml(state), "optimizer": optimizer.state_dict()}
+        torch.save(content, "theirs.pth")
+
+    assert linf("import theirs.pth --experiment theirs", SHAPE) == 0
+
+    images = torch.rand(5, 1, 8, 8)
+    assert_same(imported()(images), by_the_formulas(state, images, 1), rtol=1e-5, atol=1e-5)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("hybrid", "flags"),
+    [(True, "--preset sortnet-cifar10-e8"), (True, "--preset scaled-cifar10-e8"), (False, SHAPE), (True, SHAPE)],
+)
+def test_sortnets_q_is_never_guessed(hybrid, flags, capsys):
+    torch.save(authors_state(hybrid, pixels=3072), "theirs.pth")
+    assert "give --keep" in error_of(capsys, "import theirs.pth", flags)
+    assert not Path("runs").exists()

@@ -31,7 +31,8 @@ def scores(results):
 
 
 def test_the_releases_are_there():
-    assert {run.parent.name for run in FINISHED} == {"baa8f7d", "ee60de0", "5799e15"} and len(FINISHED) >= 12
+    assert {run.parent.name for run in FINISHED} == {"baa8f7d", "ee60de0", "5799e15"}
+    assert len(FINISHED) >= 12
 
 
 @each_run
@@ -93,7 +94,8 @@ def test_a_saved_models_classes_and_radius_are_migrated(name):
     data = write_folders(Path("data"), ("cat", "ant", "bee"), count=96)
     for model in (MODELS / name, timm.create_model(f"local-dir:{MODELS / name}", pretrained=True)):
         results = linf_plugins.evaluate(model, data, attacks="none", workers=0)
-        assert (results["eps"], list(results["per_class"])) == (0.05, ["ant", "bee", "cat"]) and results["clean"] > 90
+        assert (results["eps"], list(results["per_class"])) == (0.05, ["ant", "bee", "cat"])
+        assert results["clean"] > 90
 
 
 def test_a_released_run_is_evaluated_on_the_holdout_that_it_had():
@@ -110,9 +112,11 @@ def test_a_released_run_is_evaluated_on_the_holdout_that_it_had():
 def test_the_other_models_descriptions_are_migrated(capsys):
     images, labels = toy_tensors()
     rows = linf_plugins.evaluate(MODELS / "rows", (9 * images.flatten(1)[:, :5], labels), attacks="none")
-    assert (rows["eps"], rows["settings"]["domain"]) == (0.05, None) and rows["clean"] > 60
+    assert (rows["eps"], rows["settings"]["domain"]) == (0.05, None)
+    assert rows["clean"] > 60
     own = linf_plugins.evaluate(record.own_net(), (images, labels), checkpoint=MODELS / "own/model.safetensors")
-    assert own["eps"] == 0.05 and own["clean"] > 90
+    assert own["eps"] == 0.05
+    assert own["clean"] > 90
     assert "imported without any" in error_of(capsys, "eval", MODELS / "imported")
 
 

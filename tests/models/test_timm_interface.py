@@ -1,3 +1,5 @@
+"""Our models implement timm's model interface."""
+
 import json
 
 import pytest
@@ -16,7 +18,7 @@ each_family = pytest.mark.parametrize("name", CERTIFIABLE)
 IMAGES = torch.rand(3, 1, 2, 2, generator=torch.Generator().manual_seed(0))
 
 
-def test_names():
+def test_the_architectures_are_registered():
     families = [
         f"linf_{family}_{size}"
         for family in ("dist", "dist_hybrid", "dist_conv", "sortnet", "sortnet_hybrid")
@@ -33,9 +35,11 @@ def test_features_head_and_classifier(name):
     features = model.forward_features(IMAGES)
     assert_same(model.forward_head(features), model(IMAGES))
     pre_logits = model.forward_head(features, pre_logits=True)
-    assert features.shape == (3, model.num_features) and pre_logits.shape == (3, model.head_hidden_size)
+    assert features.shape == (3, model.num_features)
+    assert pre_logits.shape == (3, model.head_hidden_size)
     model.reset_classifier(7)
-    assert model(IMAGES).shape == (3, 7) and not model.get_classifier().training
+    assert model(IMAGES).shape == (3, 7)
+    assert not model.get_classifier().training
     model.reset_classifier(0)
     assert_same(model(IMAGES), pre_logits)
     assert scrambled(name, num_classes=0)(IMAGES).shape == pre_logits.shape
@@ -47,7 +51,7 @@ every_name = pytest.mark.parametrize("name", OURS)
 
 
 def small(name, **kwargs):
-    """A model in evaluation mode, and a batch for it."""
+    """Return a small model in evaluation mode, and a batch for it."""
     sizes = SMALL_VIT if "vit" in name else {"width": 4, "img_size": 4}
     model = timm.create_model(name, **sizes | kwargs).eval()
     return model, torch.rand(2, *resolve_input_data_config(model)["input_size"])
@@ -61,8 +65,9 @@ def test_the_config_and_the_sizes_agree_with_the_model(name):
             [names] if isinstance(names, str) else names for names in (config["first_conv"], config["classifier"])
         )
         weights = [key.removesuffix(".weight") for key in model.state_dict() if key.endswith(".weight")]
-        assert (first[0], last[-1]) == (weights[0], weights[-1]) and {*first, *last} <= set(weights)
-        assert config["pool_size"] is None  # the features are no map
+        assert (first[0], last[-1]) == (weights[0], weights[-1])
+        assert {*first, *last} <= set(weights)
+        assert config["pool_size"] is None  # the features are not a map
     features = model.forward_features(images)
     assert_same(model.forward_head(features), model(images))
     assert features.shape[-1] == model.num_features == small(name, num_classes=0)[0](images).shape[1]
@@ -80,7 +85,8 @@ def test_a_net_of_one_layer_names_it_as_its_first():
 def test_fx_traces_it_forward_and_backward(name):
     model, images = small(name)
     last = [nodes[-1] for nodes in get_graph_node_names(model)]
-    extractor, traced = create_feature_extractor(model, {last[1]: "logits"}), torch.fx.symbolic_trace(model)
+    extractor = create_feature_extractor(model, {last[1]: "logits"})
+    traced = torch.fx.symbolic_trace(model)
     assert_same([extractor(images)["logits"], traced(images)], [model(images)] * 2)
     gradients = []
     for net in (model, traced):
@@ -189,24 +195,28 @@ def test_checkpointing_changes_neither_gradients_nor_means():
     assert_same(*results)
 
 
-def test_with_normalization():
-    vit, images = tiny_vit().eval(), torch.rand(2, 3, 8, 8)
+def test_with_normalization_applies_the_models_mean_and_std_once():
+    vit = tiny_vit().eval()
+    images = torch.rand(2, 3, 8, 8)
     wrapped = linf_plugins.with_normalization(vit)
     assert_same(wrapped(images), vit((images - 0.5) / 0.5))
-    assert not wrapped.training and linf_plugins.with_normalization(wrapped) is wrapped
+    assert not wrapped.training
+    assert linf_plugins.with_normalization(wrapped) is wrapped
     with pytest.raises(ValueError, match="pass mean and std"):
         linf_plugins.with_normalization(torch.nn.Linear(1, 1))
 
 
 def test_discrete_vit_keeps_its_encoder_frozen_and_saves_it(tmp_path):
-    encoder, images = VQEncoder(3, 4, codes=16, code_dim=8), torch.randn(2, 3, 8, 8)
+    encoder = VQEncoder(3, 4, codes=16, code_dim=8)
+    images = torch.randn(2, 3, 8, 8)
     save_file(encoder.state_dict(), file := tmp_path / "vq.safetensors")
     shape = {"img_size": 8, "patch_size": 4, "embed_dim": 24, "depth": 1, "codes": 16, "code_dim": 8}
     model = timm.create_model("discrete_vit_tiny_patch16_224", vq_encoder=str(file), **shape).eval()
     assert_same(model.patch_embed(images)[..., 16:], encoder.vectors()[encoder(images)].flatten(1, 2))
     model(images).sum().backward()
     assert model.patch_embed.embedding.weight.grad.any()
-    assert all(p.grad is not None for p in model.parameters()) and not list(model.patch_embed.encoder.parameters())
+    assert all(p.grad is not None for p in model.parameters())
+    assert not list(model.patch_embed.encoder.parameters())
     save_for_hf(model, tmp_path / "saved", safe_serialization=True)
     file.unlink()
     assert_same(timm.create_model(f"local-dir:{tmp_path}/saved", pretrained=True).eval()(images), model(images))

@@ -1,4 +1,4 @@
-"""No run is lost, and a saved model says what it is."""
+"""A run folder belongs to one process, is never overwritten, and holds a model that can be shared."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def test_runs_without_a_name_never_share_a_folder():
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_of_runs_with_one_name_one_gets_it(exists):
+def test_only_one_of_several_runs_gets_a_name(exists):
     if exists:
         Path("runs/one").mkdir(parents=True)
     errors = [future.exception() for future in at_once(4, lambda: claimed("one"))]
@@ -57,7 +57,7 @@ def test_three_commands_at_once(small_data, named, statuses):
     assert len({Run(folder).results()["settings"]["seed"] for folder in Path("runs").iterdir()}) == statuses.count(0)
 
 
-def test_a_run_that_is_going_cannot_be_resumed(capsys):
+def test_a_run_in_progress_cannot_be_resumed(capsys):
     run = Run(Path(shutil.copytree(RELEASED / "certified-unfinished", "going")))
     with lock_run(run):
         assert "another process is training" in error_of(capsys, "train --resume going")
@@ -78,7 +78,8 @@ def test_bad_held_out_data_is_found_before_training(capsys):
     [("--model-kwargs diagonal=1e999", "diagonal"), (f"--experiment {os.fsdecode(bytes([233]))}", "UTF-8")],
 )
 def test_what_could_not_be_saved_is_refused_before_training(flags, named, capsys):
-    assert named in error_of(capsys, "train", flags) and not Path("runs").exists()
+    assert named in error_of(capsys, "train", flags)
+    assert not Path("runs").exists()
 
 
 @pytest.mark.parametrize(("limit", "file"), [(8_000, "last.pth.tar"), (1_000, "args.yaml")])
@@ -90,7 +91,8 @@ def test_a_full_disk_gets_one_line_with_the_files_name(small_data, limit, file, 
         status = linf("train --experiment full", TINY, "--data-dir", small_data)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert status == 2 and f"cannot write runs/full/{file}" in capsys.readouterr().err.splitlines()[-1]
+    assert status == 2
+    assert f"cannot write runs/full/{file}" in capsys.readouterr().err.splitlines()[-1]
     assert not list(Path("runs/full").glob("*.partial"))
 
 
@@ -116,7 +118,7 @@ def test_a_shared_model_carries_its_radius_and_versions_and_no_tag(small_data):
         assert evaluate(model, small_data, attacks=[])["eps"] == 8 / 255
 
 
-def test_no_weights_borrow_a_tags_radius():
+def test_other_weights_do_not_inherit_a_tags_radius():
     assert evaluate(shared(RELEASED / "certified"), [(torch.rand(2, 1, 12, 12), [0, 1])])["eps"] is None
     torch.save(timm.create_model("linf_dist_tiny", width=8).state_dict(), "own.pth")
     assert (

@@ -1,3 +1,5 @@
+"""The packaged weights are described, never change, and certify."""
+
 import hashlib
 from pathlib import Path
 
@@ -40,7 +42,9 @@ def drawn(digit):
 def test_the_shipped_weights_are_described_and_never_change(name):
     config = timm.get_pretrained_cfg(name)
     description = Description.from_pretrained_cfg(config.to_dict())
-    assert description.eps > 0 and description.dataset and len(description.label_names) == config.num_classes
+    assert description.eps > 0
+    assert description.dataset
+    assert len(description.label_names) == config.num_classes
     assert hashlib.sha256(Path(config.file).read_bytes()).hexdigest().startswith(DIGESTS[name])
 
 
@@ -64,13 +68,14 @@ def test_the_fashion_weights_certify(name, least):
 
 
 @pytest.mark.slow
-def test_the_packaged_ensemble_brings_its_radius_and_meets_the_sample():
+def test_the_packaged_ensemble_supplies_its_radius_and_defaults_to_the_sample():
     results = evaluate("linf_ensemble_mini", attacks=["pgd", "relaxed"], audit=True, limit=20)
-    assert results["eps"] == 0.1 and results["certified"] >= 60
+    assert results["eps"] == 0.1
+    assert results["certified"] >= 60
 
 
 @pytest.mark.parametrize("change", [{"img_size": (14, 56)}, {"in_chans": 3}, {"num_classes": 3}, {"depth": 3}])
-def test_the_packaged_ensemble_serves_no_other_shape(change):
+def test_the_packaged_ensemble_refuses_other_shapes(change):
     with pytest.raises(UsageError, match="the weights"):
         timm.create_model("linf_ensemble_mini", pretrained=True, **change)
 
@@ -89,7 +94,7 @@ def test_the_mnist_weights_certify_drawn_digits(name):
     assert certify(model, images, list(STROKES), 0.3).certified.all()
 
 
-def test_the_mnist_weights_bring_their_radius_and_match_some_folders():
+def test_the_mnist_weights_supply_their_radius_and_match_some_folders():
     for digit in STROKES:
         (folder := Path("digits", str(digit))).mkdir(parents=True)
         drawn(digit).save(folder / "drawn.png")
@@ -97,14 +102,14 @@ def test_the_mnist_weights_bring_their_radius_and_match_some_folders():
     assert (results["eps"], results["certified"]) == (0.3, 100)
 
 
-def test_the_mnist_weights_never_meet_the_fashion_sample_unasked():
+def test_the_mnist_weights_do_not_default_to_the_fashion_sample():
     with pytest.raises(UsageError, match="--data-dir.*was trained on mnist"):
         evaluate("linf_dist_mini.e03_mnist")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", timm.list_pretrained("linf_*e8_cifar10*"))
-def test_the_cifar_weights_bring_their_radius_and_certify_a_drawn_scene(name):
+def test_the_cifar_weights_supply_their_radius_and_certify_a_drawn_scene(name):
     plane = Image.new("RGB", (32, 32), (150, 190, 240))
     ImageDraw.Draw(plane).line([(3, 17), (28, 15), (16, 16), (11, 21)], fill=(60, 60, 70), width=3)
     ship = Image.new("RGB", (32, 32), (215, 225, 240))
@@ -115,7 +120,8 @@ def test_the_cifar_weights_bring_their_radius_and_certify_a_drawn_scene(name):
         (folder := Path("scenes", label)).mkdir(parents=True)
         scene.save(folder / "drawn.png")
     results = evaluate(name, "scenes", attacks=["pgd", "relaxed"], audit=True, workers=0)
-    assert results["eps"] == 8 / 255 and results["certified"] > 0
+    assert results["eps"] == 8 / 255
+    assert results["certified"] > 0
 
 
 def test_missing_packaged_weights_are_named(tmp_path, monkeypatch):
