@@ -222,6 +222,38 @@ class OptimizerSettings(TypedDict, total=False):
     weight_decay: float
 
 
+class ImportSettings(TypedDict, total=False):
+    """The settings of `import_checkpoint`."""
+
+    attacks: Sequence[str] | None
+    class_map: str | PathLike | None
+    data_dir: str | PathLike | None
+    dataset: str | None
+    dataset_download: bool
+    device: str | None
+    eps: float | None
+    experiment: str | None
+    input_size: Sequence[int] | None
+    mean: Sequence[float] | None
+    output: str | PathLike
+    std: Sequence[float] | None
+    workers: int
+
+
+class ModelSettings(TypedDict, total=False):
+    """The settings of `load_model`."""
+
+    crop_pct: float | None
+    img_size: int | None
+    in_chans: int | None
+    input_size: Sequence[int] | None
+    interpolation: str | None
+    mean: Sequence[float] | None
+    model_kwargs: dict[str, Any] | None
+    num_classes: int | None
+    std: Sequence[float] | None
+
+
 class EvalSettings(TypedDict, total=False):
     """The settings of `evaluate`."""
 

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import linf_plugins.utils.keywords
 from linf_plugins.evaluation import EvalConfig
+from linf_plugins.loading import ModelConfig
 from linf_plugins.report.compare import TableConfig
 from linf_plugins.report.plot import UNUSED_SETTINGS
 from linf_plugins.report.rows import RowConfig
+from linf_plugins.training import importing
 from linf_plugins.training.methods.certified import LOOP_KEYS, CertifiedConfig
 from linf_plugins.training.optimizers import OptimizerConfig
 from linf_plugins.training.settings import FLAGS, PATH_FLAGS
@@ -36,6 +38,8 @@ KEYWORDS = {
         CertifiedConfig.flags() | {name: FLAGS[name] for name in ("domain", "weight_decay")},
     ),
     "OptimizerSettings": ("CertifiedTask.create_optimizer", without(OptimizerConfig.flags(), *LOOP_KEYS)),
+    "ImportSettings": ("import_checkpoint", {name: FLAGS[name] for name in importing.FLAGS}),
+    "ModelSettings": ("load_model", ModelConfig.flags()),
     "EvalSettings": ("evaluate", EvalConfig.flags()),
     "EvaluateSettings": ("evaluate", without(EvalConfig.flags(), "eps")),
     "CompareSettings": ("compare", EvalConfig.flags() | TableConfig.flags()),
