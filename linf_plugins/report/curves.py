@@ -25,6 +25,7 @@ NOISE_RMS = 0.1
 NOISE_CUTOFFS = (0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
 MAX_LEGEND_CHARACTERS = 60
 MAX_MARKED_EPOCHS = 30
+_MARKERS = {"-": ".", "--": "x"}  # a curve of one point shows no line style
 
 History = list[dict[str, float]]
 
@@ -192,7 +193,7 @@ def _plot_histories(
         epochs = [epoch for epoch, values in by_epoch.items() if len(values) == len(histories)]
         if epochs:
             has_values = True
-            marker = "." if len(epochs) <= MAX_MARKED_EPOCHS else ""
+            marker = _MARKERS[style] if len(epochs) <= MAX_MARKED_EPOCHS else ""
             _plot_mean(axes, epochs, np.array([by_epoch[epoch] for epoch in epochs]).T, index, style, marker)
     return has_values
 
@@ -212,7 +213,7 @@ def _plot_relaxation(axes: Axes, curves: Sequence[Sequence[History]], finite: Se
     axes.yaxis.set_minor_locator(NullLocator())
     axes.set_ylim(lowest / 1.6, 1.25 * infinity)
     axes.axhspan(math.sqrt(1.3 * highest * infinity), 1.25 * infinity, color="grey", alpha=0.12, linewidth=0)
-    axes.set_title("p, and temperature (dashed)" if has_temperature else "p", fontsize="medium")
+    axes.set_title("p, and temperature (×, dashed)" if has_temperature else "p", fontsize="medium")
 
 
 def training_curves(models: Sequence[tuple[str, Sequence[LoadedModel]]]) -> Figure:
@@ -229,7 +230,7 @@ def training_curves(models: Sequence[tuple[str, Sequence[LoadedModel]]]) -> Figu
     loss.set_title("Training loss", fontsize="medium")
     _plot_histories(accuracy, curves, "eval_clean")
     has_certified = _plot_histories(accuracy, curves, "eval_certified", "--")
-    title = "Accuracy (%): clean, and certified (dashed)" if has_certified else "Clean accuracy (%)"
+    title = "Accuracy (%): clean, certified (×, dashed)" if has_certified else "Clean accuracy (%)"
     accuracy.set_title(title, fontsize="medium")
     finite = [row[key] for row in rows for key in ("p", "temperature") if row.get(key, math.inf) < math.inf]
     if finite:
