@@ -77,6 +77,11 @@ class Description(Options):
         return len(self.input_size or ()) == 3
 
     @property
+    def is_tabular(self) -> bool:
+        """Whether an input is a vector of features."""
+        return len(self.input_size or ()) == 1
+
+    @property
     def needs_normalization(self) -> bool:
         """Whether `mean` and `std` change the input."""
         return any(self.mean) or any(value != 1 for value in self.std)
@@ -254,7 +259,9 @@ def get_description(model: nn.Module) -> Description:
 
 def add_normalization(model: nn.Module, description: Description) -> nn.Module:
     """Return a bare model behind the normalisation in its description, if it needs one."""
-    return Normalized(model, description.mean, description.std) if description.needs_normalization else model
+    if not description.needs_normalization:
+        return model
+    return Normalized(model, description.mean, description.std, description.is_tabular)
 
 
 def with_normalization(
@@ -279,4 +286,4 @@ def with_normalization(
     if (mean is None or std is None) and not hasattr(bare_model(model), "pretrained_cfg"):
         raise UsageError(f"{type(model).__name__} has no pretrained_cfg to take them from, so pass mean and std")
     own = get_description(model)
-    return Normalized(model, own.mean if mean is None else mean, own.std if std is None else std)
+    return Normalized(model, own.mean if mean is None else mean, own.std if std is None else std, own.is_tabular)

@@ -18,10 +18,12 @@ class Normalized(nn.Module):
 
     normalizes_input = True
 
-    def __init__(self, module: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(
+        self, module: nn.Module, mean: Sequence[float], std: Sequence[float], is_tabular: bool = False
+    ) -> None:
         super().__init__()
         channels = max(len(parse_value("mean", mean, ListOf(string))), len(parse_value("std", std, ListOf(string))))
-        self.normalize = Normalize(mean, std, channels).to(device_of(module))
+        self.normalize = Normalize(mean, std, channels, is_tabular).to(device_of(module))
         self.module = module
         self.training = self.normalize.training = module.training
 

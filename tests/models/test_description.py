@@ -14,7 +14,7 @@ from torch import nn
 
 import linf_plugins
 from linf_plugins import UsageError, load_model
-from linf_plugins.layers import Ensemble
+from linf_plugins.layers import Distance, DistanceHead, Ensemble, MeanShift, Sequential
 from linf_plugins.loading import read_description
 from linf_plugins.models import Description, get_description
 from linf_plugins.models.description import set_description
@@ -167,3 +167,14 @@ def test_training_a_copy_leaves_the_original_untrained():
     model = fresh_net()
     copy.deepcopy(model)(torch.rand(2, 1, 2, 2)).sum().backward()
     assert is_fitted(model)
+
+
+def test_a_users_tabular_module_is_normalised_feature_by_feature():
+    rows = torch.randn(40, 2)
+    net = Sequential(Distance(2, 4), MeanShift(4), DistanceHead(4, 2))
+    settings = {"domain": None, "epochs": 1, "attacks": "none", "workers": 0}
+    run = linf_plugins.train(net, (rows, rows[:, 0] > 0), mean=[1, 2], std=[2, 4], **settings)
+    expected = net((rows - torch.tensor([1, 2])) / torch.tensor([2, 4]))
+    assert_same(run.model(rows), expected)
+    assert_same(load_model(net, checkpoint=run.folder / "model.safetensors")(rows), expected)
+    assert get_description(run.model).domain is None
