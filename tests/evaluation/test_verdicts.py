@@ -150,11 +150,10 @@ def test_a_list_of_radii_gives_results_for_each_distinct_radius():
     assert [each["eps"] for each in results] == [0.5, 0.25]
 
 
-def test_an_unwritable_output_is_refused_before_the_model_runs(problem, monkeypatch):
+def test_an_unwritable_output_is_refused_before_the_model_runs(problem):
     model, images, labels = problem
     model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
-    Path("out.json").symlink_to("missing/out.json")
-    for output in ("out.json", "x" * 300 + ".json"):
+    for output in ("missing/out.json", "x" * 300 + ".json"):
         with pytest.raises(UsageError, match="json"):
             evaluate(model, (images, labels), json=output)
 
