@@ -51,7 +51,7 @@ def _build_ensemble(members: Sequence[LoadedModel], median: bool) -> tuple[Ensem
             raise UsageError(f"a median is for nets that end in a distance layer, and {loaded.name} does not")
 
     channels, *sides = description.input_size or ()
-    shape = {"in_chans": channels, "img_size": sides} if sides else {}
+    shape: Json = {"in_chans": channels, "img_size": sides} if sides else {}
     model = create_model("linf_ensemble", members=member_args, median=median, num_classes=counts[0], **shape)
     for loaded, member in zip(members, model.members, strict=True):
         _copy_weights(loaded, member)

@@ -295,7 +295,7 @@ class ChainNet(nn.Module):
 
     def forward(self, x: Tensor, **relaxation: float | Tensor) -> Tensor:
         x, relaxation = exact_if_traced(x, relaxation)
-        return self.forward_head(self.forward_features(x, **relaxation), **relaxation)
+        return self.forward_head(self.forward_features(x, **relaxation), pre_logits=False, **relaxation)
 
 
 class ConvNet(ChainNet):

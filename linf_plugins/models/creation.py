@@ -136,9 +136,8 @@ def create_model(name: str, weights_file: Path | None = None, **kwargs: Any) -> 
     try:
         with as_usage_error(f"cannot create {name}", MemoryError, pickle.UnpicklingError):
             if weights_file:
-                check_size_against_file(
-                    partial(timm.create_model, name, **kwargs | {"pretrained": False}), weights_file
-                )
+                without_weights: Json = kwargs | {"pretrained": False}
+                check_size_against_file(partial(timm.create_model, name, **without_weights), weights_file)
             return timm.create_model(name, **kwargs)
     except (EOFError, SafetensorError) as error:
         raise UsageError(f"{folder}/model.safetensors is truncated or damaged: {error}") from error

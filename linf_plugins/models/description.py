@@ -178,7 +178,7 @@ def shared_description(members: Sequence[nn.Module]) -> Description:
     for n, member in enumerate(members):
         if normalizes_input(member):
             descriptions[n] = replace(descriptions[n], mean=(0.0,), std=(1.0,))
-    fields = _merge_provenance(descriptions) | {"label_names": shared_label_names(members)}
+    fields: Json = _merge_provenance(descriptions) | {"label_names": shared_label_names(members)}
     for name in _INPUT_FIELDS:
         values = [getattr(each, name) for each in descriptions if _knows(each, name)]
         for value in values:

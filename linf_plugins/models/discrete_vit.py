@@ -69,7 +69,7 @@ class DiscretePatchEmbed(PatchEmbed):
 
     __prepare_scriptable__ = refuse_torchscript
 
-    def __init__(self, *, embed_dim: int, in_chans: int, codes: int, code_dim: int, **kwargs: object) -> None:
+    def __init__(self, *, embed_dim: int, in_chans: int, codes: int, code_dim: int, **kwargs: Any) -> None:
         if not 0 < code_dim < embed_dim:
             raise UsageError(f"code_dim must be positive and below embed_dim {embed_dim}, but is {code_dim}")
         super().__init__(embed_dim=embed_dim - code_dim, in_chans=in_chans, **kwargs)
@@ -116,7 +116,7 @@ def _create_discrete_vit(
     codes: int = 1024,
     code_dim: int = 256,
     vq_encoder: str | None = None,
-    **kwargs: object,
+    **kwargs: Any,
 ) -> nn.Module:
     model = build_model_with_cfg(
         VisionTransformer,
@@ -151,7 +151,7 @@ default_cfgs = generate_default_cfgs(
 
 @register_model
 def discrete_vit_tiny_patch16_224(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    model_args = {"embed_dim": 192, "num_heads": 3, "code_dim": 64}
+    model_args: dict[str, Any] = {"embed_dim": 192, "num_heads": 3, "code_dim": 64}
     return _create_discrete_vit("discrete_vit_tiny_patch16_224", pretrained, **model_args | kwargs)
 
 

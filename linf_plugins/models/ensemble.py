@@ -1,7 +1,7 @@
 """Ensembles as timm models, so that they are saved and loaded like any other. `linf_plugins.ensemble` creates them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -13,7 +13,7 @@ from ..layers.shapes import check_weights
 from ..layers.tracing import exact_if_traced
 from ..utils.errors import UsageError
 from .chain_net import ChainNet
-from .description import carry_description_in_state_dict
+from .description import Json, carry_description_in_state_dict
 from .family import build, default_cfg, get_family, member_layer_names
 from .pretrained import packaged_cfgs
 
@@ -28,11 +28,11 @@ def _create_members(members: Sequence[Mapping[str, object]], shared: Mapping[str
     num_layers = 0
     num_weights = 0
     for member in members:
-        arguments = {**member, **shared}
+        arguments: Json = {**member, **shared}
         architecture = str(arguments.pop("architecture", ""))
         if not get_family(architecture) or arguments.keys() & _LOADING_ARGS:
             raise UsageError(f"a member must be an untrained architecture of a certifiable family, but is {member}")
-        net = timm.create_model(architecture, **arguments)
+        net = cast(ChainNet, timm.create_model(architecture, **arguments))
         nets.append(net)
         num_layers += len(net.blocks) + 1
         num_weights += sum(parameter.numel() for parameter in net.parameters())

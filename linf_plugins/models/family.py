@@ -78,7 +78,7 @@ def build(model_class: type[nn.Module], name: str, pretrained: bool, **kwargs: A
     update_model_args(model, **packaged_args)
     if not (pretrained or is_saved):  # timm has attached the config of packaged weights that were not loaded
         for key in ("label_names", "notes"):
-            model.pretrained_cfg.pop(key, None)
+            get_pretrained_cfg(model).pop(key, None)
     if not kwargs.get("features_only"):
         _name_first_and_last_layers(model)
     return model
@@ -94,7 +94,8 @@ class Family:
     def model(self, entry_point: EntryPoint) -> EntryPoint:
         """Register an entry point of this family. Use it as a decorator, in place of timm's `register_model`."""
         _BY_NAME[entry_point.__name__] = self
-        return register_model(entry_point)
+        register_model(entry_point)
+        return entry_point
 
     def build(self, name: str, pretrained: bool, **kwargs: Any) -> Any:
         """Build a model of this family. This is the body of an entry point."""

@@ -119,7 +119,7 @@ def config_from_args(args: Json, default_channels: int | None = 3) -> Json:
     side = args.get("img_size")
     channels, *sides = args.get("input_size") or (args.get("in_chans", default_channels), side, side)
     model_args = {"num_classes": args.get("num_classes"), "global_pool": args.get("gp"), "in_chans": channels}
-    cfg = {key: args[key] for key in ("mean", "std", "crop_pct", "interpolation") if key in args}
+    cfg: Json = {key: args[key] for key in ("mean", "std", "crop_pct", "interpolation") if key in args}
     if all(sides):
         cfg["input_size"] = [channels, *sides]
     return {

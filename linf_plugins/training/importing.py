@@ -1,7 +1,6 @@
 """Convert a checkpoint of the papers' own code into a run folder."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -49,7 +48,7 @@ def _default_keep(checkpoint: Checkpoint, preset: TrainConfig | None) -> float:
 
 
 def _resolve_import(
-    checkpoint: Checkpoint, preset: str | os.PathLike | None, keep: float | None, flags: Mapping[str, object]
+    checkpoint: Checkpoint, preset: str | os.PathLike | None, keep: float | None, flags: ImportSettings
 ) -> Settings:
     """Return the settings of the imported run. Its architecture comes from the checkpoint."""
     for name in flags:
