@@ -447,6 +447,26 @@ def select_trained_on(split: Split, record: TrainingRecord, owner: str) -> Split
     return replace(split, role="train")
 
 
+def _new_to_starting_model(train: Split, held_out: Split, record: Sequence[dict], owner: str) -> Split:
+    if held_out.role == "train":
+        return held_out
+    whole = held_out.divided_from
+    if whole is None:
+        mask = _find_held_out(held_out, record, owner, lambda: train)
+    else:  # the holdout alone may be too small to be recognised
+        mask = _find_held_out(whole, record, owner)
+        mask = None if mask is None else np.isin(held_out.positions(), whole.positions()[mask])
+    if mask is None or mask.all():
+        return held_out
+    problem = f"{owner} may have been trained on {(~mask).sum():,} of the {len(mask):,} validation examples"
+    if mask.mean() < 1 / 2 and any(entry.get("method") == "position" for entry in record):
+        raise UsageError(f"{problem}; give --holdout-by position to keep its holdout, or new data with --val-data-dir")
+    if not mask.any():
+        raise UsageError(f"{problem}; validate on the data that it held out, or give new data with --val-data-dir")
+    warnings.warn(f"{problem}, which are left out", stacklevel=1)
+    return _as_holdout(held_out, mask)
+
+
 def record_training(train: Split, held_out: Split, record: TrainingRecord, owner: str) -> tuple[Split, list[dict]]:
     """Return the validation split and the training record for a run that starts from a model with `record`.
 
@@ -454,22 +474,4 @@ def record_training(train: Split, held_out: Split, record: TrainingRecord, owner
     """
     own = {training_fingerprint([entry]) for entry in train.record}
     inherited = [entry for entry in record or () if training_fingerprint([entry]) not in own]
-    whole = held_out if held_out.divided_from is None else held_out.divided_from
-    if held_out.role == "train":
-        return held_out, [*inherited, *train.record]
-    mask = _find_held_out(whole, inherited, owner, lambda: train if whole is held_out else None)
-    if mask is not None and whole is not held_out:
-        mask = np.isin(held_out.positions(), whole.positions()[mask])
-    fix = "validate on the data that it held out, or give other data with --val-data-dir"
-    if any(entry.get("method") == "position" for entry in inherited):
-        fix = "give --holdout-by position to keep the holdout that it had, or other data with --val-data-dir"
-    if mask is not None and not mask.any():
-        raise UsageError(
-            f"{owner} was trained on examples in {held_out.origin}, and none of the validation examples is known to be "
-            f"new to it; {fix}"
-        )
-    if mask is not None and not mask.all():
-        if 2 * mask.sum() < len(mask):
-            warnings.warn(f"only {mask.sum():,} validation example(s) are new to {owner}; {fix}", stacklevel=1)
-        held_out = _as_holdout(held_out, mask)
-    return held_out, [*inherited, *train.record]
+    return _new_to_starting_model(train, held_out, inherited, owner), [*inherited, *train.record]

@@ -129,7 +129,8 @@ def training_splits(
     Pass both to `record_training` once the starting model is known.
     """
     splits, train = _open_for_training(config, train_data, **stream)
-    check_folders_are_classes(train)
+    if config.holdout_by == "content":  # an earlier release's run must still resume
+        check_folders_are_classes(train)
     check_training_classes(train)
     return _divide(splits, train, config, val_data)
 
@@ -180,7 +181,7 @@ def evaluation_split(splits: Splits, name: str | None, record: TrainingRecord, o
 class SplitDataset(Dataset):
     """A split as a torch `Dataset`, with torchvision's attributes `transform`, `targets` and `classes`."""
 
-    def __init__(self, split: Split, transform: Callable | None) -> None:
+    def __init__(self, split: Split, transform: Callable) -> None:
         self.split = split
         self.transform = transform
         self.targets = split.labels().tolist()
@@ -197,7 +198,7 @@ class SplitDataset(Dataset):
         is_float = isinstance(image, Tensor) and image.is_floating_point()
         if not is_float:
             image = as_pillow(image)
-        if self.transform is not None and not (is_float and self.transform is to_tensor):
+        if not (is_float and self.transform is to_tensor):
             image = self.transform(image)
         return image, self.targets[index]
 

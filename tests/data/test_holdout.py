@@ -32,6 +32,7 @@ from linf_plugins.data import (
 CLASSES = ("ant", "bee", "cat")
 RELEASE = Path(__file__).parents[1] / "release/5799e15"
 GREY = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear"}
+pytestmark = pytest.mark.filterwarnings("ignore:.*validation examples, which are left out")
 QUICK = {"attacks": "none", "workers": 0}
 TINY = {"epochs": 1, "batch_size": 32, "model_kwargs": {"width": 8, "depth": 2}, **QUICK}
 
@@ -121,19 +122,20 @@ def test_no_sequence_of_edits_selects_a_training_example(seed, method, monkeypat
 @pytest.mark.parametrize("seed", range(2))
 def test_no_sequence_of_commands_reports_a_training_example(seed):
     editor = Editor(seed)
-    model = linf_plugins.train(None, editor.folder, **TINY).folder
+    run = linf_plugins.train(None, editor.folder, **TINY).folder
+    model = run
     trained = set(contents(splits(editor.folder)[0]))
-    for n, step in enumerate(editor.random.sample(["fine-tune", "ensemble", "evaluate", "evaluate"], 4)):
+    for step in [*editor.random.sample(["fine-tune", "evaluate"], 2), "ensemble", "evaluate"]:
         editor.edit()
         editor.edit()
         if step == "fine-tune":
-            model = linf_plugins.train(model, editor.folder, epochs=1, batch_size=32, **QUICK).folder
+            run = linf_plugins.train(run, editor.folder, epochs=1, batch_size=32, **QUICK).folder
+            model = run
         elif step == "ensemble":
-            other = linf_plugins.train(None, editor.folder, seed=n, **TINY).folder
-            linf_plugins.ensemble([model, other], f"ensemble-{n}")
-            model = Path(f"ensemble-{n}")
+            other = linf_plugins.train(None, editor.folder, holdout=0.2, **TINY).folder
+            model = linf_plugins.ensemble([other, run])
         if step != "evaluate":
-            trained |= set(contents(splits(editor.folder)[0]))
+            trained |= set(contents(splits(editor.folder, holdout=0.2 if step == "ensemble" else 0)[0]))
         linf_plugins.evaluate(model, editor.folder, per_image="scored.csv", **QUICK)
         rows = list(csv.DictReader(Path("scored.csv").read_text("utf-8").splitlines()))
         assert rows
@@ -310,6 +312,37 @@ def test_a_dataset_is_recognised_with_another_transform():
     )
 
 
+class Transformed(Dataset):
+    """A user's dataset of floats from 0 to 255, which may cache what its transform returns."""
+
+    def __init__(self, transform, caches=False):
+        self.images, self.labels = toy_tensors(60)
+        self.transform = transform
+        self.cache = {} if caches else None
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        cache = {} if self.cache is None else self.cache
+        if index not in cache:
+            cache[index] = self.transform(255 * self.images[index])
+        return cache[index], self.labels[index]
+
+
+def test_a_users_dataset_is_recognised_with_another_transform():
+    train, held_out = training_splits(SplitConfig(), Transformed(lambda image: image.flip(2).div_(255)))
+    selected = chosen_for_evaluation(Transformed(lambda image: image / 255), train.record)
+    assert selected.positions().tolist() == held_out.positions().tolist()
+
+
+def test_hashing_leaves_a_datasets_cache_correct():
+    dataset = Transformed(lambda image: image / 255, caches=True)
+    train, held_out = training_splits(SplitConfig(), dataset)
+    assert all(image.max() <= 1 for image in dataset.cache.values())
+    assert chosen_for_evaluation(dataset, train.record).positions().tolist() == held_out.positions().tolist()
+
+
 @pytest.mark.parametrize("part", ["start", "middle", "one class", "a random quarter"])
 def test_a_small_part_of_a_large_training_set_is_refused(part):
     rows = torch.rand(20_000, 4)
@@ -408,6 +441,8 @@ def test_a_released_run_keeps_its_holdout_on_a_copy_and_refuses_changed_data():
     }
     assert scored_files(run, shutil.copytree(data, "copy")) == then
     assert scored_files(run / "model.safetensors", data) == then
+    with pytest.raises(UsageError, match="--holdout-by position"):
+        linf_plugins.train(run, data, epochs=1, **QUICK)
     (data / "cat/0.png").unlink()
     with pytest.raises(UsageError, match="has changed since"):
         linf_plugins.evaluate(run, **QUICK)

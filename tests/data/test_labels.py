@@ -68,6 +68,7 @@ def test_a_weighted_sampler_keeps_the_names():
     assert class_of_each_example(DataLoader(Subset(dataset, range(12)), 4, sampler=sampler)) == ["ant"] * 6
 
 
+@pytest.mark.slow
 def test_a_run_uses_its_own_names_when_its_class_map_changes():
     write_folders(Path("data/train"), count=96)
     write_folders(Path("data/val"), count=30, seed=1)

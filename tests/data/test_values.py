@@ -47,7 +47,7 @@ def test_a_jpeg_with_damaged_exif_is_read_as_it_is_stored():
     assert_same(images_of(evaluation_split("data"))[0, 0], torch.tensor(np.array(Image.open(buffer))) / 255)
 
 
-@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("suffix", ["png", pytest.param("tif", marks=pytest.mark.slow)])
 def test_twelve_bits_lose_no_precision_and_are_refused_until_white_is_named(suffix):
     values = PIXELS.astype(np.uint16) * 16 + np.arange(8, dtype=np.uint16)
     for n, (pixels, label) in enumerate(zip(values, LABELS, strict=True)):

@@ -45,15 +45,36 @@ def _as_batch(value: object) -> Tensor | np.ndarray:
     return value[None] if isinstance(value, Tensor) else np.asarray(value)[None]
 
 
-def _checked_inputs(batch: object, config: DataConfig, domain: ValueRange) -> Tensor:
-    inputs = as_inputs(batch, config)
-    return clamp_to_domain(inputs, domain) if inputs.is_floating_point() else inputs
-
-
 def _class_index(label: object) -> int:
     if type(label) is int and label >= 0:
         return label
     return int(class_indices(as_tensor(label, "a label").reshape(1, -1), 1))
+
+
+def _is_library_dataset(dataset: MapDataset) -> bool:
+    """Return True if torchvision or this package implements `__getitem__`, so that its attributes are known."""
+    return getattr(type(dataset).__getitem__, "__module__", "").startswith(("torchvision.", "linf_plugins."))
+
+
+class _TransformInputs:
+    """Read the inputs of a dataset's `transform`, which are the same however the dataset is augmented."""
+
+    def __init__(self, dataset: MapDataset) -> None:
+        self.dataset = copy.copy(dataset)
+        # A user's dataset may cache or process the transform's result, so there it must still run.
+        self.transform = None if _is_library_dataset(dataset) else dataset.transform
+        self.inputs: list[object] = []
+        vars(self.dataset)["transform"] = self._intercept
+
+    def _intercept(self, *args: object, **kwargs: object) -> object:
+        value = args[0] if args else kwargs["image"]  # as albumentations is called
+        self.inputs.append(copy.deepcopy(value) if self.transform else value)
+        return self.transform(*args, **kwargs) if self.transform else value
+
+    def __getitem__(self, index: int) -> tuple[object, object]:
+        self.inputs.clear()
+        value, label = _as_pair(self.dataset[index], self.dataset)
+        return self.inputs[0] if self.inputs else value, label
 
 
 @dataclass(frozen=True)
@@ -65,7 +86,7 @@ class _DatasetItems:
     labels: np.ndarray | None = None
     files: list[str] | None = None
     has_text_labels: bool = False
-    untransformed: MapDataset = None
+    originals: _TransformInputs | None = None
     domain: ValueRange = None
     _labels_read: dict[int, int] = field(default_factory=dict)
 
@@ -75,44 +96,46 @@ class _DatasetItems:
     def within(self, domain: ValueRange) -> "_DatasetItems":
         return replace(self, domain=domain)
 
-    def _read(self, dataset: MapDataset, index: int) -> tuple[Picture, int]:
-        value, label = _as_pair(dataset[index], dataset)
+    def _read(self, dataset: MapDataset, index: int) -> tuple[object, int]:
+        value, label = _as_pair(dataset[index], self.dataset)
         label = int(self.labels[index]) if self.has_text_labels and self.labels is not None else _class_index(label)
         self._labels_read[index] = label
+        return value, label
+
+    def _as_picture(self, value: object, index: int) -> Picture:
         if isinstance(value, Image.Image):
-            return from_pillow(value, f"item {index} of the dataset", self.config.pixel_max), label
-        return _checked_inputs(_as_batch(value), self.config, self.domain)[0], label
+            return from_pillow(value, f"item {index} of the dataset", self.config.pixel_max)
+        return as_inputs(_as_batch(value), self.config)[0]
 
     def __getitem__(self, index: int) -> tuple[Picture, int]:
-        return self._read(self.dataset, index)
+        value, label = self._read(self.dataset, index)
+        picture = self._as_picture(value, index)
+        if isinstance(picture, Tensor) and picture.is_floating_point():
+            picture = clamp_to_domain(picture[None], self.domain)[0]
+        return picture, label
 
     def read_original(self, index: int) -> Picture:
-        """Return an input as it is before the dataset's `transform`, where that can be bypassed."""
+        """Return an input as it is before the dataset's `transform`, where that is known."""
         if self.files:
             return read_image(self.files[index], self.config.pixel_max)
-        return self._read(self.dataset if self.untransformed is None else self.untransformed, index)[0]
+        value, _ = self._read(self.originals or self.dataset, index)
+        return self._as_picture(value, index)
 
     def read_label(self, index: int) -> int:
         if index not in self._labels_read:
-            self._read(self.dataset if self.untransformed is None else self.untransformed, index)
+            self._read(self.dataset, index)
         return self._labels_read[index]
 
 
-def _without_transform(items: _DatasetItems) -> MapDataset | None:
-    """Return a shallow copy of the dataset that skips its `transform`, or None if that does not work."""
-    if getattr(items.dataset, "transform", None) is None:
-        return None
-    with suppress(Exception):  # the user's code may depend on the transform in any way
-        dataset = copy.copy(items.dataset)
-        dataset.transform = None
-        if items._read(dataset, 0)[1] == items[0][1]:
-            return dataset
-    return None
-
-
-def _is_library_dataset(dataset: MapDataset) -> bool:
-    """Return True if torchvision or this package implements `__getitem__`, so that its attributes are known."""
-    return getattr(type(dataset).__getitem__, "__module__", "").startswith(("torchvision.", "linf_plugins."))
+def _with_originals(items: _DatasetItems) -> _DatasetItems:
+    """Give the items access to the inputs of the dataset's `transform`, if it has one and always calls it."""
+    if getattr(items.dataset, "__dict__", {}).get("transform") is not None:
+        with suppress(Exception):  # the transform may accept anything, such as a path
+            originals = _TransformInputs(items.dataset)
+            items._as_picture(originals[0][0], 0)
+            if originals.inputs:
+                return replace(items, originals=originals)
+    return items
 
 
 def _listed_labels(items: _DatasetItems) -> np.ndarray | None:
@@ -196,7 +219,8 @@ class _Concatenation:
 
 def _merge_class_names(parts: list[Split]) -> tuple[list[Split], list[str] | None]:
     """Renumber the parts to one list of classes. Each `ImageFolder` numbers only the folders that it has."""
-    names = list(max((part.names or () for part in parts), key=len))
+    longest = max(parts, key=lambda part: len(part.names or ()))
+    names = list(longest.names or ())
     if all(not part.names or list(part.names) == names for part in parts):
         return parts, names or None
     if not all(part.names for part in parts):
@@ -255,7 +279,7 @@ def from_dataset(dataset: MapDataset, config: DataConfig) -> Split:
         items = replace(items, labels=labels)
     else:
         names = _class_names(dataset)
-    items = replace(items, untransformed=_without_transform(items))
+    items = _with_originals(items)
     if not items.has_text_labels:
         items = replace(items, labels=_listed_labels(items))
 
@@ -289,7 +313,9 @@ class Batches(torch_data.IterableDataset):
 
     def _convert(self, batch: object) -> Batch:
         values, labels = _as_pair(batch, self.loader)
-        inputs = _checked_inputs(values, self.config, self.domain)
+        inputs = as_inputs(values, self.config)
+        if inputs.is_floating_point():
+            inputs = clamp_to_domain(inputs, self.domain)
         return inputs, class_indices(as_tensor(labels, "a loader's labels"), len(inputs))
 
     def within(self, domain: ValueRange) -> "Batches":
