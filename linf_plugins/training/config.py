@@ -94,6 +94,9 @@ class RunConfig(Options):
     val_interval: int = flag(1, integer(1), "the number of epochs between validations")
     eps: float | None = flag(None, number(), "the radius to evaluate at, such as 0.1 or 8/255")
     attacks: list[str] | None = flag(None, attack_names, "the attacks of the final evaluation; by default linf eval's")
+    check_class_order: bool = flag(
+        True, boolean, "fail if the validation classes appear to be numbered differently from the training classes"
+    )
     domain: Sequence[float] | None = flag((0.0, 1.0), value_range, "the minimum and maximum of an input, or none")
 
 

@@ -58,7 +58,7 @@ _ALTERNATIVES = {"lr_base": "lr", "train_eps_factor": "train_eps", "warmup_fract
 CHANGEABLE_ON_RESUME = {
     *PATH_FLAGS,
     *(LoggingConfig.flags().keys() - {"eval_metric", "checkpoint_hist"}),
-    *("dataset_download", "device", "experiment", "output", "recovery_interval", "workers"),
+    *("check_class_order", "dataset_download", "device", "experiment", "output", "recovery_interval", "workers"),
 }
 
 _NO_AUGMENTATION = {"train-crop-mode": "pad", "hflip": 0, "color-jitter": 0}

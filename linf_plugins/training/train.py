@@ -12,7 +12,7 @@ from typing import Literal, Unpack, overload
 import torch
 from torch import distributed, nn
 
-from ..data import Shard, with_data
+from ..data import Shard, Split, with_data
 from ..evaluation import EvalConfig, Evaluation, Results
 from ..loading import LoadedModel, Model, is_factory, open_model
 from ..models.creation import architecture_of
@@ -36,6 +36,9 @@ from .results import SeedRuns, SweepRuns, TrainedRun
 from .settings import PATH_FLAGS, Preset
 from .sweep import Job, Request, Resume, Sweep, find_sweep, plan_run, plan_seeds
 from .trainer import Trainer
+
+_MIN_PERMUTATION_GAP = 25
+"""The points by which training accuracy must exceed validation accuracy before the labels are suspected."""
 
 
 class _Keywords(TrainSettings, total=False):
@@ -361,9 +364,10 @@ class _Runner:
             trainer.loaded.model.eval().load_state_dict(final.state_dict())
             saved = replace(trainer.loaded, name=str(run.folder))
 
-        # A barely trained model may well confuse classes, and refusing it here would lose the run.
         eval_config = replace(trainer.eval_config, check_class_order=False)
         evaluation = Evaluation.bind(saved, trainer.held_out, eval_config, trainer.shard)
+        if config.check_class_order:
+            _check_class_order(evaluation, trainer.train_split, config.eps, run)
         results = Results(evaluation.results(config.eps))
         if config.adversary != "none":
             results["train_clean"] = training_accuracy(saved, trainer.train_split, eval_config)
@@ -398,3 +402,14 @@ class _Runner:
             evaluation = Evaluation.bind(saved, held_out, eval_config) if has_data else None
             write_run_page(run, saved, evaluation)
         return TrainedRun(saved.on_pixels, Results(run.results()), run.folder)
+
+
+def _check_class_order(evaluation: Evaluation, train: Split, eps: float | None, run: Run) -> None:
+    """Raise if the validation labels appear to be permuted. A model that does as badly in training is just poor."""
+    outcomes = evaluation.outcomes(eps)
+    try:
+        evaluation.with_settings(check_class_order=True).check_class_order(outcomes.labels, outcomes.predictions)
+    except UsageError as error:
+        gap = training_accuracy(evaluation.loaded, train, evaluation.config) - evaluation.results(eps)["clean"]
+        if gap >= _MIN_PERMUTATION_GAP:
+            raise UsageError(f"{error}, with --resume {run.folder}. The weights are in {run.model_path}") from None

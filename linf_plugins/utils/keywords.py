@@ -8,167 +8,57 @@ from os import PathLike
 from typing import Any, TypedDict
 
 
-class TrainSettings(TypedDict, total=False):
-    """The settings of `train`."""
+class ModelSettings(TypedDict, total=False):
+    """The settings of `load_model`."""
 
-    aa: str | None
-    adversarial_weight: float
-    adversary: str
-    amp: bool
-    amp_dtype: str
-    attack_alpha: float | None
-    attack_cooldown: float
-    attack_steps: int | None
-    attack_strength: float
-    attack_targeted: bool
-    attack_warmup: float
-    attacks: Sequence[str] | None
-    aug_repeats: float
-    balance_classes: bool
-    batch_size: int
-    bce_loss: bool
-    bce_sum: bool
-    bce_target_thresh: float | None
-    bn_eps: float | None
-    bn_momentum: float | None
-    ce_end: float
-    ce_start: float
-    channels: str | None
-    channels_last: bool
-    checkpoint_hist: int
-    class_map: str | PathLike | None
-    clip_grad: float | None
-    clip_mode: str
-    color_jitter: float
-    color_jitter_prob: float | None
-    cooldown_epochs: int
-    crop_pad: int
     crop_pct: float | None
-    crop_prob: float
-    cutmix: float
-    cutmix_minmax: Sequence[float] | None
+    img_size: int | None
+    in_chans: int | None
+    input_size: Sequence[int] | None
+    interpolation: str | None
+    mean: Sequence[float] | None
+    model_kwargs: dict[str, Any] | None
+    num_classes: int | None
+    std: Sequence[float] | None
+
+
+class ImportSettings(TypedDict, total=False):
+    """The settings of `import_checkpoint`."""
+
+    attacks: Sequence[str] | None
+    class_map: str | PathLike | None
     data_dir: str | PathLike | None
     dataset: str | None
     dataset_download: bool
-    decay_epochs: float | None
-    decay_milestones: Sequence[float] | None
-    decay_p: float | None
-    decay_rate: float
     device: str | None
-    domain: Sequence[float] | None
-    drop: float
-    drop_block: float | None
-    drop_path: float | None
-    epochs: int
     eps: float | None
-    eps_warmup: float
-    eval_metric: str | None
-    exact_fraction: float
     experiment: str | None
-    fading_gain: float
-    gaussian_blur_prob: float
-    gp: str | None
-    grad_accum_steps: int
-    grad_checkpointing: bool
-    grayscale_prob: float
-    head_init_bias: float | None
-    head_init_scale: float | None
-    head_lr: float
-    hflip: float
-    hinge_mix: float
-    holdout: float
-    holdout_by: str
-    img_size: int | None
-    in_chans: int | None
-    initial_checkpoint: str | PathLike | None
     input_size: Sequence[int] | None
-    interpolation: str | None
-    kappa: float
-    label_column: str | None
-    layer_decay: float | None
-    log_interval: int | None
-    log_tensorboard: bool
-    log_wandb: bool
-    loss: str | None
-    lp_decay: float | None
+    mean: Sequence[float] | None
+    output: str | PathLike
+    std: Sequence[float] | None
+    workers: int
+
+
+class OptimizerSettings(TypedDict, total=False):
+    """The settings of `CertifiedTask.create_optimizer`."""
+
+    decay_rate: float
     lr: float
-    lr_base: float | None
-    lr_base_scale: str | None
-    lr_base_size: int
     lr_hold: float
     lr_noise: Sequence[float] | None
     lr_noise_pct: float
     lr_noise_std: float
-    lse_share: float
-    matched_dropout: bool
-    mean: Sequence[float] | None
-    method: str | None
-    method_kwargs: dict[str, Any] | None
     min_lr: float
-    mixup: float
-    mixup_mode: str
-    mixup_off_epoch: int
-    mixup_prob: float
-    mixup_switch_prob: float
-    model_ema: bool
-    model_ema_decay: float
-    model_ema_warmup: bool
-    model_kwargs: dict[str, Any] | None
     momentum: float
-    no_aug: bool
-    num_classes: int | None
     opt: str
     opt_betas: Sequence[float] | None
     opt_eps: float | None
     opt_kwargs: dict[str, Any] | None
-    output: str | PathLike
-    p_end: float
-    p_start: float
-    pad_mode: str
-    pixel_eps: float
-    pixel_max: float | None
-    pretrained: bool
-    pyramid_eps: Sequence[float]
-    pyramid_multipliers: Sequence[float] | None
-    pyramid_scales: Sequence[int] | None
-    ratio: Sequence[float] | None
-    recount: int
-    recovery_interval: int
-    relaxation: str
-    relaxed_fraction: float
-    remode: str
-    reprob: float
-    scale: Sequence[float] | None
-    scale_decay: float
-    scale_lr: float
     sched: str
-    smoothing: float
-    std: Sequence[float] | None
-    sync_bn: bool
-    temperature_end: float
-    temperature_start: float
-    torchcompile: bool | str | None
-    train_crop_mode: str
-    train_eps: float | None
-    train_eps_factor: float
-    train_interpolation: str
-    train_num_samples: int | None
-    train_split: str | None
-    train_subset: int | None
-    val_data_dir: str | PathLike | None
-    val_interval: int
-    val_split: str | None
-    validation_batch_size: int | None
-    vflip: float
-    wandb_project: str | None
-    wandb_resume_id: str | None
-    wandb_tags: Sequence[str] | None
-    warmup_epochs: float | None
     warmup_fraction: float
     warmup_lr: float
-    warp: float
     weight_decay: float
-    workers: int
 
 
 class CertifiedSettings(TypedDict, total=False):
@@ -201,60 +91,7 @@ class CertifiedSettings(TypedDict, total=False):
     weight_decay: float
 
 
-class OptimizerSettings(TypedDict, total=False):
-    """The settings of `CertifiedTask.create_optimizer`."""
-
-    decay_rate: float
-    lr: float
-    lr_hold: float
-    lr_noise: Sequence[float] | None
-    lr_noise_pct: float
-    lr_noise_std: float
-    min_lr: float
-    momentum: float
-    opt: str
-    opt_betas: Sequence[float] | None
-    opt_eps: float | None
-    opt_kwargs: dict[str, Any] | None
-    sched: str
-    warmup_fraction: float
-    warmup_lr: float
-    weight_decay: float
-
-
-class ImportSettings(TypedDict, total=False):
-    """The settings of `import_checkpoint`."""
-
-    attacks: Sequence[str] | None
-    class_map: str | PathLike | None
-    data_dir: str | PathLike | None
-    dataset: str | None
-    dataset_download: bool
-    device: str | None
-    eps: float | None
-    experiment: str | None
-    input_size: Sequence[int] | None
-    mean: Sequence[float] | None
-    output: str | PathLike
-    std: Sequence[float] | None
-    workers: int
-
-
-class ModelSettings(TypedDict, total=False):
-    """The settings of `load_model`."""
-
-    crop_pct: float | None
-    img_size: int | None
-    in_chans: int | None
-    input_size: Sequence[int] | None
-    interpolation: str | None
-    mean: Sequence[float] | None
-    model_kwargs: dict[str, Any] | None
-    num_classes: int | None
-    std: Sequence[float] | None
-
-
-class EvalSettings(TypedDict, total=False):
+class EvaluateSettings(ModelSettings, total=False):
     """The settings of `evaluate`."""
 
     attacks: Sequence[str] | None
@@ -264,112 +101,24 @@ class EvalSettings(TypedDict, total=False):
     check_class_order: bool
     class_map: str | PathLike | None
     corrupt: bool
-    crop_pct: float | None
     data_dir: str | PathLike | None
     dataset: str | None
     dataset_download: bool
     device: str | None
     domain: Sequence[float] | str | None
-    eps: float | Sequence[float] | None
-    img_size: int | None
-    in_chans: int | None
-    input_size: Sequence[int] | None
-    interpolation: str | None
     label_column: str | None
     limit: int | None
     mask_logits: bool
-    mean: Sequence[float] | None
-    model_kwargs: dict[str, Any] | None
-    num_classes: int | None
     pgd_restarts: int
     pgd_steps: int
     pixel_max: float | None
     seed: int
     severities: Sequence[int]
     split: str | None
-    std: Sequence[float] | None
     workers: int
 
 
-class EvaluateSettings(TypedDict, total=False):
-    """The settings of `evaluate`."""
-
-    attacks: Sequence[str] | None
-    audit: bool
-    batch_size: int | None
-    channels: str | None
-    check_class_order: bool
-    class_map: str | PathLike | None
-    corrupt: bool
-    crop_pct: float | None
-    data_dir: str | PathLike | None
-    dataset: str | None
-    dataset_download: bool
-    device: str | None
-    domain: Sequence[float] | str | None
-    img_size: int | None
-    in_chans: int | None
-    input_size: Sequence[int] | None
-    interpolation: str | None
-    label_column: str | None
-    limit: int | None
-    mask_logits: bool
-    mean: Sequence[float] | None
-    model_kwargs: dict[str, Any] | None
-    num_classes: int | None
-    pgd_restarts: int
-    pgd_steps: int
-    pixel_max: float | None
-    seed: int
-    severities: Sequence[int]
-    split: str | None
-    std: Sequence[float] | None
-    workers: int
-
-
-class CompareSettings(TypedDict, total=False):
-    """The settings of `compare`."""
-
-    attacks: Sequence[str] | None
-    audit: bool
-    batch_size: int | None
-    channels: str | None
-    check_class_order: bool
-    class_map: str | PathLike | None
-    columns: Sequence[str] | None
-    corrupt: bool
-    crop_pct: float | None
-    data_dir: str | PathLike | None
-    dataset: str | None
-    dataset_download: bool
-    dataset_name: str | None
-    device: str | None
-    domain: Sequence[float] | str | None
-    eps: float | Sequence[float] | None
-    group_seeds: bool
-    img_size: int | None
-    in_chans: int | None
-    input_size: Sequence[int] | None
-    interpolation: str | None
-    intervals: bool
-    label_column: str | None
-    labels: Sequence[str] | None
-    limit: int | None
-    mask_logits: bool
-    mean: Sequence[float] | None
-    model_kwargs: dict[str, Any] | None
-    num_classes: int | None
-    pgd_restarts: int
-    pgd_steps: int
-    pixel_max: float | None
-    seed: int
-    severities: Sequence[int]
-    split: str | None
-    std: Sequence[float] | None
-    workers: int
-
-
-class PlotSettings(TypedDict, total=False):
+class PlotSettings(ModelSettings, total=False):
     """The settings of `plot`."""
 
     attacks: Sequence[str] | None
@@ -377,7 +126,6 @@ class PlotSettings(TypedDict, total=False):
     channels: str | None
     check_class_order: bool
     class_map: str | PathLike | None
-    crop_pct: float | None
     data_dir: str | PathLike | None
     dataset: str | None
     dataset_download: bool
@@ -385,21 +133,155 @@ class PlotSettings(TypedDict, total=False):
     domain: Sequence[float] | str | None
     eps: float | Sequence[float] | None
     group_seeds: bool
-    img_size: int | None
-    in_chans: int | None
-    input_size: Sequence[int] | None
-    interpolation: str | None
     label_column: str | None
     labels: Sequence[str] | None
     limit: int | None
     mask_logits: bool
-    mean: Sequence[float] | None
-    model_kwargs: dict[str, Any] | None
-    num_classes: int | None
     pgd_restarts: int
     pgd_steps: int
     pixel_max: float | None
     seed: int
     split: str | None
-    std: Sequence[float] | None
     workers: int
+
+
+class EvalSettings(EvaluateSettings, total=False):
+    """The settings of `evaluate`."""
+
+    eps: float | Sequence[float] | None
+
+
+class CompareSettings(EvalSettings, total=False):
+    """The settings of `compare`."""
+
+    columns: Sequence[str] | None
+    dataset_name: str | None
+    group_seeds: bool
+    intervals: bool
+    labels: Sequence[str] | None
+
+
+class TrainSettings(CertifiedSettings, ImportSettings, total=False):
+    """The settings of `train`."""
+
+    aa: str | None
+    adversarial_weight: float
+    adversary: str
+    amp: bool
+    amp_dtype: str
+    attack_alpha: float | None
+    attack_cooldown: float
+    attack_steps: int | None
+    attack_strength: float
+    attack_targeted: bool
+    attack_warmup: float
+    aug_repeats: float
+    batch_size: int
+    bce_loss: bool
+    bce_sum: bool
+    bce_target_thresh: float | None
+    bn_eps: float | None
+    bn_momentum: float | None
+    channels: str | None
+    channels_last: bool
+    check_class_order: bool
+    checkpoint_hist: int
+    clip_grad: float | None
+    clip_mode: str
+    color_jitter: float
+    color_jitter_prob: float | None
+    cooldown_epochs: int
+    crop_pad: int
+    crop_pct: float | None
+    crop_prob: float
+    cutmix: float
+    cutmix_minmax: Sequence[float] | None
+    decay_epochs: float | None
+    decay_milestones: Sequence[float] | None
+    decay_rate: float
+    drop: float
+    drop_block: float | None
+    drop_path: float | None
+    epochs: int
+    eval_metric: str | None
+    gaussian_blur_prob: float
+    gp: str | None
+    grad_accum_steps: int
+    grad_checkpointing: bool
+    grayscale_prob: float
+    head_init_bias: float | None
+    head_init_scale: float | None
+    hflip: float
+    holdout: float
+    holdout_by: str
+    img_size: int | None
+    in_chans: int | None
+    initial_checkpoint: str | PathLike | None
+    interpolation: str | None
+    label_column: str | None
+    layer_decay: float | None
+    log_interval: int | None
+    log_tensorboard: bool
+    log_wandb: bool
+    lr: float
+    lr_base: float | None
+    lr_base_scale: str | None
+    lr_base_size: int
+    lr_hold: float
+    lr_noise: Sequence[float] | None
+    lr_noise_pct: float
+    lr_noise_std: float
+    matched_dropout: bool
+    method: str | None
+    method_kwargs: dict[str, Any] | None
+    min_lr: float
+    mixup: float
+    mixup_mode: str
+    mixup_off_epoch: int
+    mixup_prob: float
+    mixup_switch_prob: float
+    model_ema: bool
+    model_ema_decay: float
+    model_ema_warmup: bool
+    model_kwargs: dict[str, Any] | None
+    momentum: float
+    no_aug: bool
+    num_classes: int | None
+    opt: str
+    opt_betas: Sequence[float] | None
+    opt_eps: float | None
+    opt_kwargs: dict[str, Any] | None
+    pad_mode: str
+    pixel_eps: float
+    pixel_max: float | None
+    pretrained: bool
+    pyramid_eps: Sequence[float]
+    pyramid_multipliers: Sequence[float] | None
+    pyramid_scales: Sequence[int] | None
+    ratio: Sequence[float] | None
+    recount: int
+    recovery_interval: int
+    remode: str
+    reprob: float
+    scale: Sequence[float] | None
+    sched: str
+    smoothing: float
+    sync_bn: bool
+    torchcompile: bool | str | None
+    train_crop_mode: str
+    train_interpolation: str
+    train_num_samples: int | None
+    train_split: str | None
+    train_subset: int | None
+    val_data_dir: str | PathLike | None
+    val_interval: int
+    val_split: str | None
+    validation_batch_size: int | None
+    vflip: float
+    wandb_project: str | None
+    wandb_resume_id: str | None
+    wandb_tags: Sequence[str] | None
+    warmup_epochs: float | None
+    warmup_fraction: float
+    warmup_lr: float
+    warp: float

@@ -271,3 +271,12 @@ def test_a_runs_weights_load_into_a_model_behind_its_normalisation():
     run = train(linf_plugins.with_normalization(OwnNet(), [0.5], [0.2]), TRAIN, TEST, lr=0.02, **QUICK)
     fresh = linf_plugins.with_normalization(OwnNet(), [0.5], [0.2])
     assert evaluate(fresh, TEST, checkpoint=run.folder / "model.safetensors")["clean"] == run.results["clean"] > 90
+
+
+def test_permuted_validation_labels_fail_the_run_but_do_not_lose_it():
+    permuted = (TEST[0], (TEST[1] + 1) % 3)
+    settings = {"model_kwargs": {"width": 32}, "eps": 0.01, "attacks": [], "experiment": "run", **QUICK}
+    with pytest.raises(UsageError, match="number their classes differently"):
+        train(None, TRAIN, permuted, **settings)
+    assert not Run(Path("runs/run")).finished
+    assert train(None, TRAIN, permuted, resume="runs/run", check_class_order=False).results["clean"] < 10

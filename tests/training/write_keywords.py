@@ -59,10 +59,20 @@ def annotation(entry):
 
 
 def source():
+    """Return the file's text. A class inherits from the smaller ones whose keys it has too."""
     parts = [HEADER]
-    for name, (function, fields) in KEYWORDS.items():
-        lines = "".join(f"    {key}: {annotation(fields[key])}\n" for key in sorted(fields))
-        parts.append(f'class {name}(TypedDict, total=False):\n    """The settings of `{function}`."""\n\n{lines}')
+    written = {}
+    for name, (function, fields) in sorted(KEYWORDS.items(), key=lambda item: len(item[1][1])):
+        lines = {f"    {key}: {annotation(entry)}\n" for key, entry in fields.items()}
+        own = set(lines)
+        bases = []
+        for base, inherited in reversed(written.items()):
+            if inherited <= own:
+                bases.append(base)
+                own -= inherited
+        written[name] = lines
+        head = f"class {name}({', '.join(bases or ['TypedDict'])}, total=False):\n"
+        parts.append(f'{head}    """The settings of `{function}`."""\n\n{"".join(sorted(own))}')
     return "\n\n".join(parts)
 
 
