@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..evaluation import evaluate
-from ..ops import lp_distance, lse_distance
+from ..ops import lp_distance, lse_distance, sparse
 from ..ops.first_use import check_kernels, no_fallback
 from ..runs import check_outputs, output_file, write_json
 from ..training.train import train
@@ -32,7 +32,11 @@ _FOLDERS = re.compile(r"(?:[A-Za-z]:|~|(?<![\w.]))[\\/](?:[^\\/:\"'\n]+[\\/])+")
 
 
 def _check_kernels(device: torch.device) -> str:
-    return f"{check_kernels(device)} agrees with the reference on the CPU"
+    backend = check_kernels(device)
+    if device.type == "cpu":  # pruned layers have kernels only there
+        with no_fallback():
+            sparse.run_all_kernels()
+    return f"{backend} agrees with the reference on the CPU"
 
 
 def _check_speed(device: torch.device) -> str:
