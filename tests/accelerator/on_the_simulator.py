@@ -20,6 +20,7 @@ from linf_plugins.ops import reference
 from linf_plugins.runs import Run
 from linf_plugins.training.stepper import Stepper
 from linf_plugins.training.trainer import Trainer
+from linf_plugins.utils.modules import device_of
 
 simulator.install()
 
@@ -102,10 +103,12 @@ def test_a_certified_task_never_waits_under_ddp_with_device_ids(process_group):
     images, labels = (part.to("sim") for part in toy_tensors(16))
     net = timm.create_model("linf_dist_tiny", img_size=8, width=64, num_classes=3).to("sim")
     task = linf_plugins.CertifiedTask(net, 0.1, steps=3, relaxation="lp").prepare_distributed([0])
+    optimizer = task.create_optimizer()
     for _ in range(2):
         simulator.waits.clear()
         with task.no_sync():
             task(images, labels)["loss"].backward()
+        optimizer.step()
     assert not simulator.waits
 
 
@@ -153,6 +156,48 @@ def test_proofs_match_those_on_a_cpu(name):
         )
 
 
+@pytest.mark.parametrize(("model_device", "input_device"), [("sim", "cpu"), ("cpu", "sim")])
+class TestInputsOnAnotherDevice:
+    @pytest.fixture
+    def model(self, distance_run, model_device):
+        return linf_plugins.load_model(distance_run, device=model_device)
+
+    @pytest.fixture
+    def data(self, input_device):
+        return tuple(part.to(input_device) for part in toy_tensors(12, seed=2))
+
+    def test_proofs_return_to_the_device_of_the_inputs(self, model, data, input_device):
+        images, labels = data
+        eps = torch.full((1, 8, 8), 0.05).to(input_device)
+        results = [*linf_plugins.certify(model, images, labels, eps), linf_plugins.certified_radius(model, images, 0.1)]
+        assert {result.device.type for result in results} == {input_device}
+
+    def test_attacks_return_on_the_device_of_the_model(self, model, data, model_device):
+        for attack in (
+            linf_plugins.RelaxedPGD(model, eps=0.1, steps=2),
+            linf_plugins.PyramidAttack(model, scales=(4, 2, 1), steps=1),
+        ):
+            assert attack(*data).device.type == model_device
+
+    def test_evaluate(self, model, data, distance_run):
+        expected = linf_plugins.evaluate(distance_run, toy_tensors(12, seed=2), attacks=[], device="cpu")
+        assert linf_plugins.evaluate(model, data, attacks=[])["certified"] == expected["certified"]
+
+    def test_train_returns_the_module_to_its_device(self, model, data, model_device, input_device):
+        run = linf_plugins.train(model, data, holdout=0.25, epochs=1, attacks=[], device=input_device)
+        assert device_of(run.model).type == model_device
+
+    def test_ensemble_prune_and_export(self, model, data, model_device):
+        joined = linf_plugins.ensemble([model, model, model], median=True, data=data)
+        pruned = linf_plugins.prune(model, data, rounds=1)
+        images = data[0].to(model_device)
+        logits = model(images).cpu()
+        assert_same(joined(images.cpu()).argmax(1), logits.argmax(1))
+        assert pruned(images.cpu()).shape == (12, 3)
+        assert_same(linf_plugins.to_plain_torch(model)(images).cpu(), logits)
+        assert device_of(model).type == model_device
+
+
 def test_evaluation_tables_and_figures(distance_run, vit_run):
     flags = "--device sim -j 0 --limit 4"
     assert linf("compare", distance_run, vit_run, flags, "--eps 0.5 --attacks pgd relaxed --output out") == 0
@@ -163,7 +208,8 @@ def test_evaluation_tables_and_figures(distance_run, vit_run):
 
 
 def test_class_folders_rows_and_a_module_that_goes_back_to_its_device():
-    write_folders(Path("data/train"), count=30), write_folders(Path("data/val"), ("ant", "cat"))
+    write_folders(Path("data/train"), count=30)
+    write_folders(Path("data/val"), ("ant", "cat"), seed=1)
     run = linf_plugins.train(None, "data", device="sim", epochs=1, model_kwargs={"width": 8}, workers=0)
     assert run.model.head.weight.is_cpu
     results = linf_plugins.evaluate(run.model, "data/val", device="sim", workers=0, attacks=["pgd"], mask_logits=True)
@@ -172,7 +218,7 @@ def test_class_folders_rows_and_a_module_that_goes_back_to_its_device():
     linf_plugins.train(net, (rows, rows[:, 0] > 0), device="sim", epochs=1, domain=None)
     assert net.head.weight.is_cpu
     net.to("sim")
-    assert linf_plugins.evaluate(net, (rows, rows[:, 0] > 0), device="cpu", attacks=["pgd"])["images"] == 40
+    assert linf_plugins.evaluate(net, (rows / 2, rows[:, 0] > 0), device="cpu", attacks=["pgd"])["images"] == 40
     assert net.head.weight.device.type == "sim"
 
 

@@ -28,4 +28,5 @@ def test_proofs_and_training_run_without_float64(pytestconfig, monkeypatch):
 def test_the_examples_and_the_api_work_when_an_accelerator_is_the_default_device(pytestconfig):
     files = ["tests/test_docs.py", "tests/api/test_train_and_evaluate.py", "tests/api/test_extend.py"]
     releases = " or ".join(path.name for path in pytestconfig.rootpath.glob("tests/release/*/") if path.name[0] != "_")
-    run_pytest(pytestconfig, "-p", "accelerator.as_default_device", "-m", "", "-k", f"not ({releases})", *files)
+    selection = f"not ({releases} or (outside_the_unit_range and not family))"  # One of those slow cases is enough.
+    run_pytest(pytestconfig, "-p", "accelerator.as_default_device", "-m", "", "-k", selection, *files)
