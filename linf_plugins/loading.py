@@ -231,7 +231,9 @@ def _add_legacy_record(config: Json, folder: Path | None) -> Json:
         return config
     run = Run(folder)
     description = config_description(config)
-    if description.training_data or run.imported or run.args().get("holdout_by") != "position":
+    if description.training_data or not description.is_recorded:
+        return config
+    if run.imported or run.args().get("holdout_by") != "position":
         return config
     record = run.record()
     training_data = legacy_record(run.args(), record.data_fingerprint, record.in_python)

@@ -90,7 +90,10 @@ def read_config(folder: Path) -> Json:
 
 def config_description(config: Json) -> Description:
     """Return the description in a config."""
-    return Description.from_pretrained_cfg(description_entries(config))
+    entries = description_entries(config)
+    if None in entries.get("input_size", ()):  # `config_from_args` may leave the channels to the architecture
+        del entries["input_size"]
+    return Description.from_pretrained_cfg(entries)
 
 
 def check_config_matches_weights(folder: Path, config: Json) -> None:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import linf_plugins
 from linf_plugins import UsageError
+from linf_plugins.loading import read_description
 from linf_plugins.models import get_description
 from linf_plugins.runs import Record, Run
 from linf_plugins.runs.formats import migrate_args
@@ -89,3 +90,8 @@ def test_settings_that_could_not_be_read_back_are_not_written(monkeypatch):
     with pytest.raises(UsageError, match="--mean is too long"):
         Run(Path()).write_args({"epochs": 1, "mean": [0.5] * 1000}, Record())
     assert not Path("args.yaml").exists()
+
+
+def test_the_checkpoint_of_an_unfinished_version_1_run_is_described_by_its_settings():
+    description = read_description(RELEASES / "ee60de0/pyramid-unfinished/last.pth.tar")
+    assert description.mean == [0.2] * 3

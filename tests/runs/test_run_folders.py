@@ -82,7 +82,7 @@ def test_what_could_not_be_saved_is_refused_before_training(flags, named, capsys
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(("limit", "file"), [(8_000, "last.pth.tar"), (1_000, "args.yaml")])
+@pytest.mark.parametrize(("limit", "file"), [(8_000, "model_best.pth.tar"), (1_000, "args.yaml")])
 def test_a_full_disk_gets_one_line_with_the_files_name(small_data, limit, file, capsys):
     resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
