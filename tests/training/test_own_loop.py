@@ -64,7 +64,7 @@ def test_the_own_loop_takes_the_steps_that_train_takes(name, settings, monkeypat
     theirs = train(
         net(name, mean=0.5, std=0.25),
         toy_tensors(),
-        toy_tensors(9),
+        toy_tensors(9, seed=1),
         eps=0.05,
         epochs=3,
         batch_size=32,
@@ -111,14 +111,16 @@ def test_a_fresh_model_starts_as_it_would_under_the_command():
 
 
 def test_statistics_that_were_given_or_loaded_are_kept():
-    said, changed, loaded_later = net(diagonal=-10, mean=0.5, std=0.25), net(), net()
-    changed.head.bias.data += 1
-    tasks = [CertifiedTask(model, 0.1, 9) for model in (said, changed, loaded_later)]
-    loaded_later.load_state_dict(changed.state_dict())
+    given = net(diagonal=-10, mean=0.5, std=0.25)
+    trained = net()
+    trained(toy_tensors(8)[0]).sum().backward()
+    loaded_later = net()
+    tasks = [CertifiedTask(model, 0.1, 9) for model in (given, trained, loaded_later)]
+    loaded_later.load_state_dict(trained.state_dict())
     for task in tasks:
         task(*toy_tensors(8))
         assert task.model.normalize.scale == 4
-    assert said.blocks[1][0].weight[0, 0] == -10
+    assert given.blocks[1][0].weight[0, 0] == -10
 
 
 def test_state_dicts_resume_the_own_loop():
@@ -181,7 +183,9 @@ def test_head_lr_scales_the_heads_steps_and_leaves_the_body_and_its_decay(head_l
 
 
 def test_the_crown_share_reaches_the_bound():
-    model, images, labels = scrambled("relu_mlp_tiny"), torch.rand(8, 1, 2, 2), torch.arange(8) % 3
+    model = scrambled("relu_mlp_tiny", mean=0.5, std=0.25)
+    images = torch.rand(8, 1, 2, 2)
+    labels = torch.arange(8) % 3
     task = CertifiedTask(model, 0.1, 9, loss="crown-ibp", train_eps=0.4, eps_warmup=1, kappa=1)
     task.before_step(0.25)
     box = Interval(*(model.normalize((images + step).clamp(0, 1)).flatten(1) for step in (-0.1, 0.1)))
@@ -298,7 +302,7 @@ def test_the_strength_rises_and_falls():
 
 
 def test_random_noise_has_the_attacks_size_and_blocks_and_is_new_each_time():
-    added = adversarial_inputs(2, random=True, scales=(4,), multipliers=(10,), alpha=0.5 / 255)
+    added = adversarial_inputs(2, random=True, scales=(4,), multipliers=(10,), alpha=0.5 / 255, steps=2)
     assert_same(added.abs(), torch.full_like(added, 10 / 255), rtol=1e-6, atol=0)
     assert_same(added, added[..., ::4, ::4].repeat_interleave(4, -1).repeat_interleave(4, -2))
     assert 0.3 < (added[0] == added[1]).float().mean() < 0.7
