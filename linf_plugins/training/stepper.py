@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..layers.sequential import has_relaxation
-from ..ops import denormals_flushed
+from ..ops import denormals_flushed, load_backend
 from ..utils.errors import UsageError, as_usage_error
 from .distributed import average_gradients
 from .methods.task import Task
@@ -37,6 +37,8 @@ class Stepper:
     def __post_init__(self) -> None:
         self.scaler = torch.amp.GradScaler(self.task.device.type, enabled=self.amp_dtype == torch.float16)
         self.has_distances = has_relaxation(self.task.model)
+        if self.has_distances:
+            load_backend(self.task.device)  # if its kernels are not available, warn before training starts
         self.is_distributed = False
         self.max_ema_decay = self.task.trainable_module_ema.decay if self.task.has_ema() else None
         self.metrics: dict[str, Tensor] = {}
