@@ -407,6 +407,8 @@ class _Runner:
 def _check_class_order(evaluation: Evaluation, train: Split, eps: float | None, run: Run) -> None:
     """Raise if the validation labels appear to be permuted. A model that does as badly in training is just poor."""
     outcomes = evaluation.outcomes(eps)
+    if outcomes is None:
+        return
     try:
         evaluation.with_settings(check_class_order=True).check_class_order(outcomes.labels, outcomes.predictions)
     except UsageError as error:
