@@ -135,35 +135,50 @@ def _rounded(weight: Tensor, half: bool) -> Tensor:
     return weight.detach().half().float() if half else weight.detach()
 
 
-def _find_winners(net: ChainNet, boxes: Iterable[Interval], half: bool) -> _Circuit:
-    """Return the net with only the terms that give a neuron's lower bound over one of the boxes."""
-    from .ops.cpu.linf import largest_term
+class _WinnerCounter:
+    """Count how often each term of a dense net gives its neuron's lower bound."""
 
-    pairs = _distance_layers(net)
-    weights = [_rounded(layer.weight, half) for layer, _ in pairs]
-    layers = []
-    for (layer, bias), weight in zip(pairs, weights, strict=True):
-        if isinstance(layer, SparseDistance):
-            layers.append(_Layer(layer.terms._replace(weight=weight), bias, torch.ones(len(weight))))
-    if layers:  # The net has been pruned before.
-        return _Circuit(net, layers)
+    def __init__(self, net: ChainNet, half: bool) -> None:
+        self.net = net
+        self.layers = []
+        for layer, bias in _distance_layers(net):
+            wins = torch.zeros(layer.out_features, 2, layer.in_features, dtype=torch.int32)
+            self.layers.append((_rounded(layer.weight, half), bias, wins))
 
-    wins = [torch.zeros(len(weight), 2, weight.shape[1], dtype=torch.int32) for weight in weights]
-    for box in boxes:
-        box = _features(net, box)
-        for (_, bias), weight, counts in zip(pairs, weights, wins, strict=True):
+    def add(self, box: Interval) -> None:
+        from .ops.cpu.linf import largest_term
+
+        box = _features(self.net, box)
+        for weight, bias, wins in self.layers:
             least, argmax = largest_term(box.lower, box.upper, weight)
             # The argmax is ±(i + 1) for input i, with the sign of x − w, or 0 if no term is positive.
             rows = 2 * torch.arange(len(weight)) + (argmax < 0)
             positions = rows * weight.shape[1] + (argmax.abs() - 1).clamp_min(0)
-            counts.view(-1).index_add_(0, positions.flatten(), (argmax != 0).int().flatten())
+            wins.view(-1).index_add_(0, positions.flatten(), (argmax != 0).int().flatten())
             if box.lower is box.upper:
                 box = _point(least + bias)
             else:
                 box = Interval(least + bias, largest_term(box.upper, box.lower, weight)[0] + bias)
-    for (_, bias), weight, counts in zip(pairs, weights, wins, strict=True):
-        layers.append(_Layer(Terms.from_matrix(weight, counts > 0), bias, counts[counts > 0]))
-    return _Circuit(net, layers)
+
+    def winners(self) -> list[_Layer]:
+        return [_Layer(Terms.from_matrix(weight, wins > 0), bias, wins[wins > 0]) for weight, bias, wins in self.layers]
+
+
+def _initial_circuits(nets: Sequence[ChainNet], boxes: Iterable[Interval], half: bool) -> list[_Circuit]:
+    """Return each dense net with only its winning terms, and each net that is pruned already as it is."""
+    counters = {net: _WinnerCounter(net, half) for net in nets if not isinstance(net, PrunedNet)}
+    for box in boxes:
+        for counter in counters.values():
+            counter.add(box)
+    circuits = []
+    for net in nets:
+        layers = counters[net].winners() if net in counters else []
+        for layer in net.modules():
+            if isinstance(layer, SparseDistance):
+                terms = layer.terms._replace(weight=_rounded(layer.weight, half))
+                layers.append(_Layer(terms, layer.bias.detach(), torch.ones(len(terms.weight))))
+        circuits.append(_Circuit(net, layers))
+    return circuits
 
 
 def _prune_round(
@@ -267,7 +282,7 @@ def _is_prunable(net: nn.Module) -> bool:
         str(stem) == str(net.stem)
         and blocks <= {(Distance, MeanShift), (Distance,), (SparseDistance,)}
         and head in ((DistanceHead,), (SparseDistanceHead,), (Dense, nn.Tanh, Dense))
-        and len({type(layer) in (SparseDistance, SparseDistanceHead) for layer, _ in _distance_layers(net)}) == 1
+        and {isinstance(layer, SparseDistance) for layer, _ in _distance_layers(net)} == {isinstance(net, PrunedNet)}
     )
 
 
@@ -336,10 +351,9 @@ def prune(
             raise UsageError(f"{loaded.name} does not record the radius that it was trained for; give --eps")
         check_radius("eps", radius, description.domain)
         split = training_split(loaded, data)
-        nets = _nets_of(loaded.model)
 
         with progress_bar(status_console()) as progress:
-            task = progress.add_task("Pruning", total=None if split.streamed else len(split) * (len(nets) + rounds))
+            task = progress.add_task("Pruning", total=None if split.streamed else len(split) * (1 + rounds))
 
             def boxes() -> Iterator[Interval]:
                 for inputs, _ in eval_batches(split, description.data_config, BATCH_SIZE):
@@ -348,7 +362,7 @@ def prune(
                     yield Interval(*domain.ball(inputs, torch.tensor(radius)))
                     progress.advance(task, len(inputs))
 
-            circuits = [_find_winners(net, boxes(), half) for net in nets]
+            circuits = _initial_circuits(_nets_of(loaded.model), boxes(), half)
             combine = loaded.model.combine if isinstance(loaded.model, Ensemble) else lambda logits: logits[0]
             for _ in range(rounds):
                 _prune_round(circuits, combine, boxes())

@@ -138,6 +138,15 @@ def test_images_that_were_pruned_on_are_never_scored_as_held_out(distance_run):
     assert linf_plugins.evaluate(pruned, fresh, attacks=[])["images"] < 20
 
 
+@pytest.mark.slow
+def test_a_runs_holdout_stays_held_out_when_its_data_is_named_again():
+    data = toy_tensors(100)
+    run = linf_plugins.train(None, data, holdout=0.4, epochs=1, model_kwargs={"width": 8}, attacks=[])
+    pruned = linf_plugins.prune(run.folder, data)
+    results = linf_plugins.evaluate(pruned, data, attacks=[], check_class_order=False)
+    assert results["images"] == run.results["images"]
+
+
 def test_the_relaxed_attack_breaks_only_uncertified_images(pruned_run):
     model = linf_plugins.load_model(pruned_run)
     images, labels = toy_tensors(60, seed=3)
