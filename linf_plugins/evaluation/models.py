@@ -185,6 +185,8 @@ def training_split(loaded: LoadedModel, data: object) -> Split:
     """Return the model's training examples: from `data`, or else a run's own data or the bundled sample."""
     description = loaded.description
     settings = loaded.run.args() if loaded.run and data is None else vars(_with_model_defaults(EvalConfig(), loaded))
+    if loaded.run:  # Leave out the run's own holdout, wherever its data is now.
+        settings = settings | {key: value for key, value in loaded.run.args().items() if key.startswith("holdout")}
     config = SplitConfig.from_mapping(settings)
     if data is None and not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
         raise UsageError(f"give --data-dir, with the data that {loaded.name} was trained on")
