@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
@@ -111,7 +111,7 @@ class BestEpochs:
         rows.sort(key=lambda row: row[key], reverse=self.metric != "loss")
         return [int(row["epoch"]) for row in rows]
 
-    def keep(self, run: Run, state: dict[str, object], history: Sequence[Row]) -> bool:
+    def keep(self, run: Run, state: Mapping[str, object], history: Sequence[Row]) -> bool:
         """Write `state`, the weights of the last epoch in `history`, and return True, if it is among the best."""
         ranking = self._rank(history)
         epoch = int(history[-1]["epoch"])
@@ -149,7 +149,7 @@ def _defer_interrupts() -> Iterator[threading.Event]:
     A second signal has its usual effect.
     """
     stop = threading.Event()
-    previous = {}
+    previous: dict[int, Any] = {}
 
     def defer(number: int, frame: FrameType | None) -> None:
         stop.set()
@@ -157,7 +157,7 @@ def _defer_interrupts() -> Iterator[threading.Event]:
 
     if threading.current_thread() is threading.main_thread():  # Only the main thread can handle signals.
         for number in (signal.SIGINT, signal.SIGTERM):
-            previous[int(number)] = signal.signal(number, defer)
+            previous[number] = signal.signal(number, defer)
     try:
         yield stop
     finally:

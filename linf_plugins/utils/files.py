@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
@@ -122,7 +122,8 @@ def read_yaml(path: Path) -> dict[Any, Any]:
         raise UsageError(f"{path} is truncated, or is not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold lines such as 'epochs: 8'")
-    for key, count in Counter(str(key.value) for key, _ in yaml.compose(text, _YamlLoader).value).items():
+    entries = cast(yaml.MappingNode, yaml.compose(text, _YamlLoader)).value
+    for key, count in Counter(str(key.value) for key, _ in entries).items():
         if count > 1:  # PyYAML would silently keep the last value.
             raise UsageError(f"{path}: {key} is set twice")
     return content

@@ -17,6 +17,8 @@ from linf_plugins.extend import Task, register_method
 from linf_plugins.training.trainer import Trainer
 
 RANK = int(os.environ["RANK"])
+# Without a mean and std, a new model takes those of its first batch, which is smaller with two processes.
+NET = {"in_chans": 3, "img_size": 8, "mean": [0.5], "std": [0.25]}
 
 
 def assert_same_in_both_processes(tensor):
@@ -64,7 +66,7 @@ def train_in_custom_loop(task, batch):
 def check_custom_loops(joint, own):
     """Check calling a task directly, with the model wrapped in DDP by the task or by the user."""
     pyramid = partial(PyramidTask, scales=(4, 2, 1))
-    cases = [(scrambled("linf_dist_tiny", in_chans=3, img_size=8), partial(CertifiedTask, eps=0.1, steps=3))]
+    cases = [(scrambled("linf_dist_tiny", **NET), partial(CertifiedTask, eps=0.1, steps=3))]
     cases += [(tiny_vit(num_classes=2), make) for make in (partial(pyramid, steps=2), partial(pyramid, universal=True))]
     for model, make in cases:
         alone = train_in_custom_loop(make(copy.deepcopy(model.double())), joint)
@@ -82,8 +84,8 @@ def check_gradients():
     pyramid = {"opt": "sgd", "lr": 0.01, "smoothing": 0, "pyramid_scales": [4, 2, 1]}
     certified = {"opt": "adamw", "lr": 0.01, "opt_eps": 1e-3, "eps": 0.1}
     cases = [
-        (scrambled("linf_dist_tiny", in_chans=3, img_size=8), certified),
-        (scrambled("linf_dist_hybrid_tiny", in_chans=3, img_size=8), certified),
+        (scrambled("linf_dist_tiny", **NET), certified),
+        (scrambled("linf_dist_hybrid_tiny", **NET), certified),
         (tiny_vit(num_classes=2), {"opt": "sgd", "lr": 0.01}),
         (tiny_vit(num_classes=2), {**pyramid, "adversary": "pyramid", "attack_steps": 2}),
         (tiny_vit(num_classes=2), {**pyramid, "adversary": "universal-pyramid"}),
