@@ -18,7 +18,7 @@ epochs: 400
 relaxed-fraction: 50/400
 exact-fraction: 50/400
 lr-hold: 50/400
-val-interval: 25  # a validation can take as long as an epoch
+val-interval: 25  # each validation certifies the test set and writes the weights
 batch-size: 512
 opt-betas: [0.9, 0.99]
 lr: 0.02
