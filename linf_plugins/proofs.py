@@ -1,6 +1,7 @@
 """`certify` and `certified_radius`: load the model, take the defaults from its description, and run the proof."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,17 +17,38 @@ from .models import Description
 from .utils.errors import UsageError
 
 
+def _select_features(values: object, names: Sequence[str], what: str) -> list:
+    """Return the values of a `DataFrame`'s columns, or of a `Series`, in the order of `names`."""
+    table: Any = values
+    keys = [str(key) for key in table.keys()]  # noqa: SIM118, because iterating over a Series yields its values
+    missing = [name for name in names if keys.count(name) != 1]
+    if missing:
+        raise UsageError(f"{what} must have exactly one column named {missing[0]!r}")
+    # A list, so that a column of text labels does not leave the numbers as objects.
+    return np.asarray(table)[..., [keys.index(name) for name in names]].tolist()
+
+
+def _align_with_features(name: str, value: PerFeature, images: object, description: Description) -> PerFeature:
+    """Put a per-feature value in the model's order of features, as the columns of a `DataFrame` are."""
+    names = description.feature_names
+    if names and hasattr(value, "keys"):
+        return _select_features(value, names, name)
+    if names and hasattr(images, "columns") and np.ndim(value) > 0:
+        columns = [str(column) for column in images.columns if str(column) in names]
+        if columns != list(names):
+            raise UsageError(
+                f"{name} has one value for each feature, but the columns are not in the model's order, "
+                f"{', '.join(names)}; reorder them, or give {name} as a pandas Series indexed by column name"
+            )
+    return value
+
+
 def _read_inputs(values: Tensor | ArrayLike, description: Description) -> Tensor:
     """Convert an array or a `DataFrame` as `evaluate` does. Floats keep their precision, which the proof needs."""
     if isinstance(values, Tensor):
         return values
     if hasattr(values, "columns") and description.feature_names:
-        columns = [str(name) for name in values.columns]
-        missing = [name for name in description.feature_names if columns.count(name) != 1]
-        if missing:
-            raise UsageError(f"the DataFrame must have exactly one column named {missing[0]!r}")
-        selected = np.asarray(values)[:, [columns.index(name) for name in description.feature_names]]
-        values = selected.tolist()  # so that a column of text labels does not leave the numbers as objects
+        values = _select_features(values, description.feature_names, "the DataFrame")
     inputs = as_tensor(values, "the inputs")
     has_model_shape = list(inputs.shape[1:]) == list(description.input_size or inputs.shape[1:])
     if inputs.ndim < 3 or (inputs.is_floating_point() and has_model_shape):
@@ -43,6 +65,8 @@ def _resolve(
     description = read_description(module)
     inputs = _read_inputs(images, description)
     if not (isinstance(domain, str) and domain == "model"):
+        if isinstance(domain, list | tuple | np.ndarray | Tensor):
+            domain = [_align_with_features("each end of domain", end, images, description) for end in domain]
         return module, inputs, domain, description
     # A domain that is too narrow would give false certificates, so assume [0, 1] only for images.
     is_known = description.is_recorded or inputs.ndim == 4
@@ -69,6 +93,7 @@ def certify(
         labels: One class index for each input. Without them, `certified` says whether the prediction itself is stable.
         eps: The radius; by default the one that the model was trained for. It is one number, or one for each feature
             in the shape of an input, such as (F,) or (C, 1, 1). With several, `radius` is raised only to the smallest.
+            A pandas `Series` is matched to the features by name.
         domain: The lowest and highest value of an input, each a number or one for each feature, or None for no limits.
             The default is the domain that the model was trained with. If the model records none, it is [0, 1] for
             images and unlimited for other inputs.
@@ -90,6 +115,7 @@ def certify(
         eps = description.eps
     if eps is None:
         raise UsageError("the model does not record the radius that it was trained for; pass eps")
+    eps = _align_with_features("eps", eps, images, description)
     targets = None if labels is None else as_tensor(labels, "the labels")
     return prove(module, inputs, targets, eps, limits)
 

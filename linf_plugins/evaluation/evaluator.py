@@ -416,7 +416,20 @@ class Evaluation:
         for images, labels in self.batches():
             radius = search_radius(self.model, images, _RADIUS_TOLERANCE, self.loaded.description.domain)
             radii.append(radius.where(predict_classes(self.model, images) == labels, -1).cpu())
-        return torch.cat(radii).numpy()
+        certified = torch.cat(radii).numpy()
+        self._spot_check_radii(certified)
+        return certified
+
+    def _spot_check_radii(self, certified: np.ndarray) -> None:
+        """Attack some images within the median certified radius, and raise if a certificate breaks."""
+        if not (certified > 0).any():
+            return
+        median = float(np.median(certified[certified > 0]))
+        rows = np.flatnonzero(certified >= median)
+        images, _ = _concatenate(self.batches())
+        spot_check = SpotCheck(self.attacker(median))
+        spot_check.add(images[torch.from_numpy(rows)], certified[rows], rows)
+        spot_check.run(self.batch_size)
 
     def certified_radii(self) -> np.ndarray:
         """Return the largest radius that can be certified for each image, or -1 if it is misclassified."""
@@ -439,13 +452,6 @@ class Evaluation:
                 adversarial = self.adversarial(images[chosen], labels[chosen], eps, names)
                 survives[chosen.numpy()] = (predict_classes(self.model, adversarial) == labels[chosen]).cpu().numpy()
             survival[row] = survives
-
-        if (certified > 0).any():
-            median = float(np.median(certified[certified > 0]))
-            rows = np.flatnonzero(certified >= median)
-            spot_check = SpotCheck(self.attacker(median))
-            spot_check.add(images[torch.from_numpy(rows)], certified[rows], rows)
-            spot_check.run(self.batch_size)
         return survival
 
 

@@ -85,9 +85,9 @@ class Domain:
         """Validate `eps`, and return it as a float64 CPU tensor that broadcasts over `inputs`."""
         radius = per_feature("eps", eps, inputs)
         if self.is_unit and not ((radius >= 0) & (radius <= 1)).all():
-            raise UsageError(f"eps is in [0, 1] pixel units, such as 8 / 255, but is {eps}")
+            raise UsageError(f"eps is in [0, 1] pixel units, such as 8 / 255, but is {eps!r}")
         if not ((radius >= 0) & radius.isfinite()).all():
-            raise UsageError(f"eps must be finite and not negative, but is {eps}")
+            raise UsageError(f"eps must be finite and not negative, but is {eps!r}")
         return radius
 
     def ball(self, inputs: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:

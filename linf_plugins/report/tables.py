@@ -279,7 +279,10 @@ class Table:
     @property
     def caption(self) -> str:
         """The title, followed by what a reader must know to interpret the figures."""
-        notes = [f"{self.title}. Figures are percentages.", *self._interval_notes(), *self._settings_notes()]
+        interval_notes = self._interval_notes()
+        if set(self._measured_values("split")) <= {"val", "holdout"}:  # as in a sweep, which never sees a test set
+            interval_notes = [note.replace("test images", "validation images") for note in interval_notes]
+        notes = [f"{self.title}. Figures are percentages.", *interval_notes, *self._settings_notes()]
         if any(row.get("at_chance") for row in self.rows):
             notes.append("A model at chance classifies these images no better than guessing.")
         notes += _distinct(f"{row['model']}: {note}" for row in self.rows for note in notes_on(row))

@@ -11,6 +11,9 @@ from ..utils.errors import as_usage_error
 from ..utils.options import Options, Values, flag
 from ..utils.values import ListOf, boolean, fraction, keywords, number, one_of, string
 
+_DECAYS = "sched=cosine|tanh|poly|step|multistep|wsd|rsqrt"
+_WARMS_UP = f"{_DECAYS}|constant"
+
 
 @dataclass(frozen=True)
 class OptimizerConfig(Options):
@@ -31,11 +34,19 @@ class OptimizerConfig(Options):
         one_of("cosine", "tanh", "poly", "step", "multistep", "wsd", "rsqrt", "constant", "none"),
         "a timm scheduler, stepped on every update",
     )
-    warmup_fraction: float = flag(0.05, fraction, "the fraction of the run over which the learning rate warms up")
-    warmup_epochs: float | None = flag(None, number(), "the warm-up in epochs, instead of --warmup-fraction")
-    warmup_lr: float = flag(1e-6, number(), "the learning rate at the start of the warm-up")
-    lr_hold: float = flag(0.0, number(0, 0.99), "the fraction of the run at the peak rate, before the decay starts")
-    min_lr: float = flag(0.0, number(), "the learning rate at the end of the schedule")
+    warmup_fraction: float = flag(
+        0.05, fraction, "the fraction of the run over which the learning rate warms up", needs=_WARMS_UP
+    )
+    warmup_epochs: float | None = flag(
+        None, number(), "the warm-up in epochs, instead of --warmup-fraction", needs=_WARMS_UP
+    )
+    warmup_lr: float = flag(1e-6, number(), "the learning rate at the start of the warm-up", needs=_WARMS_UP)
+    lr_hold: float = flag(
+        0.0, number(0, 0.99), "the fraction of the run at the peak rate, before the decay starts", needs=_DECAYS
+    )
+    min_lr: float = flag(
+        0.0, number(), "the learning rate at the end of the schedule", needs="sched=cosine|tanh|poly|wsd|rsqrt"
+    )
     lr_noise: list[float] | None = flag(
         None, ListOf(fraction), "add noise to the learning rate, from and until these fractions of the run"
     )

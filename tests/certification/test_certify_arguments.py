@@ -83,6 +83,14 @@ def test_the_columns_of_a_table_are_matched_by_name():
     with pytest.raises(UsageError, match="column named 'b'"):
         certify(model, table[["a"]])
 
+    reordered = table[["b", "a"]]
+    expected = certify(model, table, eps=[0.01, 9.0])
+    assert not torch.equal(expected.certified, certify(model, table, eps=[9.0, 0.01]).certified)
+    assert_same(certify(model, reordered, eps=pd.Series({"b": 9.0, "a": 0.01})), expected)
+    for ambiguous in ({"eps": [9.0, 0.01]}, {"domain": ([20, 0], [50, 9])}):
+        with pytest.raises(UsageError, match="not in the model's order, a, b"):
+            certify(model, reordered, **ambiguous)
+
 
 def test_the_forward_that_accelerate_leaves_on_the_instance_is_accepted():
     model = scrambled("linf_dist_tiny")
