@@ -115,8 +115,9 @@ def _export_for_one_input(model: nn.Module, shape: Sequence[int]) -> "ModelProto
     assert program is not None
     exported = program.model_proto
     graph = exported.graph
+    # The metadata holds stack traces, with paths on this machine.
     for part in (exported, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        part.ClearField("metadata_props")  # They hold stack traces, with this machine's paths.
+        part.ClearField("metadata_props")  # type: ignore[attr-defined]
     return exported
 
 

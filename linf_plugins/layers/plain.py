@@ -13,8 +13,8 @@ from .distance import Distance, DistanceConv, DistanceHead
 from .mean_shift import MeanShift, Standardize
 from .sparse import SparseDistance, SparseDistanceHead
 
-MAX_GROUP_TERMS = 2048
-"""A group's values for a batch of 64 then fit in a processor's second-level cache."""
+MAX_GROUP_TERMS = 4096
+"""It limits the memory that a group needs for each input. Smaller groups were slower in onnxruntime."""
 MIN_GROUP_FILL = 0.8
 
 
