@@ -80,7 +80,7 @@ class LoadedModel:
 
     name: str
     model: Any
-    """The bare model, which is what a run saves."""
+    """The bare model, without wrappers for normalisation, compilation or DDP. This is what a run saves."""
     description: Description
     config: ModelConfig = field(default_factory=ModelConfig)
     run: Run | None = None
@@ -92,7 +92,7 @@ class LoadedModel:
 
     @cached_property
     def on_pixels(self) -> nn.Module:
-        """The model behind its normalisation."""
+        """The model with its input normalisation prepended, so that it accepts unnormalised input."""
         return add_normalization(self.model, self.description)
 
     @cached_property
@@ -145,7 +145,7 @@ class LoadedModel:
         return replace(self, description=replace(self.description, **changes))
 
     def sized_for(self, split: Split) -> Self:
-        """Return a copy whose input size is known. The data decides only where the description does not."""
+        """Return a copy whose input size is known. The data's shape is used if the description fixes none."""
         size = self.description.input_size
         if size is None:
             channels, *sides = own_shape(split, self.config.img_size)
@@ -402,7 +402,7 @@ def _apply_overrides(description: Description, model: nn.Module, config: ModelCo
         if not config.input_size:
             size = (config.in_chans or size[0], config.img_size or size[1], config.img_size or size[2])
         if is_from_timm(bare_model(model)):
-            with as_usage_error(f"{name} does not accept such images"):
+            with as_usage_error(f"{name} does not accept this input size or normalisation"):
                 resolve_input_data_config(bare_model(model), {**overrides, "input_size": size})
     return replace(description, input_size=size, **overrides)
 
@@ -456,8 +456,8 @@ def load_model(
             `mean`, `std`, `crop_pct` and `interpolation`, as in `linf eval`.
 
     Returns:
-        The model, behind its normalisation if it needs one. A model that was trained on another `domain` accepts
-        input in that domain.
+        The model, with its input normalisation prepended if it needs one. A model that was trained on another
+        `domain` accepts input in that domain.
 
     Example:
         >>> model = linf_plugins.load_model("linf_dist_tiny.e01_fmnist")

@@ -86,7 +86,7 @@ CHECKS: dict[str, Callable[[torch.device], str]] = {
 
 
 def check(device: str | torch.device | None = None, json: str | os.PathLike | None = None) -> dict[str, Any]:
-    """Test a device, as `linf check` does: run every kernel, train twice briefly, and attack some certificates.
+    """Test a device, as `linf check` does: run every kernel, train twice briefly, and attack certified images.
 
     Args:
         device: The device to test. By default it is cuda, if that is available.

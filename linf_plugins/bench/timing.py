@@ -71,7 +71,7 @@ def _time_once(workload: Workload, device: torch.device) -> float:
 
 
 def median_seconds(workloads: Mapping[str, Workload], device: torch.device, rounds: int) -> dict[str, float]:
-    """Return the median time of each workload after a warm-up. They take turns, so other load affects all alike."""
+    """Return the median time of each workload after a warm-up. They are interleaved to even out system load."""
     times: dict[str, list[float]] = {name: [] for name in workloads}
     for workload in workloads.values():
         workload()

@@ -35,7 +35,7 @@ def weighted_mean_roundings(terms: int) -> int:
 
 
 def sum_error(terms: int) -> float:
-    """Return twice the relative error of a float64 dot product in any order: for the layer, and for its bound."""
+    """Bound the relative error of two float64 dot products in any order: one in the layer, and one in its bound."""
     return 4 * (terms + 4) * 2.0**-53
 
 

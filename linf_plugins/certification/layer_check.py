@@ -137,7 +137,7 @@ def _check_soundness(layer: nn.Module, inputs: Tensor) -> None:
 
 
 def _check_tightness(layer: nn.Module, inputs: Tensor) -> None:
-    """Check that the bounds on a point are nearly a point, since infinite bounds would be sound too."""
+    """Check that the bounds for a single point have almost no width, since infinite bounds would be sound too."""
     layers = layers_of(layer)
     slack = _slack(inputs, _run(layer, inputs))
     point = Interval(inputs, inputs)
@@ -191,7 +191,7 @@ def check_layer(layer: nn.Module, inputs: Tensor) -> None:
     """Test the rules that were registered for a layer, and raise if one is unsound or not tight.
 
     The layer runs on corners and interior points of boxes around the inputs, at scales from a single float32 step
-    upward. Each bounding rule must contain every output, and must give nearly a point for a point. The checks are
+    upward. Each bounding rule must contain every output, and be tight for a zero-width box. The checks are
     repeated with noise added to the parameters, because initial values can hide a mistake. They are seeded, and run on
     a CPU copy of the layer in evaluation mode. Passing them is evidence, not proof, that the rules are sound.
 

@@ -67,7 +67,7 @@ def register_layer(
         interval: `(layer, box) -> Interval`. It must contain every value that the layer computes in float32, rounding
             included, for any input in the box.
         drift: `(layer, drift) -> Drift`, for a Lipschitz layer. If every layer has one, a forward pass proves a radius.
-        gain: `(layer) -> float`, the Lipschitz constant in ℓ∞. Training computes the margin that it needs from it.
+        gain: `(layer) -> float`, the Lipschitz constant in ℓ∞. Training derives the required margin from it.
         training: `(layer, box) -> Interval`, differentiable, which may ignore rounding. Training needs this or `gain`.
         flops: `(layer, output) -> int`, the multiply-adds needed for an output. Without it, FLOPs are unknown.
         affine: `(layer, dtype) -> (weight, bias)`, for a layer that computes as `Dense` does.
@@ -76,8 +76,8 @@ def register_layer(
         transposed: `(layer, slopes, shape of an input) -> (slopes, offset)`: for CROWN-IBP, linear functions of the
             flattened output as linear functions of the flattened input. Slopes are (batch, functions, values).
         plain: `(layer) -> nn.Module`, for export: the layer at inference, in operations that `torch.fx` can trace.
-        reproducible: `(layer) -> bool`: whether IEEE 754 fixes every bit of its output, as it does where no sum's
-            order is left open. Proofs carry over to an export only if that holds for every layer.
+        reproducible: `(layer) -> bool`: whether IEEE 754 fixes every bit of its output, as it does when the order of
+            every sum is fixed. Proofs carry over to an export only if that holds for every layer.
 
     Example:
         >>> class Clip(torch.nn.Module):

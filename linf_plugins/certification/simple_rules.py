@@ -40,7 +40,7 @@ def _normalize_drift(layer: Normalize, drift: Drift) -> Drift:
 
 
 def _standardize_gain(layer: Standardize) -> float:
-    """Return the largest scale. Training has no such bound, so the ablation treats the layer as 1-Lipschitz."""
+    """Return the largest scale. In training mode the scale is unbounded, so 1 is assumed."""
     return 1.0 if layer.training else float((layer.running_var + VARIANCE_EPS).rsqrt().max())
 
 

@@ -159,8 +159,8 @@ def _sparse_head_interval(layer: SparseDistanceHead, box: Interval) -> Interval:
 def _sparse_drift(layer: SparseDistance, drift: Drift) -> Drift:
     """Account for two roundings: that of the largest term, and that of adding the bias.
 
-    The largest term is at most |output| + |bias|, so the first adds a UNIT of the bias, both here and at the moved
-    input. Twice that covers the higher-order terms.
+    The largest term is at most |output| + |bias|, so the first adds UNIT · |bias|, at both the original and the
+    perturbed input. Twice that covers the higher-order terms.
     """
     error = 4 * UNIT * layer.bias.abs().max().double()
     return drift._replace(offset=drift.offset + error).rounded(layer(drift.value), times=2)

@@ -41,7 +41,7 @@ def add_check_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run_check(flags: dict[str, Any], command: str) -> None:
-    """Test this device: run every kernel, train briefly, and attack a certificate."""
+    """Test this device: run every kernel, train briefly, and attack some certified images."""
     results = check(**flags)
     rows = [
         [name, "passed" if outcome["passed"] else "FAILED", f"{outcome['seconds']:.0f} s", outcome["detail"]]

@@ -62,7 +62,7 @@ def add_prune_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data-dir", dest="data", metavar="DIR", help="the training data; by default a run's own")
     parser.add_argument("--eps", help="the radius whose certificates to keep; by default the model's own")
     parser.add_argument(
-        "--rounds", help=f"more give a smaller, slightly less accurate net; by default {DEFAULT_ROUNDS}"
+        "--rounds", help=f"pruning passes; more give a smaller, slightly less accurate net; by default {DEFAULT_ROUNDS}"
     )
     parser.add_argument("--half", action="store_true", help="round the weights to float16, for a smaller file")
 
@@ -114,7 +114,7 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data-dir", dest="data", metavar="DIR", help="the benchmark's images, as for linf eval")
     parser.add_argument("--eps", help="the benchmark's radius; by default the model's own")
     parser.add_argument("--limit", help=f"the benchmark's number of images; by default {DEFAULT_PROPERTIES}")
-    parser.add_argument("--verifier", choices=VERIFIERS, help="the benchmark's reader; by default alpha-beta-crown")
+    parser.add_argument("--verifier", choices=VERIFIERS, help="the target verifier; by default alpha-beta-crown")
 
 
 def run_export(flags: dict[str, Any], command: str) -> None:

@@ -24,7 +24,7 @@ class AugmentationConfig(Options):
 
     no_aug: bool = flag(False, boolean, "only resize: no crops, flips, colour changes or erasing")
     train_crop_mode: str = flag(
-        "rrc", one_of("pad", "rrc", "rkrc", "rkrr"), "pad crops the padded image at random; the others are timm's crops"
+        "rrc", one_of("pad", "rrc", "rkrc", "rkrr"), "pad: a random crop after padding; the others are timm's crops"
     )
     crop_pad: int = flag(0, integer(0, 256), "the padding on each side, in pixels")
     crop_prob: float = flag(1.0, fraction, "the probability that a padded image is cropped at random, not centrally")

@@ -277,7 +277,7 @@ def training_fingerprint(record: TrainingRecord) -> str | None:
 
 
 def _class_quotas(counts: np.ndarray, fraction: float) -> np.ndarray:
-    """Divide the holdout among the classes. A class of two examples or more appears on both sides."""
+    """Divide the holdout among the classes. A class with two or more examples appears in both splits."""
     total = min(max(1, round(fraction * counts.sum())), counts.sum() - _MIN_TRAINING_EXAMPLES)
     ideal = counts * total / counts.sum()
     quotas = np.minimum(np.maximum(ideal.astype(int), 1), counts - 1)

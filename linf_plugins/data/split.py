@@ -79,7 +79,7 @@ class Arrays:
 
 @dataclass(frozen=True)
 class Split:
-    """A set of labelled examples. An index counts the split's examples, and a position counts those of `items`."""
+    """A set of labelled examples. An *index* refers to the split, and a *position* refers to `items`."""
 
     items: Any
     """Pairs of an input and a label: a sequence, or an `IterableDataset`.
@@ -180,7 +180,7 @@ class Split:
         return self.relabel[labels]
 
     def _representative_indices(self, count: int) -> np.ndarray:
-        if not self.lists_labels:  # one from each of `count` equal stretches also covers data that is sorted
+        if not self.lists_labels:  # draw one from each of `count` equal ranges, in case the data is sorted
             edges = np.linspace(0, len(self), count + 1).astype(int)
             return np.random.default_rng(0).integers(edges[:-1], edges[1:])
         labels = self.labels()
@@ -228,7 +228,7 @@ class Split:
         return (self.items[position] for position in self.positions(spread_indices(len(self), count)).tolist())
 
     def fingerprint(self) -> str:
-        """Return a hash that tells other data from data that has only moved.
+        """Return a hash that changes if the data does, but not if it is only moved.
 
         Runs store it and compare it when they resume, so its value must not change between releases.
         """

@@ -200,7 +200,7 @@ class _OffsetModel(nn.Module):
         self.high = domain.high.to(inputs)
         self.place_values = self.BASE ** torch.arange(self.DIGITS, device=inputs.device)
 
-        # A feature near an end of the domain starts as near to 0 or 1, so the attack's own clipping respects it.
+        # A feature near a limit of the domain starts equally near 0 or 1, so the attack's clipping enforces it.
         room_below = (inputs - self.low) / self.scale
         room_above = (self.high - inputs) / self.scale
         origins = torch.where(room_above < self.EPS, 1 - room_above, 0.5)

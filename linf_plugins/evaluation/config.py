@@ -47,7 +47,7 @@ class AttackConfig(Options):
     attacks: list[str] | None = flag(None, attack_names, "the attacks; by default pgd, plus relaxed for ℓ∞-dist nets")
     pgd_steps: int = flag(PGD_STEPS, integer(1), "the number of steps of the pgd attack")
     pgd_restarts: int = flag(1, integer(1, 10**6), "the number of random starts of pgd; an image must survive all")
-    audit: bool = flag(False, boolean, "attack every certified image too, and fail if one breaks")
+    audit: bool = flag(False, boolean, "also attack every certified image, and fail if an attack succeeds")
     seed: int = flag(42, integer(0), "the random seed of the attacks")
 
     @property
@@ -61,7 +61,7 @@ class EvalConfig(AttackConfig, ModelConfig, DataConfig):
     """All the settings of an evaluation."""
 
     split: str | None = flag(None, string, "the split to evaluate; by default test, validation or the whole folder")
-    limit: int | None = flag(None, integer(1), "evaluate the first N images, or a representative sample if sorted")
+    limit: int | None = flag(None, integer(1), "evaluate the first N images, or a sample if sorted by class")
     mask_logits: bool = flag(False, boolean, "count only the logits of the classes that occur in the data")
     check_class_order: bool = flag(True, boolean, "refuse labels that would score far higher with permuted classes")
     batch_size: int | None = flag(None, integer(1), "by default 256, or 16 for images above 64 × 64", "-b")

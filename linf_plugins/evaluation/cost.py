@@ -37,7 +37,7 @@ def _distance_operations(x: torch.Size, *_: object, out_shape: Sequence[torch.Si
 
 
 def _has_unknown_weights(layer: nn.Module) -> bool:
-    """Return True for a user's own layer that holds a weight matrix, and so cannot be free to run."""
+    """Return True for a user's own layer that holds a weight matrix, and so must cost some FLOPs."""
     is_known = type(layer).__module__.partition(".")[0] in _KNOWN_PACKAGES
     return not is_known and any(weight.squeeze().ndim > 1 for weight in layer.parameters(recurse=False))
 

@@ -1,4 +1,4 @@
-"""`Evaluation`, a model bound to its data, through which every command measures; and `evaluate`, its public form."""
+"""The `Evaluation` class, which every command uses to measure a model on its data, and the public `evaluate`."""
 
 import math
 import os
@@ -71,7 +71,7 @@ class Evaluation:
 
     loaded: LoadedModel
     model: nn.Module
-    """The network that is measured: it takes unnormalised inputs, and returns the logits that count."""
+    """The network that is measured: it takes unnormalised inputs, and returns the logits after any masking."""
     split: Split
     classes: int | None
     config: EvalConfig
@@ -207,7 +207,7 @@ class Evaluation:
         return images[:count], labels[:count]
 
     def sample(self, count: int | None = None) -> "Evaluation":
-        """Return the evaluation of a representative sample, kept in memory: by default 1,000 images, or 64 large."""
+        """Return the evaluation of a representative in-memory sample: by default 1,000 small or 64 large images."""
         count = count or (1000 if self.has_small_images else 64)
         if count not in self._samples:
             config = replace(self.config, limit=min(count, self.config.limit or count))
@@ -288,7 +288,7 @@ class Evaluation:
         return self.classify(eps).percentages()
 
     def classify(self, eps: float | None = None, label: str = "") -> Outcomes:
-        """Return the outcomes behind `accuracy`, whose `image_ids` are only positions. `label` names the progress."""
+        """Return the outcomes for `accuracy`, with positions as `image_ids`. `label` is for the progress bar."""
         return Measurement(self, eps, []).run(self.batches(), label)
 
     def outcomes(self, eps: float | None) -> Outcomes | None:

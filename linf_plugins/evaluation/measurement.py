@@ -184,7 +184,7 @@ class Measurement:
             self.spot_check.add(images[certified], radii[certified.numpy()], rows[certified].numpy())
 
     def _attack(self, names: list[str], images: Tensor, labels: Tensor, rows: Tensor) -> None:
-        """Run each attack on all the images, so that each attack's figure stands alone."""
+        """Run each attack on all the images, so that each attack's accuracy is independent of the others."""
         evaluation = self.evaluation
         verdicts = self.tally.verdicts
         adversarial = images.clone()

@@ -40,7 +40,8 @@ def _has_own_weights(model: Model) -> bool:
 def _assign_checkpoints(models: Sequence[Model], bare: list[int], files: list[Path]) -> dict[int, Path]:
     """Map the models' indices to checkpoints.
 
-    One file serves all the `bare` models. Several go to them in order, or else to all models that are not folders.
+    `bare` lists the models that have no weights of their own. A single file is loaded into each of them. Several files
+    are assigned to them in order or, if the counts differ, to all models that are not saved folders or files.
     """
     if len(files) <= 1:
         return dict.fromkeys(bare, files[0]) if files else {}

@@ -1,4 +1,4 @@
-"""Checks that an evaluation's figures mean what they appear to mean.
+"""Sanity checks that guard against misleading evaluation results.
 
 `probe_model` runs before the evaluation. `SpotCheck` and `check_class_order` run on its outcomes.
 """
@@ -60,8 +60,8 @@ def _check_outputs_are_repeatable(model: nn.Module, images: Tensor) -> None:
     repeated = _logits_of(model, images, len(images))
     if (logits - repeated).abs().max() > 1e-4 * logits.abs().max():  # a GPU may change the order of its sums
         raise UsageError(
-            "the model gives other logits each time, even in evaluation mode, so any figure would be one random "
-            "draw; turn its randomness off, or fix its draws inside its forward"
+            "the model's logits differ between calls, even in evaluation mode, so any figure would be one random "
+            "draw; turn its randomness off, or seed it inside its forward method"
         )
 
     kept = max(1, len(images) // 4)

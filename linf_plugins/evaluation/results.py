@@ -20,7 +20,7 @@ _MAX_ROWS_SHOWN = 33
 
 
 class AdversarialExamples(NamedTuple):
-    """Some images of an evaluation, on the CPU: up to eight each of broken, surviving and misclassified ones."""
+    """Example images, on the CPU: up to eight each of broken, surviving, unattacked and misclassified ones."""
 
     rows: Tensor
     """The position of each image in the arrays of `Outcomes`."""
@@ -189,7 +189,7 @@ def notes_on(results: Mapping[str, Any]) -> list[str]:
     if results.get("masked_logits"):
         notes.append(f"Only the logits of the data's {results['classes']} classes count.")
     if results.get("gradients_mislead"):
-        notes.append("The model's gradients mislead, so Square ran too: trust only the worst case.")
+        notes.append("The model's gradients are masked, so the Square attack also ran: trust only the worst case.")
     if results.get("autoattack_skipped"):
         skipped = ", ".join(results["autoattack_skipped"])
         notes.append(f"AutoAttack skipped {skipped}, which needs four classes or more.")

@@ -127,7 +127,7 @@ def _property(lower: Tensor, upper: Tensor, label: int, classes: int) -> str:
 def _write_benchmark(folder: Path, graph: bytes, evaluation: Evaluation, eps: float) -> int:
     """Write the graph and one property for each image, and return the number of properties."""
     if evaluation.classes != evaluation.loaded.num_classes or evaluation.is_corrupted_copy:
-        raise UsageError("a benchmark needs an ordinary dataset with all the model's classes; give other --data-dir")
+        raise UsageError("a benchmark needs an ordinary dataset with all the model's classes; use another --data-dir")
     domain = evaluation.loaded.description.domain
     # Prove first, so that images which cannot be read or proved leave no files behind.
     batches = [(*batch, prove(evaluation.model, *batch, eps, domain)) for batch in evaluation.batches()]

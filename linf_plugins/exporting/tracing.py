@@ -34,7 +34,7 @@ def exportable_layers(model: nn.Module) -> list[nn.Module]:
     try:
         return certifiable_layers(model)
     except UsageError as error:
-        raise UsageError(f"only a model that can be proved can be exported; {error}") from error
+        raise UsageError(f"only a certifiable model can be exported; {error}") from error
 
 
 def _trace(model: nn.Module, chunk_size: int) -> fx.GraphModule:
@@ -58,7 +58,7 @@ def to_plain_torch(model: nn.Module) -> nn.Module:
     slower than our kernels.
 
     Args:
-        model: A model that `certify` can prove. It is not modified.
+        model: A model that `certify` accepts. It is not modified.
 
     Returns:
         A `torch.fx.GraphModule`. For plain, pruned and convolutional ℓ∞-dist nets, its logits equal the model's bit for

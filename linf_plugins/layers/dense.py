@@ -62,7 +62,7 @@ class Dense(nn.Module):
 class DenseConv(Dense):
     """A convolution that can be certified, in place of `nn.Conv2d`. It applies `Dense` to each zero-padded patch.
 
-    A row of weights is a flattened (C, H, W) filter. Inference multiplies the patches by them in float64, since a
+    A row of weights is a flattened (C, H, W) filter. Inference multiplies patches by filters in float64, since a
     library's convolution may use an algorithm, such as Winograd's, whose rounding error is not specified.
 
     Args:

@@ -157,7 +157,7 @@ class DistanceConv(Distance):
         kernel_size: A patch's side, or its height and width.
         stride: The step between patches.
         padding: Zeros on each side.
-        diagonal: As for `Distance`. The identity goes to the centre of the patch.
+        diagonal: As for `Distance`. The value is placed at the centre of the patch.
 
     Example:
         >>> DistanceConv(3, 16, 3, padding=1)(torch.rand(2, 3, 8, 8)).shape

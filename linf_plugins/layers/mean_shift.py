@@ -66,7 +66,7 @@ class MeanShift(nn.Module):
 
 
 class Standardize(MeanShift):
-    """BatchNorm without its learned terms, for the ablation. A net that has it is not 1-Lipschitz.
+    """BatchNorm without affine parameters, for comparison with `MeanShift`. It is not 1-Lipschitz.
 
     torch's BatchNorm fuses the two steps differently on each device, so its rounding error has no exact bound.
 

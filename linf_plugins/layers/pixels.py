@@ -42,7 +42,7 @@ def _per_channel(name: str, values: float | Sequence[float], channels: int) -> T
 
 
 class Normalize(nn.Module):
-    """Compute (x − mean) / std. It multiplies by 1 / std, because devices round a product alike, but not a quotient.
+    """Compute (x − mean) / std. It multiplies by 1 / std, because division rounds differently on some devices.
 
     Args:
         mean: One number, or one for each channel.

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from ..ops.sparse import Terms, check_terms
 from .dense import Dense, DenseConv
 from .distance import Distance, DistanceConv, DistanceHead
-from .mean_shift import MeanShift, Standardize
+from .mean_shift import VARIANCE_EPS, MeanShift, Standardize
 from .sparse import SparseDistance, SparseDistanceHead
 
 MAX_GROUP_TERMS = 4096
@@ -141,7 +141,7 @@ class PlainShift(nn.Module):
     def __init__(self, layer: MeanShift) -> None:
         super().__init__()
         self.mean = _frozen(layer.running_mean)
-        self.scale = _frozen((layer.running_var + 1e-5).rsqrt()) if isinstance(layer, Standardize) else None
+        self.scale = _frozen((layer.running_var + VARIANCE_EPS).rsqrt()) if isinstance(layer, Standardize) else None
 
     def forward(self, x: Tensor) -> Tensor:
         centred = x.transpose(1, -1) - self.mean  # With the channels last, this broadcasts over any shape.

@@ -42,7 +42,7 @@ def run_layers(
 class Sequential(nn.Sequential):
     """A `torch.nn.Sequential` that passes a relaxation, as in `net(x, p=8)`, to every layer that accepts one.
 
-    The relaxation is never stored, so plain `net(x)` is always the network that `certify` proves.
+    The relaxation is never stored, so plain `net(x)` is always the network that is certified.
 
     Args:
         *args: The layers, in order.

@@ -108,7 +108,7 @@ class Checkpoint:
                 raise UsageError(f"{path}: {key} is not a tensor of finite floating-point numbers")
             first = original_keys.setdefault(_rename(str(key)), key)
             if first != key:
-                raise UsageError(f"{path}: {first} and {key} are the same weights twice")
+                raise UsageError(f"{path}: {first} and {key} are two names for the same weights")
         original_keys = _number_last_layer(original_keys)
         return cls(path, {name: _as_matrix(state[key]) for name, key in original_keys.items()}, original_keys)
 

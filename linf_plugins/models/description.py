@@ -55,7 +55,7 @@ class Description(Options):
     feature_names: Sequence[str] | None = flag(None, ListOf(str), "column names of tabular training data")
     training_data: Sequence[Json] | None = flag(None, ListOf(_parse_object), "record of each set it was trained on")
     plugins: Sequence[str] = flag((), ListOf(string), "plugin modules that it was created with")
-    is_recorded: bool = flag(False, boolean, "whether this package wrote the description, or it holds timm's defaults")
+    is_recorded: bool = flag(False, boolean, "true if this package wrote the description, false for timm's defaults")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -258,7 +258,7 @@ def get_description(model: nn.Module) -> Description:
 
 
 def add_normalization(model: nn.Module, description: Description) -> nn.Module:
-    """Return a bare model behind the normalisation in its description, if it needs one."""
+    """Wrap a bare model in the input normalisation from its description, if it needs one."""
     if not description.needs_normalization:
         return model
     return Normalized(model, description.mean, description.std, description.is_tabular)
@@ -284,6 +284,6 @@ def with_normalization(
             raise UsageError("this model normalises its own input, so mean and std cannot be given")
         return model
     if (mean is None or std is None) and not hasattr(bare_model(model), "pretrained_cfg"):
-        raise UsageError(f"{type(model).__name__} has no pretrained_cfg to take them from, so pass mean and std")
+        raise UsageError(f"{type(model).__name__} has no pretrained_cfg, so pass mean and std")
     own = get_description(model)
     return Normalized(model, own.mean if mean is None else mean, own.std if std is None else std, own.is_tabular)

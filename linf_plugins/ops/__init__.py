@@ -1,6 +1,7 @@
 """The distance operators, registered with `torch.library`.
 
 Each operator has a reference implementation in plain PyTorch, Numba kernels in `cpu` and Triton kernels in `cuda`.
+The sparse operator has no Triton kernels, and its reference implementation is in `sparse`.
 """
 
 from .log_sum_exp import lse_distance

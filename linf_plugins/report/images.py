@@ -1,5 +1,6 @@
 """Figures made of images: adversarial examples, the levels of a pyramid attack, attention maps and spectra."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 
@@ -90,7 +91,7 @@ def adversarial_examples(series: Series, eps: float | None) -> Figure:
         suffix = ""
         if is_certifiable:
             radius = search_radius(sample.model, image[None], domain=sample.loaded.description.domain)
-            suffix = f"\nradius {float(radius):.3f}"
+            suffix = f"\nradius {math.floor(1000 * float(radius)) / 1000:.3f}"  # never round a certificate up
         _show_image(top[column], image, _class_name(sample, label))
         _write_prediction(top[column], sample, int(examples.predictions[column]), label, suffix)
         for row in bottom:
@@ -111,7 +112,7 @@ def adversarial_examples(series: Series, eps: float | None) -> Figure:
 
 
 def pyramid_attack(evaluation: Evaluation) -> PyramidAttack:
-    """Return the adversary that the run was trained with, or else the paper's, scaled to the image size."""
+    """Return the pyramid attack that the run was trained with, or else the paper's, scaled to the image size."""
     loaded = evaluation.loaded
     args = loaded.run.args() if loaded.run else {}
     if "pyramid" not in args.get("adversary", ""):

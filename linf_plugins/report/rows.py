@@ -22,7 +22,7 @@ MAX_SETTINGS_IN_NAME = 3
 
 _IRRELEVANT_SETTINGS = re.compile(
     r"experiment|output|device|workers|dataset_download|attacks|validation_batch_size|(recovery|val)_interval"
-    r"|log_.*|wandb_.*|eval_metric|checkpoint_hist|quiet"
+    r"|log_.*|wandb_.*|eval_metric|checkpoint_hist|check_class_order|quiet"
 )
 """Settings that have no effect on the trained weights."""
 _LEADING_SETTINGS = ("model", "method", "adversary", "loss", "relaxation")

@@ -138,7 +138,7 @@ def paired_difference(scores: np.ndarray, baseline: np.ndarray) -> Difference:
         if seeds > 1:
             variances.append((float(side.mean(1).var(ddof=1)) / seeds, seeds - 1))
             image_variance -= _residual_variance(side)  # the variance between seeds already includes it
-    # Models that agree on a few images need not agree on all. As in Bonett and Price's interval, count one more
+    # Agreement on a small sample may be due to chance. As in Bonett and Price's interval, count one more
     # disagreement in each direction. A score that averages many verdicts changes in smaller steps than a verdict.
     is_binary = np.isin(scores, (0, 1)).all() and np.isin(baseline, (0, 1)).all()
     smoothing = 2 / images**2 / min(len(scores), len(baseline)) if is_binary else 1e-12

@@ -24,7 +24,7 @@ _INCOMPLETE_MARKER = ".incomplete"
 
 
 def _check_writable(folder: Path, name: str = "") -> None:
-    """Create and remove a file like the temporary one of an atomic write. Permissions alone do not tell."""
+    """Create and remove a file like the temporary one of an atomic write. Checking permissions is not enough."""
     try:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=f".{name}.", suffix=".testing"):
             pass

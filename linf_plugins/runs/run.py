@@ -181,7 +181,7 @@ def lock_run(run: Run) -> Iterator[None]:
         with lock_folder(run.folder, "training"):
             yield
     finally:
-        if run.finished:  # nobody trains here again, so it no longer matters who has the file open
+        if run.finished:  # a finished run is never trained again, so its lock file can be removed
             (run.folder / ".lock").unlink(missing_ok=True)
 
 

@@ -119,7 +119,7 @@ class Weights:
         return prefixes[0] if prefixes else ""
 
     def load_into(self, model: nn.Module) -> Json:
-        """Load the weights. If they were saved behind `with_normalization`, return its `mean` and `std`."""
+        """Load the weights. If they were saved from a `with_normalization` wrapper, return its `mean` and `std`."""
         prefix = self._find_prefix(model)
         state = {key.removeprefix(prefix): value for key, value in self.state.items() if key.startswith(prefix)}
         rest = {key: value for key, value in self.state.items() if not key.startswith(prefix)}

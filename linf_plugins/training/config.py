@@ -142,12 +142,12 @@ class ClassificationConfig(Options):
     mixup_switch_prob: float = flag(
         0.5, fraction, "the probability of cutmix when both are enabled", needs="cutmix|cutmix_minmax"
     )
-    mixup_mode: str = flag("batch", one_of("batch", "pair", "elem"), "what shares one mixing ratio", needs=_MIXING)
+    mixup_mode: str = flag("batch", one_of("batch", "pair", "elem"), "the scope of a mixing ratio", needs=_MIXING)
     smoothing: float = flag(0.1, number(0, 0.999), "label smoothing")
     bce_loss: bool = flag(False, boolean, "use sigmoid cross-entropy, for the adversary too")
-    bce_sum: bool = flag(False, boolean, "sum that loss over the classes", needs="bce_loss")
+    bce_sum: bool = flag(False, boolean, "sum --bce-loss over the classes", needs="bce_loss")
     bce_target_thresh: float | None = flag(
-        None, fraction, "binarise that loss's targets at this threshold", needs="bce_loss"
+        None, fraction, "binarise the targets of --bce-loss at this threshold", needs="bce_loss"
     )
 
     @property

@@ -20,13 +20,13 @@ from .trainer import MEAN_EXAMPLES, CheckpointTimer, Trainer
 _PHASES = 6
 """If a step's cost changes during the run, it is measured in this many equal parts of the schedule."""
 _STEP_SECONDS = 3.0
-"""The time to spend on measuring steps, unless the fewest steps possible take longer."""
+"""The time to spend on measuring steps, unless the minimum number of steps takes longer."""
 _MIN_SECONDS = 0.25
 """A measurement on part of the data that takes at least this long is extrapolated to all of it."""
 _MIN_DISTANCE_ROWS = 64
 """The distance kernels process this many rows at once, so a smaller batch is no faster."""
 _MAX_CLASSES_LISTED = 12
-_ROLES = {"holdout": "held out from those", "test": "from its test set", "val": "from its validation set"}
+_ROLES = {"holdout": "held out from the training data", "test": "from its test set", "val": "from its validation set"}
 
 
 def _describe_classes(trainer: Trainer) -> str:
@@ -64,7 +64,7 @@ def describe_run(trainer: Trainer) -> dict[str, str]:
 
 
 def _time(work: Callable[[], object], device: torch.device) -> float:
-    """Return the seconds that `work` takes in the slowest process, so that all processes decide alike from it."""
+    """Return the seconds that `work` takes in the slowest process, so that all processes get the same value."""
     start = time.perf_counter()
     work()
     torch.ones(1, device=device).item()  # Wait for the device to finish.
@@ -113,7 +113,7 @@ class _StepTimer:
 
 
 def _training_seconds(trainer: Trainer) -> float:
-    """Estimate the time of all steps, by training through the schedule in a few of them."""
+    """Estimate the total training time from a few steps at evenly spaced points of the schedule."""
     timer = _StepTimer(trainer)
     phases = _PHASES if trainer.stepper.task.has_phases else 1
     seconds = fmean(timer.seconds_at((phase + 0.5) / phases, _STEP_SECONDS / phases) for phase in range(phases))

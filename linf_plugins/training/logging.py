@@ -164,7 +164,8 @@ class Logger:
         """Report a finished epoch."""
         parts = [f"epoch {row['epoch']}/{epochs}", f"loss {row['train_loss']:.4f}"]
         if "train_adversarial_accuracy" in row:
-            parts.append(f"branches {row['train_clean_accuracy']:.1f}% / {row['train_adversarial_accuracy']:.1f}%")
+            parts.append(f"train clean {row['train_clean_accuracy']:.1f}%")
+            parts.append(f"train adversarial {row['train_adversarial_accuracy']:.1f}%")
         for name, value in row.items():
             if name == "eval_loss":
                 parts.append(f"held-out loss {value:.4f}")

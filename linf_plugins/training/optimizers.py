@@ -69,7 +69,7 @@ class OptimizerConfig(Options):
 
 
 def create_optimizer(parameters: nn.Module | list[Values], config: OptimizerConfig, fused: bool) -> Optimizer:
-    """Create a timm optimiser. Use `fused` with distance layers, which at p = ∞ cost less than unfused Adam."""
+    """Create a timm optimiser. Use `fused` with distance layers: at p = ∞, unfused Adam dominates a step."""
     optional = {
         "eps": config.opt_eps,
         "betas": config.opt_betas and tuple(config.opt_betas),

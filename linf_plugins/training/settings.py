@@ -85,7 +85,7 @@ class Settings(Generic[Config]):
         config: The settings that every method has.
         method: The method's own settings, such as a `CertifiedConfig`.
         classification: The loss and the mixup of a method that uses timm's criterion.
-        explicit: The values that a flag or a preset set. The others are defaults, which may still follow the data.
+        explicit: The values that a flag or a preset set. The others are defaults, which `prepare` may adapt.
         typed: The values that the user wrote, as flags or in a file of their own. Each must have an effect.
         is_saved: Whether they come from an `args.yaml`, and so were completed and checked when that run started.
     """
@@ -153,7 +153,7 @@ def resolve(
 def resolve_task(
     method: Method[Config], model: nn.Module, flags: Mapping[str, object], origin: str
 ) -> Settings[Config]:
-    """Return the settings of a task in the user's own loop. They are resolved and checked as `train` would do it."""
+    """Return the settings of a task in the user's own loop. They are resolved and checked as in `train`."""
     settings = complete_method(resolve(None, {**flags, "method": method.name}, model, origin=origin), model, None)
     check_settings(settings, model)
     return settings
@@ -474,7 +474,7 @@ def _resolve_saved(run: Run, explicit_layers: list[_Layer], module: nn.Module | 
 
 
 def _agrees(value: object, saved: object) -> bool:
-    """Return True if a requested value is compatible with the saved one. None requests nothing."""
+    """Return True if a requested value is compatible with the saved one. None is compatible with any value."""
     if isinstance(value, dict):
         return value.items() <= (saved if isinstance(saved, dict) else {}).items()
     return value is None or value == saved

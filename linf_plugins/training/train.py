@@ -38,7 +38,7 @@ from .sweep import Job, Request, Resume, Sweep, find_sweep, plan_run, plan_seeds
 from .trainer import Trainer
 
 _MIN_PERMUTATION_GAP = 25
-"""The points by which training accuracy must exceed validation accuracy before the labels are suspected."""
+"""The percentage points by which training accuracy must exceed validation accuracy before the labels are suspected."""
 
 
 class _Keywords(TrainSettings, total=False):
@@ -405,7 +405,7 @@ class _Runner:
 
 
 def _check_class_order(evaluation: Evaluation, train: Split, eps: float | None, run: Run) -> None:
-    """Raise if the validation labels appear to be permuted. A model that does as badly in training is just poor."""
+    """Raise if the validation labels appear to be permuted. Do not raise if training accuracy is similarly low."""
     outcomes = evaluation.outcomes(eps)
     if outcomes is None:
         return

@@ -112,7 +112,7 @@ class BestEpochs:
         return [int(row["epoch"]) for row in rows]
 
     def keep(self, run: Run, state: Mapping[str, object], history: Sequence[Row]) -> bool:
-        """Write `state`, the weights of the last epoch in `history`, and return True, if it is among the best."""
+        """If the last epoch in `history` is among the best, write its weights, `state`, and return True."""
         ranking = self._rank(history)
         epoch = int(history[-1]["epoch"])
         paths = [run.epoch_path(epoch)] if epoch in ranking[: self.count] else []
@@ -335,7 +335,7 @@ class Trainer:
         progress.epoch_measures = {}
 
     def _validate_if_due(self, run: Run, epoch: int) -> bool:
-        """Add validation scores to the epoch's row, and return True if they changed the ranking's best epochs."""
+        """Add validation scores to the epoch's row, and return True if this epoch ranks among the best."""
         is_last = epoch == self.config.total_epochs
         if epoch % self.config.val_interval and not is_last:
             return False

@@ -11,7 +11,7 @@ _PACKAGE = Path(__file__).parents[1]
 class UsageError(ValueError):
     """Raised for a mistake in an argument, a flag or a file. The message names the cause and the fix.
 
-    The `linf` command prints it as one line. An exception of another type is a bug, and keeps its traceback.
+    The `linf` command prints it as one line, without a traceback.
 
     Example:
         >>> try:

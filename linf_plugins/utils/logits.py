@@ -33,7 +33,7 @@ def class_logits(output: object) -> Tensor:
 
 
 class ClassLogits(nn.Module):
-    """Adapt any model for attacks: it takes float32, returns `class_logits`, and has a gradient, if only of zeros."""
+    """Adapt any model for attacks: it takes float32, returns `class_logits`, and always has an input gradient."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

@@ -67,7 +67,7 @@ class _TransformInputs:
         vars(self.dataset)["transform"] = self._intercept
 
     def _intercept(self, *args: object, **kwargs: object) -> object:
-        value = args[0] if args else kwargs["image"]  # as albumentations is called
+        value = args[0] if args else kwargs["image"]  # albumentations takes the image as a keyword
         self.inputs.append(copy.deepcopy(value) if self.transform else value)
         return self.transform(*args, **kwargs) if self.transform else value
 

@@ -39,7 +39,7 @@ NAME = "Numba"
 REPAIRS_ON_DEVICE = False
 
 _MIN_SKIPPING_P = 12
-"""Below this p nearly every input is active, so looking for inputs to skip wastes time."""
+"""Below this p nearly every input is active (see `any_p`), so looking for inputs to skip wastes time."""
 _MAX_ACTIVE_FRACTION = 0.4
 """If at most this fraction of the terms is active, `any_p` is faster than `small_p`."""
 _SAMPLED_OUTPUTS = 64

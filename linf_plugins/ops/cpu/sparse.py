@@ -305,7 +305,7 @@ def _choose_witnesses(
                     _raise_limit(limits, inputs + item(indices, 0, t), -item(weight, 0, t) - allowed)
                 for t in range(span[1], span[2]):
                     _raise_limit(limits, item(indices, 0, t), item(weight, 0, t) - allowed)
-            # A floor needs one term. Rounding may have put it just above the best term, which then has to do.
+            # A floor needs one term. Rounding may have put it just above the best term, which is then accepted.
             required = load(floor, neuron, 0, STRIP)
             if not lane_flags(required > 0.0):
                 continue

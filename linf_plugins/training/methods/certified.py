@@ -83,14 +83,17 @@ class CertifiedConfig(MethodConfig):
         1.0, number(), "the learning rate of a hybrid net's head, as a multiple of --lr", needs="loss=interval"
     )
     lp_decay: float | None = flag(None, number(), "the decay of distance weights; by default --weight-decay")
-    decay_p: float | None = flag(None, number(1), "the norm that distance weights decay in; by default the current p")
+    decay_p: float | None = flag(None, number(1), "the p of the ℓp weight decay; by default the relaxation's p")
     relaxation: str = flag(DEFAULT_RELAXATION, one_of(*RELAXATIONS), "the smooth approximation of the maximum")
-    p_start: float = flag(8.0, number(1), "the initial p", needs="relaxation=lp|lse")
+    p_start: float = flag(8.0, number(1), "the initial p, rounded to a whole number", needs="relaxation=lp|lse")
     p_end: float = flag(1000.0, number(1), "the last finite p", needs="relaxation=lp|lse")
     temperature_start: float = flag(3.5, number(1e-3), "log-sum-exp's initial temperature", needs="relaxation=lse")
     temperature_end: float = flag(24.0, number(1e-3), "log-sum-exp's final temperature", needs="relaxation=lse")
     fading_gain: float = flag(
-        0.0, number(), "c in the gain 1 + c (1/t − 1/t_end) of each hidden layer", needs="relaxation=lse"
+        0.0,
+        number(),
+        "c in 1 + c (1/t − 1/t_end), a factor on each hidden layer's output at temperature t",
+        needs="relaxation=lse",
     )
     lse_share: float = flag(
         1.0,
@@ -123,7 +126,7 @@ class CertifiedConfig(MethodConfig):
 
     def check(self, run: TrainConfig, typed: Values, model: nn.Module) -> None:
         if run.eps is None and not self.train_eps:
-            raise UsageError("certified training needs a radius, but eps is empty; give --eps, such as 0.1 or 8/255")
+            raise UsageError("certified training needs a radius, but none is set; give --eps, such as 0.1 or 8/255")
         check_radius("train_eps", self.train_eps, run.domain)
         if _distance_layers(model) and not _SCALE_INVARIANT_OPTIMIZERS.search(run.opt):
             raise UsageError(
@@ -212,7 +215,7 @@ class CertifiedTraining(Task):
         )
         if self.relaxation and config.relaxation == "lse" and temperature:
             self.relaxation["temperature"] = temperature
-        self.warmup_fraction = warm_up(config.eps_warmup, progress)
+        self.eps_scale = warm_up(config.eps_warmup, progress)
         self.ce_weight = self.tightening.between(config.ce_start, config.ce_end, progress)
         return {"p": self.p, **self.relaxation} if self.is_relaxed else {}
 
@@ -226,7 +229,7 @@ class CertifiedTraining(Task):
             images = images[order]
             target = target[order]
 
-        eps = self.warmup_fraction * self.train_eps
+        eps = self.eps_scale * self.train_eps
         relaxation = {name: _cpu_scalar(value) for name, value in self.relaxation.items()}
         logits, least_margins = self.trainable_module(
             images, target, _cpu_scalar(eps), self._crown_weight(), self._fading_gain(), **relaxation
@@ -286,9 +289,9 @@ class CertifiedTraining(Task):
 
     def _crown_weight(self) -> Tensor | None:
         """Return the weight of the CROWN-IBP bound, which falls to 0 as the radius warms up."""
-        if self.config.loss != "crown-ibp" or self.warmup_fraction >= 1:
+        if self.config.loss != "crown-ibp" or self.eps_scale >= 1:
             return None
-        return _cpu_scalar(1 - self.warmup_fraction)
+        return _cpu_scalar(1 - self.eps_scale)
 
     def _fading_gain(self) -> Tensor | None:
         temperature = self.relaxation.get("temperature")
@@ -419,7 +422,7 @@ class CertifiedTask(CertifiedTraining):
         self.before_step(self.step / self.steps)
 
     def create_optimizer(self, **settings: Unpack[OptimizerSettings]) -> Optimizer:
-        """Create the tuned optimiser. Its `step()` also sets the learning rate, decays, and advances the relaxation.
+        """Create the tuned optimiser. Its `step()` also applies ℓp weight decay and advances all schedules.
 
         Args:
             **settings: Flags of `linf train` for the optimiser and its schedule, such as `lr=0.02` or `opt="lamb"`.

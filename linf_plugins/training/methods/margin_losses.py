@@ -41,7 +41,7 @@ def hinge(least_margins: Tensor, mix: float) -> Tensor:
 
 
 def scaled(margins: Tensor, target: Tensor, target_margin: float, scale: Tensor, weight: float) -> Tensor:
-    """Return a clipped hinge loss plus scaled cross-entropy, which alone trains on the misclassified examples."""
+    """Return a clipped hinge loss plus scaled cross-entropy. Only the latter has a gradient for misclassifications."""
     clipped = (1 - worst_margin(margins, target) / max(target_margin, torch.finfo(margins.dtype).eps)).clamp(0, 1)
     return clipped + weight * cross_entropy(scale * margins, target)
 

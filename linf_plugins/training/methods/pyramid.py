@@ -129,7 +129,7 @@ class UniversalPyramid:
         self.levels = [level.to(images) for level in self.levels] or zeros
         if [level.shape for level in self.levels] != [level.shape for level in zeros]:
             raise UsageError(
-                f"the universal pyramid was learned for images of another size than {tuple(images.shape[1:])}"
+                f"the universal pyramid was learned for a different image size, not {tuple(images.shape[1:])}"
             )
         perturbed, passes = pyramid.apply(images, self.levels)
 
@@ -176,7 +176,7 @@ class AdversarialTask(Task):
         self.calls = 0
         self.normalize: Normalize | None = None
         """The normalisation that the batches already have, if any."""
-        self.side = _LARGE_SIDE  # until the first batch shows it
+        self.side = _LARGE_SIDE  # replaced by the size of the first batch's images
         self.universal = UniversalPyramid() if perturbation == "universal" else None
         is_sigmoid = isinstance(self.criterion, BinaryCrossEntropy | nn.BCEWithLogitsLoss)
         self.attack_loss: Loss = sigmoid_cross_entropy if is_sigmoid else cross_entropy

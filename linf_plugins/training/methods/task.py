@@ -74,7 +74,7 @@ class Task(ClassificationTask):
         return bare_model(self.network)
 
     def logits(self, images: Tensor) -> Tensor:
-        """Run the model, and report its logits as the task's `output`."""
+        """Run the model, and return its logits. They are also reported as the task's `output`."""
         self.reported["output"] = extract_logits(self.trainable_module(images))
         return self.reported["output"]
 

@@ -1,4 +1,5 @@
-# CIFAR-10 at 8/255 under ℓp, which in a long run passes log-sum-exp. It trains a member of the packaged median.
+# CIFAR-10 at 8/255 with the ℓp relaxation, which outperforms log-sum-exp in a long run.
+# It trains one member of the packaged median ensemble.
 base: cifar10-long
 expect: 35.90 certified (ours)
 model-kwargs: {width: 640, diagonal: 4}

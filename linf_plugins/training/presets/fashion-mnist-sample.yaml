@@ -1,4 +1,4 @@
-# The main job: `linf train` with no preset and no model.
+# The default preset, for `linf train` with no preset and no model.
 expect: 71.29 certified (ours)
 model: linf_dist_tiny
 model-kwargs: {depth: 2, width: 256}

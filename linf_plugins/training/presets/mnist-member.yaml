@@ -1,4 +1,4 @@
-# MNIST at 0.3: a small net, for a median of several seeds.
+# MNIST at 0.3: a small net, for a median ensemble of runs with different seeds.
 dataset: mnist
 expect: 90.98 certified (ours)
 model: linf_dist_mini

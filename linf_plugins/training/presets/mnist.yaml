@@ -1,4 +1,4 @@
-# Zhang et al., ICML 2021: the plain net on MNIST. Their other presets start from this one.
+# Zhang et al., ICML 2021: the plain net on MNIST. The other presets for that paper are based on this one.
 dataset: mnist
 model: linf_dist_base
 model-kwargs: {depth: 5, diagonal: -10}

@@ -11,7 +11,7 @@ grad-accum-steps: 4
 opt: adamw
 lr: 1e-3
 weight-decay: 0.1
-warmup-fraction: 10000/93600  # 10,000 updates, of 312 in each of 300 epochs
+warmup-fraction: 10000/93600  # 10,000 updates out of 300 epochs × 312 updates
 clip-grad: 1
 aa: rand-m15-n2-mmax30-p1  # timm would apply each operation only half of the time
 mixup: 0.5

@@ -9,7 +9,7 @@ epochs: 200
 val-interval: 1000  # only at the end
 batch-size: 100
 validation-batch-size: 500
-opt: muon  # in as many steps, AdamW does not fit the images
+opt: muon  # AdamW does not fit the training images in the same number of steps
 lr: 6e-3
 weight-decay: 0.5
 clip-grad: 1

@@ -19,7 +19,7 @@ color-jitter: 0
 adversary: pyramid
 pyramid-scales: [8, 4, 1]
 pyramid-multipliers: [20, 10, 1]
-# One step as far as the authors' five reach, at a quarter of their strength.
+# One attack step as large as the authors' five steps combined, at a quarter of their strength.
 pyramid-eps: 2.5/255
 pixel-eps: 4/255
 attack-alpha: 2.5/255

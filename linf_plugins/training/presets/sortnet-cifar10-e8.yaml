@@ -10,7 +10,7 @@ relaxed-fraction: 200/3000
 exact-fraction: 50/3000
 lr: 0.02
 scale-lr: 1
-# The authors' decay reaches the loss's scale and an MLP head, and no distance weight.
+# The authors apply weight decay to the loss's scale and to any MLP head, but not to distance weights.
 weight-decay: 0.02
 scale-decay: 0.02
 lp-decay: 0
