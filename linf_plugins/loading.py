@@ -256,7 +256,7 @@ def _read_saved(source: Model, checkpoint: str | os.PathLike | None) -> _Saved:
     return _Saved(config, weights, folder, names_model=own_file is not None)
 
 
-def _migrate_descriptions(model: nn.Module) -> None:
+def migrate_descriptions(model: nn.Module) -> None:
     """Update the description of each part of a module that timm loaded from a folder of an earlier format."""
     for part in model.modules():
         cfg = get_pretrained_cfg(part)
@@ -264,8 +264,9 @@ def _migrate_descriptions(model: nn.Module) -> None:
             continue
         folder = Path(cfg["file"])
         config = {"pretrained_cfg": cfg} if Description.from_pretrained_cfg(cfg).is_recorded else read_config(folder)
-        if config:
-            adopt_description(part, _add_legacy_record(config, folder))
+        config = _add_legacy_record(config, folder)
+        if config and config.get("pretrained_cfg") is not cfg:
+            adopt_description(part, config)
 
 
 def read_description(source: Model, checkpoint: str | os.PathLike | None = None) -> Description:
@@ -274,7 +275,7 @@ def read_description(source: Model, checkpoint: str | os.PathLike | None = None)
     if saved.config:
         return config_description(saved.config)
     if isinstance(source, nn.Module):
-        _migrate_descriptions(source)
+        migrate_descriptions(source)
         return get_description(source)
     name = os.fspath(source)
     if saved.weights or is_factory(source):
@@ -369,10 +370,12 @@ def _build(
 
 def _load_and_describe(model: nn.Module, saved: _Saved, config: ModelConfig, pretrained: bool) -> Description:
     bare = bare_model(model)
-    _migrate_descriptions(bare)
+    migrate_descriptions(bare)
     weights = saved.weights if pretrained else None
     normalization = weights.load_into(bare) if weights else {}
-    if saved.config:
+    if weights:
+        weights.describe(bare, saved.config)
+    elif saved.config:
         adopt_description(bare, saved.config)
     description = replace(get_description(model), **normalization)
 

@@ -44,16 +44,26 @@ _GROUPS_AT_EACH_END = 32
 _CELLS_PER_EXAMPLE = 16
 _MIN_CELL_BITS = 15
 _MAX_CELL_BITS = 22
+_TRAINED_FURTHER = "trained_further"
+"""The key that marks an entry if the model was later trained on unknown data, which may have included the holdout."""
 
 Group = Sequence[int]
 ReadSplit = Callable[[], Split | None]
 """A function that returns the training split that accompanies some data, if there is one."""
 
 
+class _UnknownHoldoutError(UsageError):
+    """The data is recognised, but the model may since have been trained on any of it."""
+
+
 def _group_digest(group: Group) -> bytes:
     first, second, third = sorted(group)
     content = (first << 128 | second << 64 | third).to_bytes(24, "big")
     return hashlib.blake2b(content, digest_size=_DIGEST_BYTES).digest()
+
+
+def _bucket_count(hashes: np.ndarray) -> int:
+    return max(1, len(np.unique(hashes)) // _EXAMPLES_PER_BUCKET)
 
 
 def _groups_by_bucket(hashes: np.ndarray, buckets: int, max_size: int) -> Iterator[Group]:
@@ -104,7 +114,7 @@ class _Entry:
     def create(
         cls, train: Split, method: str, hashes: np.ndarray, others: Sequence[np.ndarray], held_cells: np.ndarray | None
     ) -> "_Entry":
-        buckets = max(1, len(np.unique(hashes)) // _EXAMPLES_PER_BUCKET)
+        buckets = _bucket_count(hashes)
         in_order = _consecutive_groups(hashes)
         by_class = _consecutive_groups(_in_class_order(hashes, train.labels()))
         groups = chain(
@@ -178,6 +188,10 @@ class _Entry:
             0 < self.cell_bits <= _MAX_CELL_BITS and len(self._held_cells()) == 1 << self.cell_bits
         )
 
+    def has_size_of(self, split: Split) -> bool:
+        """Return True if the split has as many distinct examples as the training set, as far as the record tells."""
+        return can_hash(split, self.method) and _bucket_count(self._hashes(split)) == self.buckets
+
     def find_held_out(self, split: Split, owner: str, read_train: ReadSplit) -> np.ndarray | None:
         if not can_hash(split, self.method):
             return None
@@ -223,6 +237,9 @@ class _LegacyEntry:
     fraction: float
     method: str = "position"
 
+    def has_size_of(self, split: Split) -> bool:
+        return True  # only unchanged data is recognised
+
     def is_valid(self) -> bool:
         return 0 <= self.fraction <= 1 and isinstance(self.fingerprint, str | None)
 
@@ -248,7 +265,8 @@ class _LegacyEntry:
 def _parse(record: TrainingRecord, owner: str) -> list[_Entry | _LegacyEntry]:
     entries: list[_Entry | _LegacyEntry] = []
     problem = f"the training record of {owner} is damaged, or is from a newer release"
-    for values in record or ():
+    for stored in record or ():
+        values = {key: value for key, value in stored.items() if key != _TRAINED_FURTHER}
         try:
             entry = _LegacyEntry(**values) if values.get("method") == "position" else _Entry(**values)
             is_valid = entry.is_valid()
@@ -266,6 +284,11 @@ def legacy_record(settings: Mapping[str, Any], fingerprint: str | None, in_pytho
     fraction = settings.get("holdout") or (0.0 if has_validation_data else DEFAULT_HOLDOUT)
     source = None if "train_data" in in_python else describe_source(settings.get("data_dir"), settings.get("dataset"))
     return [asdict(_LegacyEntry(_source_digest(source), fingerprint, fraction))]
+
+
+def without_holdouts(record: Sequence[dict]) -> list[dict]:
+    """Return the record of a model that is trained further on unknown data. It still recognises the earlier data."""
+    return [{**entry, _TRAINED_FURTHER: True} for entry in record]
 
 
 def training_fingerprint(record: TrainingRecord) -> str | None:
@@ -416,6 +439,13 @@ def _find_held_out(
     if indexed is None:
         return None
     masks = [entry.find_held_out(indexed, owner, read_train) for entry in entries]
+    for mask, stored in zip(masks, record or (), strict=True):
+        if mask is not None and stored.get(_TRAINED_FURTHER):
+            raise _UnknownHoldoutError(
+                f"{owner} was trained on examples in {split.origin}, and then by a task outside train(), on data that "
+                "may have included their holdout; use other data for evaluation and validation, or give --split train "
+                "to score the training examples"
+            )
     found = [mask for mask in masks if mask is not None]
     return np.logical_and.reduce(found) if found else None
 
@@ -431,17 +461,31 @@ def select_held_out(split: Split, record: TrainingRecord, owner: str, read_train
         )
     if mask is None:
         return split
+    advice = (
+        "The training record lists no example, so new examples that are mixed with training data may be left out too; "
+        "to score them, put them in a folder or an array of their own"
+    )
     if not mask.any():
         raise UsageError(
-            f"{owner} was trained on examples in {split.origin}, and none there is known to be held out; "
-            "evaluate it on other data, or give --split train to score the training examples"
+            f"{owner} was trained on examples in {split.origin}, and none of the {len(mask):,} there is known to be "
+            f"held out. {advice}. To score training examples, give --split train"
+        )
+    left_out = (split.indexed() or split).subset(np.flatnonzero(~mask))
+    if len(left_out) and not any(entry.has_size_of(left_out) for entry in _parse(record, owner)):
+        warnings.warn(
+            f"{len(left_out):,} of the {len(mask):,} examples in {split.origin} are left out, because {owner} may have "
+            f"been trained on them. {advice}",
+            stacklevel=1,
         )
     return _as_holdout(split, mask)
 
 
 def select_trained_on(split: Split, record: TrainingRecord, owner: str) -> Split:
     """Return the split without the model's holdout, labelled as training data."""
-    mask = _find_held_out(split, record, owner)
+    try:
+        mask = _find_held_out(split, record, owner)
+    except _UnknownHoldoutError:
+        mask = None
     if mask is not None and mask.any() and not mask.all():
         split = split.subset(np.flatnonzero(~mask))
     return replace(split, role="train")

@@ -2,12 +2,14 @@
 
 The description is stored in timm's `pretrained_cfg`. timm rejects unknown keys, so the fields that it has no key for
 are stored as JSON in one of its `notes`. That way they survive `save_for_hf`, `local-dir:` and the Hugging Face Hub.
+Each layer with weights holds the note too, so that the training record and the domain follow it into another module.
 """
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 from timm.data import resolve_input_data_config
@@ -25,6 +27,8 @@ Json = dict[str, Any]
 
 METADATA_KEY = "linf_plugins"
 """Our key in the metadata of a state dict or of a safetensors file."""
+_LAYER_NOTE = "_linf_plugins_note"
+"""The attribute of a layer, and the key in a state dict's metadata, that holds the note of the layer's model."""
 _NOTE_PREFIX = "linf_plugins: "
 _NOTE_FIELDS = ("input_size", "eps", "domain", "dataset", "pixel_max", "feature_names", "training_data", "plugins")
 _DATA_CONFIG_FIELDS = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
@@ -111,6 +115,10 @@ def _own_notes(config: Mapping[str, object]) -> list[str]:
     return [note for note in as_list(config.get("notes")) if str(note).startswith(_NOTE_PREFIX)]
 
 
+def _read_note(note: str) -> Description:
+    return Description.from_pretrained_cfg({"notes": (note,)})
+
+
 def get_pretrained_cfg(model: nn.Module) -> Json:
     """Return the module's own `pretrained_cfg`, or an empty dict."""
     return getattr(model, "pretrained_cfg", {})
@@ -118,6 +126,42 @@ def get_pretrained_cfg(model: nn.Module) -> Json:
 
 def _update_pretrained_cfg(model: nn.Module, entries: Json) -> None:
     vars(model)["pretrained_cfg"] = get_pretrained_cfg(model) | entries
+    attach_description(model)
+
+
+def _set_layer_note(layer: nn.Module, note: str) -> None:
+    vars(layer)[_LAYER_NOTE] = note
+    carry_description_in_state_dict(layer)
+
+
+def attach_description(model: nn.Module) -> None:
+    """Make the description in a model's `pretrained_cfg` travel with its state dict, and with each of its layers."""
+    for layer in model.modules():
+        vars(layer).pop(_LAYER_NOTE, None)
+    for note in _own_notes(get_pretrained_cfg(model)):
+        carry_description_in_state_dict(model)
+        for layer in model.modules():
+            if list(layer.parameters(recurse=False)):
+                _set_layer_note(layer, note)
+
+
+def revise_training_records(model: nn.Module, revise: Callable[[Sequence[Json]], list[Json]]) -> None:
+    """Replace each training record that the model or any of its parts holds with `revise(record)`."""
+
+    @cache
+    def revised(note: str) -> str:
+        description = _read_note(note)
+        if not description.training_data:
+            return note
+        return replace(description, training_data=revise(description.training_data)).as_pretrained_cfg()["notes"][0]
+
+    for part in model.modules():
+        config = get_pretrained_cfg(part)
+        for note in _own_notes(config):
+            vars(part)["pretrained_cfg"] = config | {"notes": (revised(note),)}
+            carry_description_in_state_dict(part)
+        if _LAYER_NOTE in vars(part):
+            _set_layer_note(part, revised(vars(part)[_LAYER_NOTE]))
 
 
 def is_from_timm(model: nn.Module) -> bool:
@@ -144,19 +188,29 @@ def adopt_description(model: nn.Module, config: Json) -> None:
 
 def carry_description_in_state_dict(model: nn.Module) -> None:
     """Make `state_dict` and `load_state_dict` transfer the description, in metadata that `torch.save` keeps."""
-    model.register_state_dict_post_hook(_save_description)
-    model.register_load_state_dict_pre_hook(_load_description)
+    if _save_description not in model._state_dict_hooks.values():
+        model.register_state_dict_post_hook(_save_description)
+        model.register_load_state_dict_pre_hook(_load_description)
 
 
 def _save_description(model: nn.Module, state_dict: object, prefix: str, metadata: Json) -> None:
     config = get_pretrained_cfg(model)
     if _own_notes(config):
         metadata[METADATA_KEY] = {"pretrained_cfg": description_entries({"pretrained_cfg": config})}
+    if _LAYER_NOTE in vars(model):
+        metadata[_LAYER_NOTE] = vars(model)[_LAYER_NOTE]
 
 
 def _load_description(model: nn.Module, state_dict: object, prefix: str, metadata: Json, *_: object) -> None:
+    restore_description(model, metadata)
+
+
+def restore_description(module: nn.Module, metadata: Json) -> None:
+    """Give a module the description, if any, in its entry of a state dict's metadata."""
     if METADATA_KEY in metadata:
-        adopt_description(model, metadata[METADATA_KEY])
+        adopt_description(module, metadata[METADATA_KEY])
+    if _LAYER_NOTE in metadata:
+        _set_layer_note(module, metadata[_LAYER_NOTE])
 
 
 def _merge_provenance(descriptions: Iterable[Description]) -> Json:
@@ -240,13 +294,25 @@ def _describe_bare_model(model: nn.Module) -> Description:
     return _describe_wrapper(model)
 
 
+def _inherit_from_layers(model: nn.Module, description: Description) -> Description:
+    """Add what is known about layers that were trained as a part of another module."""
+    own = _own_notes(get_pretrained_cfg(model))
+    notes = dict.fromkeys(vars(layer).get(_LAYER_NOTE) for layer in model.modules())
+    others = [_read_note(note) for note in notes if note and note not in own]
+    if not others:
+        return description
+    if not description.is_recorded and any(other.domain != description.domain for other in others):
+        description = replace(description, domain=None)  # a certificate for unbounded input holds in any domain
+    return replace(description, **_merge_provenance([description, *others]))
+
+
 def get_description(model: nn.Module) -> Description:
     """Return the description of any module, wrapped or not. It reads no file and does not run the model.
 
     `mean` and `std` are the normalisation that belongs in front of the bare model.
     """
     bare = bare_model(model)
-    description = _describe_bare_model(bare)
+    description = _inherit_from_layers(bare, _describe_bare_model(bare))
     names = description.label_names
     if names and getattr(bare, "num_classes", len(names)) != len(names):  # the head has been replaced
         description = replace(description, label_names=None, dataset=None)

@@ -17,7 +17,7 @@ from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .containers import register_container
 from .creation import check_size_against_file, check_weights_exist, read_embedded_config
-from .description import Json, get_pretrained_cfg
+from .description import Json, attach_description, get_pretrained_cfg
 from .weight_packing import unpack_state_dict
 
 WEIGHTS_FOLDER = Path(__file__).parent / "weights"
@@ -79,6 +79,8 @@ def build(model_class: type[nn.Module], name: str, pretrained: bool, **kwargs: A
     if not (pretrained or is_saved):  # timm has attached the config of packaged weights that were not loaded
         for key in ("label_names", "notes"):
             get_pretrained_cfg(model).pop(key, None)
+    if pretrained:
+        attach_description(model)
     if not kwargs.get("features_only"):
         _name_first_and_last_layers(model)
     return model

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.creation import read_embedded_config
-from ..models.description import METADATA_KEY, Json
+from ..models.description import METADATA_KEY, Json, adopt_description, restore_description
 from ..models.weight_packing import unpack_state_dict
 from ..utils.errors import UsageError, as_usage_error
 from .formats import check_version, find_v1_final_weights, read_v1_timm_args
@@ -117,6 +117,17 @@ class Weights:
         if len(prefixes) > 1 and prefixes[0]:
             raise UsageError(f"{self.path} holds the model twice, under {prefixes[0]} and {prefixes[1]}; save only one")
         return prefixes[0] if prefixes else ""
+
+    def describe(self, model: nn.Module, config: Json) -> None:
+        """Give the model the description in `config`, and give its parts those that a state dict has for them."""
+        metadata = {} if self.is_checkpoint else getattr(self.state, "_metadata", {})
+        prefix = self._find_prefix(model) if metadata else ""
+        stored = {part: metadata.get((prefix + name).rstrip("."), {}) for name, part in model.named_modules()}
+        # A config that was found in the metadata may be that of a part, whose input the rest of the model transforms.
+        if config and not any(entries.get(METADATA_KEY) is config for entries in stored.values()):
+            adopt_description(model, config)
+        for part, entries in stored.items():
+            restore_description(part, entries)
 
     def load_into(self, model: nn.Module) -> Json:
         """Load the weights. If they were saved from a `with_normalization` wrapper, return its `mean` and `std`."""

@@ -375,6 +375,7 @@ def build_stepper(settings: Settings, loaded: LoadedModel, steps: int = 1, world
 
     plan = Plan(steps, settings.classification.create_criterion(), tuple(loaded.description.input_size or ()), config)
     task = METHODS[str(config.method)].create(loaded.on_pixels.train(), plan, settings.method)
+    task.has_known_data = True
     optimizer = create_optimizer(task.parameter_groups(config.weight_decay), config, fused=is_certifiable(model))
     if config.model_ema:
         task.setup_ema(config.model_ema_decay, config.model_ema_warmup)

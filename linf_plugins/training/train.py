@@ -16,6 +16,7 @@ from ..data import Shard, Split, with_data
 from ..evaluation import EvalConfig, Evaluation, Results
 from ..loading import LoadedModel, Model, is_factory, open_model
 from ..models.creation import architecture_of
+from ..models.description import set_description
 from ..report import write_model_card, write_run_page
 from ..runs import FORMAT_VERSION, Record, Run, claim, lock_run
 from ..runs.saved_model import write_model
@@ -289,6 +290,9 @@ class _Runner:
             stack.enter_context(logger.tracking(recorded, run.folder, trainer.progress.step))
             for name, line in {"run": str(run.folder), **describe_run(trainer)}.items():
                 logger.say(f"{name.title()}: {line}")
+            # A module is trained in place, so the caller keeps it even if the run is stopped.
+            for model in (trainer.loaded.model, trainer.stepper.task.averaged_model()):
+                set_description(model, trainer.loaded.description)
             try:
                 final = trainer.fit(run, logger)
                 return self._save_and_evaluate(final, trainer, run, recorded, logger)

@@ -32,7 +32,7 @@ from linf_plugins.data import (
 CLASSES = ("ant", "bee", "cat")
 RELEASE = Path(__file__).parents[1] / "release/5799e15"
 GREY = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear"}
-pytestmark = pytest.mark.filterwarnings("ignore:.*validation examples, which are left out")
+pytestmark = pytest.mark.filterwarnings("ignore:.* are left out")
 QUICK = {"attacks": "none", "workers": 0}
 TINY = {"epochs": 1, "batch_size": 32, "model_kwargs": {"width": 8, "depth": 2}, **QUICK}
 

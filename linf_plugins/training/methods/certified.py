@@ -220,6 +220,7 @@ class CertifiedTraining(Task):
         return {"p": self.p, **self.relaxation} if self.is_relaxed else {}
 
     def losses(self, images: Tensor, target: Tensor) -> Iterator[Tensor]:
+        self._note_training()
         if hasattr(self.model, "check_shape"):
             self.model.check_shape(images)
         if not self.has_seen_data and torch.is_grad_enabled():  # some trainers validate before the first step

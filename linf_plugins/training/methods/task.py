@@ -10,6 +10,9 @@ from timm.task import ClassificationTask
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
+from ...data.holdout import without_holdouts
+from ...loading import migrate_descriptions
+from ...models.description import revise_training_records
 from ...models.normalized import bare_model, unwrap_model
 from ...utils.errors import UsageError
 from ...utils.logits import extract_logits
@@ -30,6 +33,9 @@ class Task(ClassificationTask):
     the task returns the sum of the losses. `train` instead backpropagates each loss before it asks for the next, which
     saves memory.
 
+    A task in your own loop cannot tell which data it is given. Once it has trained a model, `evaluate` no longer treats
+    any of the model's earlier training data as held out.
+
     Args:
         model: The network to train.
         criterion: The loss function, as for timm's `ClassificationTask`.
@@ -49,6 +55,8 @@ class Task(ClassificationTask):
 
     has_phases = False
     """Whether the cost of a step changes during the run."""
+    has_known_data = False
+    """Whether `train` runs the task, and so records the data itself."""
 
     def __init__(
         self,
@@ -62,6 +70,8 @@ class Task(ClassificationTask):
         super().__init__(model, criterion, criterion_kwargs, torch.device(device or device_of(model)), dtype, verbose)
         self.reported: dict[str, Tensor] = {}
         """The other results of `losses`: the logits under `output`, and scalars to log."""
+        self._revised_config: object = False
+        self.register_forward_pre_hook(_before_call)  # a subclass may override `forward`
 
     @property
     def network(self) -> nn.Module:
@@ -73,8 +83,23 @@ class Task(ClassificationTask):
         """The network without its input normalisation. This is what a run saves."""
         return bare_model(self.network)
 
+    def _note_training(self) -> None:
+        """Void the model's holdouts if it is being trained on unknown data. Loading weights may bring them back."""
+        if self.has_known_data or not torch.is_grad_enabled():
+            return
+        if self._revised_config is not getattr(self.model, "pretrained_cfg", None):
+            self._void_holdouts()
+
+    @torch.compiler.disable
+    def _void_holdouts(self) -> None:
+        for model in {self.model, self.averaged_model()}:
+            migrate_descriptions(model)
+            revise_training_records(model, without_holdouts)
+        self._revised_config = getattr(self.model, "pretrained_cfg", None)
+
     def logits(self, images: Tensor) -> Tensor:
         """Run the model, and return its logits. They are also reported as the task's `output`."""
+        self._note_training()
         self.reported["output"] = extract_logits(self.trainable_module(images))
         return self.reported["output"]
 
@@ -163,6 +188,10 @@ class Task(ClassificationTask):
         model = self.averaged_model() if ema else self.model
         model.load_state_dict(state_dict, strict=strict)
         self.load_task_state(task_state, ema=ema)
+
+
+def _before_call(task: Task, inputs: object) -> None:
+    task._note_training()
 
 
 @dataclass(frozen=True)
