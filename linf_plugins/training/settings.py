@@ -246,11 +246,13 @@ def _is_meant_for_certification(model: str | nn.Module) -> bool:
 def _keep_method_flags(typed: Values, settings: Settings) -> Values:
     """Return the values that the run's method reads, and refuse those of other methods.
 
-    A false or zero value turns a feature off, so it is always allowed.
+    A false or zero value is allowed for a feature of another kind of method, since that feature is indeed off. Among
+    the variants of one method, such as the adversaries, it would select a behaviour, so it is refused too.
     """
     accepted = settings.as_dict()
     for name, value in typed.items():
-        if value and name not in accepted:
+        is_request = value or (value is not None and name in settings.method.flags())
+        if is_request and name not in accepted:
             raise UsageError(f"the {settings.config.method} method does not accept {as_flag(name)}")
     return {name: value for name, value in typed.items() if name in accepted}
 
