@@ -19,6 +19,20 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 Labels = Tensor | ArrayLike | None
 ROUND_OFF = 1e-5
 """How far undoing a normalisation may put a pixel outside [0, 1]."""
+_LIMIT_CLEARANCE = 1e-5
+"""How far an attack stays from a limit of the domain, as a fraction of the interval that it searches."""
+
+
+def avoid_limits(
+    lower: Tensor, upper: Tensor, low: Tensor | float = 0, high: Tensor | float = 1
+) -> tuple[Tensor, Tensor]:
+    """Return the interval from `lower` to `upper`, with any end on the domain's `low` or `high` moved just inside.
+
+    Exactly on a limit, such as at a black pixel, a root or a power has a NaN gradient and a clamp may have none. An
+    attack could never move such a pixel again.
+    """
+    clearance = _LIMIT_CLEARANCE * (upper - lower)
+    return lower + clearance * (lower <= low), upper - clearance * (upper >= high)
 
 
 def random_targets(labels: Tensor, classes: int) -> Tensor:

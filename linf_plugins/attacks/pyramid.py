@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from ..layers import check_pixels
 from ..utils.errors import UsageError
-from .base import ROUND_OFF, BaseAttack, Labels, Loss
+from .base import ROUND_OFF, BaseAttack, Labels, Loss, avoid_limits
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -108,6 +108,7 @@ class Pyramid:
 
     def ascend(self, levels: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
         """Return the levels after one step of sign gradient ascent. `gradient` is with respect to the pixels."""
+        gradient = gradient.nan_to_num()  # one NaN would otherwise stop its whole block
         sums = (
             gradient if scale == 1 else F.avg_pool2d(gradient, scale, ceil_mode=True, divisor_override=1)
             for scale in self.scales
@@ -192,10 +193,11 @@ class PyramidAttack(BaseAttack):
         pyramid = self._pyramid()
         find_labels = self.label_function(images, labels)
         attack_labels = None
+        interior = avoid_limits(images.new_zeros(()), images.new_ones(()))
 
         def objective(perturbed: Tensor) -> Tensor:
             nonlocal attack_labels
-            logits = self.get_logits(perturbed)
+            logits = self.get_logits(perturbed + (perturbed.clamp(*interior) - perturbed).detach())
             if attack_labels is None:
                 attack_labels = find_labels(logits)
             return self.objective(cross_entropy, logits, attack_labels)

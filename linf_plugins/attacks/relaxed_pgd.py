@@ -12,7 +12,7 @@ from ..layers.sequential import has_relaxation, relaxed_layers
 from ..models.description import get_description
 from ..utils.errors import UsageError
 from ..utils.values import integer, number, parse_value
-from .base import ROUND_OFF, BaseAttack, Labels, Loss
+from .base import ROUND_OFF, BaseAttack, Labels, Loss, avoid_limits
 
 
 def lost_margin(logits: Tensor, labels: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def lost_margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 @contextmanager
-def _smooth_gradients(model: nn.Module, p: float) -> Iterator[None]:
+def smooth_gradients(model: nn.Module, p: float) -> Iterator[None]:
     """Give the exact network the gradients of its ℓp relaxation.
 
     The values stay exact, because relaxed values would shift every layer away from its running mean.
@@ -87,7 +87,7 @@ class RelaxedPGD(BaseAttack):
         domain = Domain.of(self.domain, images, ROUND_OFF)
         eps = domain.radius(self.eps, images)
         current = images.detach().clamp(domain.low.to(images), domain.high.to(images)).contiguous()
-        lower, upper = domain.ball(current, eps)
+        lower, upper = avoid_limits(*domain.ball(current, eps), domain.low.to(images), domain.high.to(images))
         find_labels = self.label_function(current, labels)
         attack_labels = None
         unbroken = torch.arange(len(images), device=images.device)
@@ -95,7 +95,7 @@ class RelaxedPGD(BaseAttack):
             progress = step / self.steps
             x = current[unbroken].requires_grad_()
             p = round(self.p_start * (self.p_end / self.p_start) ** progress)
-            with torch.enable_grad(), _smooth_gradients(self.model, p):
+            with torch.enable_grad(), smooth_gradients(self.model, p):
                 logits = self.get_logits(x)
                 if attack_labels is None:
                     attack_labels = find_labels(logits)
@@ -105,6 +105,6 @@ class RelaxedPGD(BaseAttack):
             unbroken = unbroken[is_unbroken]
             if not len(unbroken):
                 break
-            moved = x.detach() + (eps * (1 - progress) / 2).to(x) * gradient.sign()
+            moved = x.detach() + (eps * (1 - progress) / 2).to(x) * gradient.nan_to_num().sign()
             current[unbroken] = moved[is_unbroken].clamp(lower[unbroken], upper[unbroken])
         return current

@@ -125,11 +125,21 @@ def _match_mapped_classes(split: Split, names: Sequence[str] | None, count: int,
     )
 
 
+def _contradicts(wrapped_names: Sequence[str], names: Sequence[str] | None, count: int) -> bool:
+    """Return True if a class is at another index than the model's, or if classes are missing and none matches."""
+    matches = _match_aliases(wrapped_names, _aliases(names, count))
+    if all(logit is None for logit in matches):
+        return len(wrapped_names) < count
+    return any(logit not in (None, n) for n, logit in enumerate(matches))
+
+
 def match_classes(split: Split, names: Sequence[str] | None, count: int, owner: str) -> Split:
     """Return the split with labels that index the `count` logits of `owner`, whose classes may have `names`.
 
     Classes are matched by name. They are matched by number where one side has no names and the other is numbered.
     """
+    if not split.names and split.wrapped_names and _contradicts(split.wrapped_names, names, count):
+        split = replace(split, names=split.wrapped_names)
     if not split.names:
         if names and not _are_indices(names) and all(name.isdecimal() for name in names):
             raise UsageError(

@@ -20,7 +20,7 @@ from .classes import apply_class_map, check_training_classes, count_classes_in, 
 from .holdout import DEFAULT_HOLDOUT, TrainingRecord
 from .images import as_pillow
 from .readers.folders import check_folders_are_classes
-from .split import TEST, TRAIN, VALIDATION, WHOLE, DataConfig, Split, Splits, role_of
+from .split import TEST, TRAIN, VALIDATION, WHOLE, DataConfig, Split, Splits, check_pixel_max_applies, role_of
 
 _FOLDER_DATASETS = ("folder", "torch/folder", "torch/image_folder")
 
@@ -100,6 +100,11 @@ def _divide(splits: Splits, train: Split, config: SplitConfig, val_data: object)
     validation = _given_validation(splits, config, val_data)
     if validation is not None and train.names:
         validation = match_classes(validation, train.names, len(train.names), "the training data")
+    elif validation is not None and train.wrapped_names:
+        names = train.wrapped_names
+        if list(validation.names or validation.wrapped_names or names) != list(names):
+            validation = match_classes(validation, names, len(names), "the training data")
+        validation = replace(validation, wrapped_names=names)
     if train.streamed:
         if validation is None or config.train_subset:
             raise UsageError(
@@ -229,6 +234,7 @@ def load_dataset(
     config = SplitConfig.from_keywords({"data_dir": data_dir, "dataset": dataset, **settings}, "load_dataset")
     splits, training = _open_for_training(config, None, batch_size=1, seed=0)
     split = _divide(splits, training, config, None)[0 if train else 1]
+    check_pixel_max_applies(config.pixel_max, split)
     if split.streamed:
         split.items.transform = transform
         return split.items

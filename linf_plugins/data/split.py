@@ -17,7 +17,7 @@ from ..utils.errors import UsageError
 from ..utils.options import Options, flag
 from ..utils.system import usable_cores
 from ..utils.values import boolean, integer, number, one_of, string
-from .images import Picture
+from .images import MAX_8_BIT, Picture
 
 TRAIN = ("train", "training")
 VALIDATION = ("val", "validation", "valid", "eval", "evaluation")
@@ -33,6 +33,8 @@ ValueRange = Sequence[float] | None
 
 _DEFAULT_WORKERS = min(4, usable_cores() // 2)
 _DOMAIN_TOLERANCE = 1e-5
+_MIN_WIDE_DOMAIN = 16
+"""In a domain at least this wide, images that stay within [0, 1] are taken to be in the wrong units."""
 _MAX_LABELS_TO_PROBE = 512
 _SIGNIFICANCE = 1e-3
 
@@ -88,6 +90,8 @@ class Split:
     """
     names: Sequence[str] | None = None
     """The class names, in label order."""
+    wrapped_names: Sequence[str] | None = None
+    """For a `Dataset` without names, those of a dataset inside it whose labels it passes on."""
     is_numbered: bool = True
     """Whether the data itself numbers its classes. Folders and text labels only name them."""
     is_mapped: bool = False
@@ -153,14 +157,32 @@ class Split:
                 f"the domain is [{domain[0]:g}, {domain[1]:g}], but the integer pixels of {self.origin} are scaled to "
                 "[0, 1] as they are read; pass floats in the domain's units, or use the default domain"
             )
+        if domain is not None and _MIN_WIDE_DOMAIN <= domain[1] - domain[0] < np.inf and self._has_unit_images():
+            raise UsageError(
+                f"the domain is [{domain[0]:g}, {domain[1]:g}], but the images of {self.origin} lie in [0, 1]; "
+                "scale them to the domain's units, or use the default domain"
+            )
         return replace(self, items=self.items.within(domain)) if hasattr(self.items, "within") else self
+
+    def _has_unit_images(self) -> bool:
+        """Return True if the inputs are images, and a sample of them lies in [0, 1] without being all black."""
+        indexed = self.indexed() if len(self.shape or ()) == 3 else None
+        if indexed is None:
+            return False
+        is_black = True
+        for image, _ in indexed.examples(256):
+            values = np.asarray(image)
+            if values.min() < 0 or values.max() > 1:
+                return False
+            is_black = is_black and not values.any()
+        return not is_black
 
     def relabelled(self, numbers: Sequence[int], names: Sequence[str] | None) -> "Split":
         """Return a split in which class n has the label `numbers[n]`."""
         table = np.array(numbers)
         if self.relabel is not None:
             table = table[self.relabel]
-        return replace(self, relabel=table, names=names, is_numbered=True)
+        return replace(self, relabel=table, names=names, wrapped_names=None, is_numbered=True)
 
     @property
     def lists_labels(self) -> bool:
@@ -257,6 +279,20 @@ def check_labels(labels: Tensor, classes: int, split: Split) -> None:
         raise UsageError(
             f"there are {classes} classes, but the labels of {split.origin} range over "
             f"{int(labels.min())} to {int(labels.max())}"
+        )
+
+
+def check_pixel_max_applies(pixel_max: float | None, *splits: Split) -> None:
+    """Raise if the user gave `pixel_max`, but it scales none of the splits."""
+
+    def is_affected(split: Split) -> bool:
+        is_8_bit = isinstance(split.items, Arrays) and split.items.inputs.dtype == torch.uint8
+        return split.is_scaled and (not is_8_bit or pixel_max == MAX_8_BIT)
+
+    if pixel_max and not any(map(is_affected, splits)):
+        raise UsageError(
+            f"--pixel-max {pixel_max:g} has no effect, because {splits[0].origin} has no integer pixels that can reach "
+            "it; leave it out, and scale floats or tabular input yourself"
         )
 
 

@@ -21,6 +21,7 @@ from pyautoattack.square import SquareAttack
 from torch import Tensor, nn
 
 from ..attacks import PyramidAttack, RelaxedPGD
+from ..attacks.base import avoid_limits
 from ..attacks.pyramid import scales_for
 from ..attacks.relaxed_pgd import lost_margin
 from ..layers.domain import Domain
@@ -36,6 +37,8 @@ AttackFunction = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
 
 PGD_STEPS = 20
 RELAXED_STEPS = 100
+_SEARCH_ROUNDS = 2
+_MAX_SEARCH_GROUPS = 400
 _RESERVED_NAMES = (
     "clean certified worst_case corrupted mce eps images model dataset classes settings audited source none "
     "seeds runs pgd_steps pgd_restarts split balanced per_class confusion index file label prediction radius "
@@ -98,16 +101,24 @@ def attacks_within_eps(names: Sequence[str]) -> list[str]:
     return [name for name in names if ATTACKS[name].within_eps]
 
 
+def _search_interval(images: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return avoid_limits((images - eps).clamp_min(0), (images + eps).clamp_max(1))
+
+
 def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int = PGD_STEPS) -> Tensor:
     """Run PGD on the margin, and return the best step for each image.
 
     The sign of the margin's gradient does not depend on the scale of the logits. All images share one random start,
     so a verdict does not depend on the order or the size of the batches.
     """
-    lower = (images - eps).clamp_min(0)
-    upper = (images + eps).clamp_max(1)
+    start = images + eps * (2 * torch.rand(images.shape[1:]).to(images) - 1)
+    return _pgd_from(start, model, images, labels, eps, steps)
+
+
+def _pgd_from(start: Tensor, model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int) -> Tensor:
+    lower, upper = _search_interval(images, eps)
     step_size = eps * max(0.25, 2.5 / steps)  # fewer than ten steps must still be able to cross the ball
-    current = (images + eps * (2 * torch.rand(images.shape[1:]).to(images) - 1)).clamp(lower, upper)
+    current = start.clamp(lower, upper)
     best = current.clone()
     best_loss = images.new_full(labels.shape, -torch.inf)
     unbroken = torch.arange(len(images), device=images.device)
@@ -123,6 +134,49 @@ def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int
         moved = current.detach() + step_size * gradient.nan_to_num().sign()
         unbroken = unbroken[is_unbroken]
         current = moved[is_unbroken].clamp(lower[unbroken], upper[unbroken])
+    return best
+
+
+def find_inputs_without_gradient(model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the negated margins, and a mask of the features whose gradient is zero or not finite."""
+    inputs = inputs.detach().requires_grad_()
+    loss = lost_margin(model(inputs), labels)
+    (gradient,) = torch.autograd.grad(loss.sum(), inputs)
+    return loss.detach(), (gradient == 0) | ~gradient.isfinite()
+
+
+@torch.no_grad()
+def _flip_greedily(
+    model: nn.Module, start: Tensor, labels: Tensor, is_searched: Tensor, lower: Tensor, upper: Tensor
+) -> Tensor:
+    """Move each group of searched features to whichever end of its interval gives the smaller margin."""
+    ranks = is_searched.flatten(1).cumsum(1)
+    counts = ranks[:, -1:].clamp_min(_MAX_SEARCH_GROUPS)
+    groups = ((ranks - 1) * _MAX_SEARCH_GROUPS // counts).reshape(start.shape).where(is_searched, -1)
+    is_nearer_lower = start - lower < upper - start
+    current = lower.where(is_nearer_lower, upper).where(is_searched, start)
+    flipped = upper.where(is_nearer_lower, lower)
+    loss = lost_margin(model(current), labels)
+    for group in range(int(groups.max()) + 1):
+        proposed = flipped.where(groups == group, current)
+        proposed_loss = lost_margin(model(proposed), labels)
+        is_better = proposed_loss > loss
+        current[is_better] = proposed[is_better]
+        loss = proposed_loss.where(is_better, loss)
+    return current
+
+
+def _pgd_with_search(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+    """Alternate PGD with a search by finite differences over the features that have no gradient."""
+    best = pgd(model, images, labels, eps)
+    for _ in range(_SEARCH_ROUNDS):
+        loss, has_no_gradient = find_inputs_without_gradient(model, best, labels)
+        unbroken = loss <= 0
+        if not unbroken.any():
+            break
+        interval = _search_interval(images[unbroken], eps)
+        start = _flip_greedily(model, best[unbroken], labels[unbroken], has_no_gradient[unbroken], *interval)
+        best[unbroken] = _pgd_from(start, model, images[unbroken], labels[unbroken], eps, PGD_STEPS)
     return best
 
 
@@ -173,6 +227,7 @@ def _pyramid(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Te
 register_attack("pgd", pgd, label=f"PGD-{PGD_STEPS}", by_default=True)
 register_attack("relaxed", relaxed_pgd, label="relaxed PGD", suits=has_relaxation, by_default=True)
 register_attack("square", _square, label="Square")
+register_attack("search", _pgd_with_search, label="PGD + search")
 register_attack("autoattack", _autoattack, label="AutoAttack")
 register_attack("pyramid", _pyramid, within_eps=False)
 

@@ -248,7 +248,7 @@ class Evaluation:
         return Attacker(self.model, eps or 0.0, domain, config.seed, config.pgd_steps, config.pgd_restarts)
 
     def check(self, eps: float | None) -> list[str]:
-        """Validate the settings and probe the model. Return the attacks to run, with Square if gradients mislead."""
+        """Validate the settings and probe the model. Return the attacks to run, with more if gradients mislead."""
         return self._probe(eps, self.batches())[0]
 
     def _probe(self, eps: float | None, batches: Iterator[Batch]) -> tuple[list[str], Iterator[Batch]]:
@@ -261,14 +261,13 @@ class Evaluation:
             config = replace(self.config, workers=0)
             few = replace(self, split=self.split.subset(rows), config=config, shard=Shard(), in_memory=None)
             head = list(few.batches())
-        needs_square = False
+        needed: set[str] = set()
         if head:
             images = _concatenate(head)[0][:PROBE_IMAGES]
             attacker = self.attacker(eps if attacks_within_eps(names) else None)
-            needs_square = probe_model(attacker, images, names, not self.loaded.why_not_certifiable, self.batch_size)
-        if any(gather(needs_square, self.shard)):
-            names.append("square")
-        return names, batches
+            needed = probe_model(attacker, images, names, not self.loaded.why_not_certifiable, self.batch_size)
+        needed = needed.union(*gather(needed, self.shard))
+        return names + sorted(needed - set(names)), batches
 
     def adversarial(self, images: Tensor, labels: Tensor, eps: float, names: Sequence[str] | None = None) -> Tensor:
         """Return the strongest example that the attacks find for each image: by default, those of `check(eps)`."""

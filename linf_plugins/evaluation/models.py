@@ -22,6 +22,7 @@ from ..data import (
     validation_split,
     with_features,
 )
+from ..data.split import check_pixel_max_applies
 from ..loading import LoadedModel, Model, ModelConfig, is_factory, open_model, saved_path
 from ..models.pretrained import is_trained_on_fashion_mnist
 from ..utils.errors import UsageError
@@ -168,6 +169,11 @@ class DataSource:
         """Return the images to evaluate the model on."""
         if isinstance(self.data, Split):
             return self.data
+        split = self._open_split(loaded)
+        check_pixel_max_applies(self.config.pixel_max, split)
+        return split
+
+    def _open_split(self, loaded: LoadedModel) -> Split:
         own = self._run_config(loaded)
         if own is not None:
             return self._split_of_run(loaded, own)

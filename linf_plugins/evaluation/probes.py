@@ -13,19 +13,22 @@ import torch
 from scipy import optimize, special
 from torch import Tensor, nn
 
-from ..attacks.relaxed_pgd import lost_margin
+from ..attacks.relaxed_pgd import lost_margin, smooth_gradients
 from ..certification import BUILT_IN_LAYERS
 from ..certification.rules import RULES
 from ..layers.domain import Domain
 from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError
 from ..utils.logits import ClassLogits, class_logits, predict_classes
-from .attacks import Attacker, pgd, relaxed_pgd, run_attack
+from .attacks import Attacker, find_inputs_without_gradient, pgd, relaxed_pgd, run_attack
 
 PROBE_IMAGES = 32
 _REPEATED_IMAGES = 8
 _RANDOM_CORNERS = 8
 _MAX_STUCK_FRACTION = 0.1
+_MAX_NARROWING_STEPS = 4
+_MIN_HIDDEN_EFFECT = 0.05
+"""How far features without a gradient must move the margin, as a fraction of how far all features move it."""
 _CANDIDATES_PER_SPOT_CHECK = 4
 _MAX_PERMUTED_CLASSES = 2000
 _MIN_PERMUTED_SKILL = 0.4
@@ -145,8 +148,42 @@ def _gradients_mislead(attacker: Attacker, images: Tensor, logits: Tensor, batch
     return bool(is_stuck.float().mean() > _MAX_STUCK_FRACTION)
 
 
-def probe_model(attacker: Attacker, images: Tensor, attacks: list[str], is_certifiable: bool, batch_size: int) -> bool:
-    """Refuse a model whose figures would be wrong, and return True if it needs an attack that uses no gradient.
+def _has_hidden_inputs(attacker: Attacker, images: Tensor, labels: Tensor, draws: Tensor) -> Tensor:
+    """Return, for each image, whether the margin depends on features whose gradient is zero or not finite.
+
+    Such features are moved between two random points of the ball, which `draws` gives as fractions. Behind a ReLU or a
+    maximum, a feature that begins to matter also gains a gradient, so only those with none at either point are moved.
+    """
+    model = attacker.model
+    lower, upper = Domain.of(attacker.domain, images).ball(images, torch.tensor(attacker.eps, dtype=torch.float64))
+    start, end = (lower.lerp(upper, draw) for draw in draws)
+    start_loss, is_moved = find_inputs_without_gradient(model, start, labels)
+    if not is_moved.any():
+        return torch.zeros_like(labels, dtype=torch.bool)
+    for _ in range(_MAX_NARROWING_STEPS):
+        loss, has_no_gradient = find_inputs_without_gradient(model, end.where(is_moved, start), labels)
+        is_unexplained = (has_no_gradient | ~is_moved).flatten(1).all(1)
+        if is_unexplained.all():
+            break
+        is_moved &= has_no_gradient
+    with torch.no_grad():
+        full_effect = (lost_margin(model(end), labels) - start_loss).abs().mean()
+    return is_unexplained & ((loss - start_loss).abs() > _MIN_HIDDEN_EFFECT * full_effect)
+
+
+def _gradients_are_incomplete(attacker: Attacker, images: Tensor, logits: Tensor, batch_size: int) -> bool:
+    """Return True if many images have features that change the margin without having a gradient."""
+    draws = torch.rand(2, *images.shape[1:]).to(images)
+    batches = zip(images.split(batch_size), logits.argmax(1).split(batch_size), strict=True)
+    with smooth_gradients(attacker.model, p=8):  # the exact gradients of distance layers are one-hot
+        is_hidden = torch.cat([_has_hidden_inputs(attacker, *batch, draws) for batch in batches])
+    return bool(is_hidden.float().mean() > _MAX_STUCK_FRACTION)
+
+
+def probe_model(
+    attacker: Attacker, images: Tensor, attacks: list[str], is_certifiable: bool, batch_size: int
+) -> set[str]:
+    """Refuse a model whose figures would be wrong, and return the attacks that it needs if its gradients mislead.
 
     Args:
         attacker: The model and the radius, which is 0 if no attack within a radius will run.
@@ -163,10 +200,14 @@ def probe_model(attacker: Attacker, images: Tensor, attacks: list[str], is_certi
     if attacks and not is_certifiable and _is_distribution(logits):
         raise _saturation_error()
     if not attacker.eps or (is_certifiable and has_relaxation(model)):  # the relaxed attack has its own gradients
-        return False
+        return set()
     with attacker.seeded(images.device):
         has_square = bool({"square", "autoattack"} & set(attacks))
-        return _gradients_mislead(attacker, images, logits, batch_size, try_pgd=not has_square)
+        needed = {"square"} if _gradients_mislead(attacker, images, logits, batch_size, not has_square) else set()
+        relies_on_gradients = attacks != ["square"] and not is_certifiable
+        if relies_on_gradients and _gradients_are_incomplete(attacker, images, logits, batch_size):
+            needed |= {"search"} if has_square else {"search", "square"}
+    return needed
 
 
 def is_custom_layer(layer: nn.Module) -> bool:
@@ -255,7 +296,11 @@ def _better_permutation(labels: np.ndarray, predictions: np.ndarray) -> dict[int
     own = targets.searchsorted(classes)
     _, best = optimize.linear_sum_assignment(recall + 1e-9 * (targets == classes[:, None]), maximize=True)
     moved = np.flatnonzero(best != own)
-    if len(moved) < 2:
+    # One class may simply be mistaken for an absent one. But the last of the labels 0, 1, ... also moves up alone
+    # when the data lacks the class before it.
+    last = len(classes) - 1
+    is_shift = moved.tolist() == [last] and classes[last] == last > 0
+    if len(moved) < 2 and not is_shift:
         return {}
     given_accuracy = recall[moved, own[moved]].mean()
     permuted_accuracy = recall[moved, best[moved]].mean()

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import error_of, evaluation_split, splits, toy_tensors, write_folders
-from torch.utils.data import ConcatDataset, DataLoader, Subset, WeightedRandomSampler, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, WeightedRandomSampler, default_collate
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import linf_plugins
 from linf_plugins import UsageError
-from linf_plugins.data import Split, eval_batches, match_classes, match_names
+from linf_plugins.data import Split, SplitConfig, eval_batches, match_classes, match_names, training_splits
 
 GREY = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear"}
 TO_GREY = transforms.Compose([transforms.Grayscale(), transforms.ToTensor()])
@@ -60,6 +60,49 @@ def test_a_subset_behind_a_loader_keeps_its_names(options):
     dataset = ImageFolder(write_folders(Path("data")), TO_GREY)
     loader = DataLoader(Subset(ConcatDataset([dataset, dataset]), range(3, 12)), 4, **options)
     assert class_of_each_example(loader) == folders_of(dataset)[3:]
+
+
+class Wrapper(Dataset):
+    def __init__(self, base, start=0, relabel=int):
+        self.base = base
+        self.start = start
+        self.relabel = relabel
+
+    def __len__(self):
+        return len(self.base) - self.start
+
+    def __getitem__(self, index):
+        image, label = self.base[self.start + index]
+        return image, self.relabel(label)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda dataset: Wrapper(dataset, 3),
+        lambda dataset: Wrapper(Wrapper(Subset(dataset, range(3, 12)))),
+        lambda dataset: ConcatDataset([Wrapper(dataset, 3)]),
+        lambda dataset: DataLoader(Wrapper(dataset), 4, sampler=range(3, 12)),
+        lambda dataset: Wrapper(dataset, 3, relabel=[2, 0].__getitem__),
+    ],
+    ids=["offset", "nested", "concatenated", "loader", "renumbered by the user"],
+)
+def test_a_wrapped_dataset_that_lacks_a_class_is_matched_by_name(wrap):
+    dataset = ImageFolder(write_folders(Path("data"), ("ant", "cat")), TO_GREY)
+    assert class_of_each_example(wrap(dataset)) == folders_of(dataset)[3:]
+
+
+def test_a_wrapped_dataset_that_lacks_a_class_is_refused_by_a_model_without_names():
+    dataset = ImageFolder(write_folders(Path("data"), ("ant", "cat")), TO_GREY)
+    with pytest.raises(UsageError, match="does not name its 3 classes"):
+        match_classes(evaluation_split(Wrapper(dataset)), None, 3, "net")
+
+
+def test_wrapped_validation_data_is_matched_to_wrapped_training_data():
+    train = ImageFolder(write_folders(Path("train")), TO_GREY)
+    validation = ImageFolder(write_folders(Path("val"), ("ant", "cat"), seed=1), TO_GREY)
+    _, split = training_splits(SplitConfig(), Wrapper(train), Wrapper(validation))
+    assert set(split.labels().tolist()) == {0, 2}
 
 
 def test_a_weighted_sampler_keeps_the_names():

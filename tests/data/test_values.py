@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, evaluation_split, splits, toy_images, write_folders
+from helpers import assert_same, evaluation_split, splits, toy_images, toy_tensors, write_folders
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
@@ -109,6 +109,42 @@ def test_integer_pixels_are_refused_in_another_domain(form):
 def test_floats_keep_their_units_in_another_domain():
     split = evaluation_split((PIXELS.astype(np.float32), LABELS)).within((0, 255))
     assert_same(images_of(split)[:, 0], torch.tensor(PIXELS).float())
+
+
+@pytest.mark.parametrize("form", ["array", "dataset", "batches"])
+def test_images_in_0_to_1_are_refused_in_a_far_wider_domain(form):
+    pair = torch.tensor(PIXELS[:, None]) / 255, LABELS
+    dataset = linf_plugins.load_dataset(write_folders(Path("data"), count=30))
+    split = evaluation_split({"array": pair, "dataset": dataset, "batches": [pair]}[form])
+    with pytest.raises(UsageError, match=r"the domain is \[0, 255\], but the images .* lie in \[0, 1\]"):
+        split.within((0, 255))
+    assert images_of(split.within((-1, 1))).max() <= 1
+
+
+def test_tabular_input_may_use_little_of_its_domain():
+    rows = np.linspace(0, 1, 24).reshape(12, 2)
+    assert evaluation_split((rows, LABELS)).within((0, 255)).items.inputs.max() == 1
+
+
+@pytest.mark.parametrize(
+    ("inputs", "pixel_max"),
+    [(PIXELS / 255, 100), (PIXELS[:, 0], 100), (PIXELS, 4095)],
+    ids=["floats", "rows", "8 bits"],
+)
+def test_a_pixel_max_without_an_effect_is_refused(inputs, pixel_max):
+    with pytest.raises(UsageError, match=f"--pixel-max {pixel_max} has no effect"):
+        linf_plugins.train(None, (inputs, LABELS), pixel_max=pixel_max)
+    with pytest.raises(UsageError, match=f"--pixel-max {pixel_max} has no effect"):
+        linf_plugins.evaluate(torch.nn.Flatten(), (inputs, LABELS), pixel_max=pixel_max)
+
+
+def test_a_models_own_pixel_max_does_not_refuse_floats():
+    quick = {"epochs": 1, "workers": 0, "attacks": []}
+    pixels, labels = toy_images(30)
+    run = linf_plugins.train(None, (pixels.astype(np.int32), labels), pixel_max=300, model_kwargs={"width": 8}, **quick)
+    floats = toy_tensors(30, seed=1)
+    assert linf_plugins.evaluate(run.folder, floats, attacks=[])["images"] == 30
+    assert linf_plugins.train(run.folder, floats, **quick).results["images"] > 0
 
 
 @pytest.mark.parametrize("form", ["array", "folder", "dataset", "batches"])

@@ -61,3 +61,14 @@ def test_a_model_that_always_predicts_the_rare_class_is_not_refused():
 def test_a_model_that_merges_two_classes_is_not_refused():
     labels = np.arange(1000) % 10
     assert accuracy(np.where(labels == 6, 0, labels), labels, 10) == 90
+
+
+def test_a_missing_class_that_shifts_only_the_last_label_is_refused():
+    labels = np.arange(270) % 9
+    with pytest.raises(UsageError, match=r"as follows: 8 → 9\."):
+        accuracy(np.where(labels == 8, 9, labels), labels, 10)
+
+
+def test_another_class_may_be_mistaken_for_an_absent_one():
+    labels = np.arange(240) % 8
+    assert accuracy(np.where(labels == 3, 9, labels), labels, 10) == 87.5

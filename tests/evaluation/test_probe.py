@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 
 import pytest
+import timm
 import torch
 from helpers import toy_tensors
 from torch import nn
@@ -69,6 +70,59 @@ def test_useless_gradients_bring_an_attack_that_needs_none(disguise, ordinary, t
     assert abs(results["worst_case"] - truth) < 10 < results["pgd"] - truth
 
 
+def on_last_rows(change):
+    return lambda x: torch.cat([x[..., :5, :], change(x[..., 5:, :])], 2)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        on_last_rows(lambda x: (255 * x).round() / 255),
+        on_last_rows(torch.detach),
+        lambda x: x.where(x > 0.4, x.detach()),
+    ],
+    ids=["rounded rows", "detached rows", "detached dark pixels"],
+)
+def test_inputs_without_a_gradient_are_searched(hide, ordinary, truth, monkeypatch):
+    monkeypatch.setitem(ATTACKS, "square", replace(ATTACKS["square"], run=lambda model, images, *_: images))  # is slow
+    results = evaluate(Changed(ordinary, before=hide), TEST, eps=EPS)
+    assert results["gradients_mislead"]
+    assert abs(results["worst_case"] - truth) < 4 < results["pgd"] - truth
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 3)],
+        lambda: [nn.Conv2d(1, 2, 3, 2), nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(2, 3)],
+        lambda: [Changed(nn.Flatten(), before=lambda x: (x - 0.5).relu()), nn.Linear(64, 3)],
+        lambda: [Changed(timm.create_model("linf_dist_tiny", img_size=8, width=32, num_classes=3))],
+    ],
+    ids=["max pooling", "global max pooling", "relu", "distance layers"],
+)
+@pytest.mark.filterwarnings("ignore:cannot certify")
+def test_gradients_that_are_sparse_by_nature_need_no_search(layers):
+    torch.manual_seed(0)
+    model = nn.Sequential(*layers()).eval()
+    wrong_labels = (model(TEST[0]).argmax(1) + 1) % 3  # leaves nothing to attack after the probe
+    assert "search" not in evaluate(model, (TEST[0], wrong_labels), eps=EPS, check_class_order=False)
+
+
+@pytest.mark.parametrize("attack", ["pgd", "relaxed", "pyramid"])
+@pytest.mark.parametrize("identity", [lambda x: x.sqrt() ** 2, lambda x: 1 - (1 - x).sqrt() ** 2], ids=["0", "1"])
+def test_nan_gradients_at_black_and_white_pixels_do_not_weaken_an_attack(attack, identity, ordinary):
+    torch.manual_seed(0)
+    net = timm.create_model("linf_dist_tiny", img_size=8, width=32).eval() if attack == "relaxed" else ordinary
+    images = TEST[0].round()
+    labels = net(images).argmax(1)
+
+    def mean_change(model):
+        torch.manual_seed(0)
+        return (ATTACKS[attack].run(model, images, labels, 0.02) - images).abs().mean().item()
+
+    assert mean_change(Changed(net, before=identity)) == pytest.approx(mean_change(net), rel=0.1)
+
+
 @pytest.mark.parametrize("scale", [1e-3, 100, 1e6])
 def test_the_scale_of_the_logits_does_not_matter(scale, ordinary, truth):
     assert evaluate(Changed(ordinary, after=lambda logits: scale * logits), TEST, eps=EPS)["worst_case"] == truth
@@ -82,7 +136,7 @@ def test_other_precisions_are_evaluated(dtype, ordinary, truth):
 def test_a_random_model_is_refused_also_before_training(ordinary):
     noisy = Changed(copy.deepcopy(ordinary), before=lambda x: x + 0.1 * torch.randn_like(x))
     for call in (evaluate, linf_plugins.train):
-        with pytest.raises(UsageError, match="other logits each time"):
+        with pytest.raises(UsageError, match="differ between calls"):
             call(noisy, TEST)
 
 

@@ -31,6 +31,7 @@ MapDataset = Any
 """A `Dataset` with a length. torch has no type for it."""
 
 _PROBED_ITEMS = 16
+_PROBED_WRAPPED_ITEMS = 64
 _MAX_READ_AHEAD_EXAMPLES = 60_000
 _MAX_READ_AHEAD_BYTES = 256 << 20
 
@@ -187,6 +188,53 @@ def _class_names(dataset: MapDataset) -> list[str] | None:
     return names
 
 
+class _LabelRecorder:
+    """A stand-in for a dataset, which records the labels that are read from it."""
+
+    def __init__(self, dataset: MapDataset) -> None:
+        self._dataset = dataset
+        self.recorded_labels: list[object] = []
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._dataset, name)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> object:
+        item = self._dataset[index]
+        self.recorded_labels.append(item[1])
+        return item
+
+
+def _passes_labels_on(wrapper: MapDataset, attribute: str) -> bool:
+    """Return True if a spot check shows that a dataset yields the labels of the dataset in its `attribute`."""
+    inner = vars(wrapper)[attribute]
+    recorder = _LabelRecorder(inner)
+    wrapper = copy.copy(wrapper)
+    vars(wrapper)[attribute] = recorder
+    for index in spread_indices(len(wrapper), _PROBED_WRAPPED_ITEMS).tolist():
+        recorder.recorded_labels.clear()
+        label = wrapper[index][1]
+        if not recorder.recorded_labels and len(inner) == len(wrapper):  # it has a cache, or reads the files itself
+            recorder[index]
+        if not recorder.recorded_labels or _class_index(label) != _class_index(recorder.recorded_labels[-1]):
+            return False
+    return True
+
+
+def _wrapped_names(dataset: MapDataset, outer: tuple[int, ...] = ()) -> list[str] | None:
+    """Return the class names of a dataset that this one holds, at any depth, if its labels arrive unchanged."""
+    outer = (*outer, id(dataset))
+    for attribute, inner in getattr(dataset, "__dict__", {}).items():
+        if isinstance(inner, torch_data.Dataset) and id(inner) not in outer:
+            names = _class_names(inner) or _wrapped_names(inner, outer)
+            with suppress(Exception):  # a user's class may reject the copy or the stand-in in any way
+                if names and _passes_labels_on(dataset, attribute):
+                    return names
+    return None
+
+
 @dataclass(frozen=True)
 class _Concatenation:
     """The examples of several splits, one after another."""
@@ -235,6 +283,9 @@ def _merge_class_names(parts: list[Split]) -> tuple[list[Split], list[str] | Non
 
 def _from_concatenation(dataset: torch_data.ConcatDataset, config: DataConfig) -> Split:
     originals = [from_dataset(part, config) for part in dataset.datasets if len(part)]  # type: ignore[arg-type]
+    wrapped_names = originals[0].wrapped_names
+    if any(part.wrapped_names != wrapped_names for part in originals):
+        originals = [replace(part, names=part.names or part.wrapped_names) for part in originals]
     parts, names = _merge_class_names(originals)
     labels = np.concatenate([part.labels() for part in parts]) if all(part.lists_labels for part in parts) else None
     files = None
@@ -243,6 +294,7 @@ def _from_concatenation(dataset: torch_data.ConcatDataset, config: DataConfig) -
     return Split(
         _Concatenation(parts, np.cumsum([len(part) for part in parts]), labels, files),
         names,
+        None if names else wrapped_names,
         is_numbered=parts is originals and all(part.is_numbered for part in parts),
         shape=parts[0].shape,
         is_fixed=False,
@@ -283,7 +335,8 @@ def from_dataset(dataset: MapDataset, config: DataConfig) -> Split:
     if not items.has_text_labels:
         items = replace(items, labels=_listed_labels(items))
 
-    split = Split(items, names, is_numbered=not items.has_text_labels, is_fixed=False)
+    wrapped_names = None if names else _wrapped_names(dataset)
+    split = Split(items, names, wrapped_names, is_numbered=not items.has_text_labels, is_fixed=False)
     if not isinstance(first, Image.Image):
         has_integer_pixels = is_scaled(as_tensor(_as_batch(first), "an input"), config)
         split = replace(split, shape=tuple(items[0][0].shape), is_scaled=has_integer_pixels)  # type: ignore[union-attr]
@@ -419,6 +472,8 @@ def read_dataset(data: object, config: DataConfig) -> Split | None:
         return from_dataset(data, config)
     if not isinstance(data, Iterable) or isinstance(data, Tensor | np.ndarray | dict):
         return None
-    names = _class_names(getattr(data, "dataset", None))
+    dataset = getattr(data, "dataset", None)
+    names = _class_names(dataset)
+    wrapped_names = None if names else _wrapped_names(dataset)
     batches = Batches(data, config)
-    return Split(batches, names, shape=batches.shape, is_fixed=False, is_scaled=batches.is_scaled)
+    return Split(batches, names, wrapped_names, shape=batches.shape, is_fixed=False, is_scaled=batches.is_scaled)
