@@ -162,7 +162,7 @@ def _default_attacks(columns: list[str] | None, has_radius: bool) -> list[str]:
     shows_worst_case = not columns or "worst_case" in columns
     names = []
     for name, attack in ATTACKS.items():
-        counts_in_worst_case = attack.within_eps and name != "square"  # AutoAttack includes Square
+        counts_in_worst_case = attack.within_eps and name not in ("square", "search")  # the probe adds these
         is_shown = name in (columns or ()) or (shows_worst_case and counts_in_worst_case)
         if is_shown and (has_radius or not attack.within_eps):
             names.append(name)

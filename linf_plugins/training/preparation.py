@@ -27,6 +27,7 @@ from ..data import (
     with_features,
 )
 from ..data.opening import DEFAULT_HOLDOUT
+from ..data.split import check_pixel_max_applies
 from ..layers import MeanShift
 from ..loading import LoadedModel, ModelConfig, open_model
 from ..models import ChainNet, Description
@@ -124,6 +125,8 @@ def prepare(
     if needs_validation and held_out.role in ("test", "train"):
         settings = _fill_in(settings, {"holdout": _holdout_for_ranking(settings, inputs, held_out)})
         train, held_out = inputs.open_splits(settings.config)
+    if "pixel_max" in settings.typed and not settings.is_saved:
+        check_pixel_max_applies(settings.config.pixel_max, train, held_out)
     data_fingerprint = fingerprint([train, held_out])
     settings = _fill_in(settings, _run_length(settings, train, shard))
     if inputs.model is None:
@@ -231,6 +234,7 @@ def _num_classes(settings: Settings, train: Split) -> int:
 def _has_classes_of(description: Description, split: Split) -> bool:
     """Return True if every class name of the split is one of the model's."""
     known = description.label_names
+    split = replace(split, names=split.names or split.wrapped_names)
     if not (known and split.names):
         return False
     if all(name.isdecimal() for name in split.names):  # `match_classes` would also accept these as mere indices
