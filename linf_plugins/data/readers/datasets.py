@@ -212,7 +212,7 @@ def _passes_labels_on(wrapper: MapDataset, attribute: str) -> bool:
     inner = vars(wrapper)[attribute]
     recorder = _LabelRecorder(inner)
     wrapper = copy.copy(wrapper)
-    vars(wrapper)[attribute] = recorder
+    wrapper.__dict__[attribute] = recorder
     for index in spread_indices(len(wrapper), _PROBED_WRAPPED_ITEMS).tolist():
         recorder.recorded_labels.clear()
         label = wrapper[index][1]
