@@ -170,7 +170,7 @@ def _exact_in_strips(
 @inline
 def _larger_bits(value: float, bits: int) -> int:
     """Floats that are not negative are ordered like their bits, and the integer maximum has a shorter latency."""
-    return max(np.float32(value).view(np.int32), bits)  # type: ignore[call-overload]
+    return max(np.float32(value).view(np.int32), bits)  # type: ignore[return-value]
 
 
 @kernel
