@@ -16,6 +16,9 @@ _MAX_INPUTS = 256
 _RADII = (0.0, 1e-7, 1e-5, 1e-2, 0.3, 3.0)
 """The half-widths of the boxes, relative to the inputs' magnitude. The smallest ones isolate rounding errors."""
 _RANDOM_POINTS = 3
+_PARAMETER_SHIFTS = (0.0, 10.0, -10.0)
+_STATISTICS_SCALES = (0.1, 10.0)
+_TRAINING_PASSES = 50
 _TOLERANCE = 1e-4
 """The relative error allowed for rules that may ignore rounding, and for the width of the bounds on a point."""
 
@@ -95,8 +98,9 @@ def _check_gain(layer: nn.Module, points: list[Tensor], outputs: list[Tensor]) -
         output_change = largest_in_row(output.double() - outputs[0])
         too_large = output_change > gain * input_change + _slack(gain * point, output)
         if too_large.any():
-            ratio = (output_change / input_change)[too_large].max()
-            raise _RuleError("gain", f"it is {gain:.4g}, but the output moves {ratio:.4g} times as far as the input")
+            worst = (output_change - gain * input_change).where(too_large, 0).argmax()
+            change = f"the output moves by {output_change[worst]:.6g} when the input moves by {input_change[worst]:.6g}"
+            raise _RuleError("gain", f"it is {gain:.4g}, but {change}")
 
 
 def _check_drift(layer: nn.Module, points: list[Tensor], outputs: list[Tensor]) -> None:
@@ -187,13 +191,29 @@ def _check_other_forms(layer: nn.Module, inputs: Tensor) -> None:
                 raise _RuleError("lines", "the layer does not lie between its two lines")
 
 
+def _variants(layer: nn.Module, inputs: Tensor) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the layer, and copies in states that training could reach, each with a phrase for error messages."""
+    yield "", layer
+    for shift in _PARAMETER_SHIFTS if list(layer.parameters()) else ():
+        variant = copy.deepcopy(layer)
+        for parameter in variant.parameters():
+            parameter.add_(shift + 3 * torch.randn_like(parameter))
+        yield " once noise is added to its parameters", variant
+    for scale in _STATISTICS_SCALES if list(layer.buffers()) else ():
+        variant = copy.deepcopy(layer).train()
+        for _ in range(_TRAINING_PASSES):
+            _run(variant, scale * inputs)
+        if not all(map(torch.equal, variant.buffers(), layer.buffers())):
+            yield " once training has updated its buffers", variant.eval()
+
+
 def check_layer(layer: nn.Module, inputs: Tensor) -> None:
     """Test the rules that were registered for a layer, and raise if one is unsound or not tight.
 
     The layer runs on corners and interior points of boxes around the inputs, at scales from a single float32 step
-    upward. Each bounding rule must contain every output, and be tight for a zero-width box. The checks are
-    repeated with noise added to the parameters, because initial values can hide a mistake. They are seeded, and run on
-    a CPU copy of the layer in evaluation mode. Passing them is evidence, not proof, that the rules are sound.
+    upward. Each bounding rule must contain every output, and be tight for a zero-width box. Initial values can hide a
+    mistake, so the checks are repeated with other parameters, and after training mode has updated the buffers. They are
+    seeded, and run on CPU copies of the layer. Passing them is evidence, not proof, so check a trained layer too.
 
     Args:
         layer: A layer whose type was given to `register_layer`, or a `Sequential` of such layers.
@@ -212,15 +232,11 @@ def check_layer(layer: nn.Module, inputs: Tensor) -> None:
         inputs = inputs[:_MAX_INPUTS].to("cpu", torch.float32, copy=True)
         layer = copy.deepcopy(layer).cpu().eval()
         certifiable_layers(layer)
-        for condition in ("", " once noise is added to its parameters"):
+        for condition, variant in _variants(layer, inputs):
             try:
-                _check_soundness(layer, inputs)
-                _check_tightness(layer, inputs)
-                _check_other_forms(layer, inputs)
+                _check_soundness(variant, inputs)
+                _check_tightness(variant, inputs)
+                _check_other_forms(variant, inputs)
             except _RuleError as error:
                 rule, problem = error.args
                 raise UsageError(f"the {rule} rule of {type(layer).__name__} fails{condition}: {problem}") from None
-            if not list(layer.parameters()):
-                return
-            for parameter in layer.parameters():
-                parameter.add_(torch.randn_like(parameter), alpha=3)

@@ -92,7 +92,7 @@ def propagate_layers(layers: Sequence[nn.Module], box: Interval) -> Interval:
     """Bound the output of the layers. If any value could overflow or is NaN, that input's bounds are NaN."""
     safe = _cannot_overflow(box)
     for layer in layers:
-        box = rules_for(layer).interval(layer, box)
+        box = Interval(*rules_for(layer).interval(layer, box))
         if len(box.lower) != len(safe):
             raise UsageError(f"cannot certify a model whose {type(layer).__name__} changes the size of the batch")
         safe &= _cannot_overflow(box)

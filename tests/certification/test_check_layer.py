@@ -50,7 +50,7 @@ def test_correct_rules_pass_and_leave_the_random_state_alone():
 
 
 WRONG = {
-    "a small gain": (triple, {"gain": lambda layer: 2.9}, "gain rule of MyLayer.*3 times"),
+    "a small gain": (triple, {"gain": lambda layer: 2.9}, "gain rule of MyLayer fails: it is 2.9"),
     "a large gain": (triple, {"gain": lambda layer: 6, "drift": rounded(3)}, "gain rule"),
     "a gain in the wrong norm": (lambda x: x.cumsum(1), {"gain": lambda layer: 8**0.5}, "gain rule"),
     "a small slope": (triple, {"drift": rounded(2.99)}, "drift rule"),
@@ -94,6 +94,36 @@ def test_a_rule_that_holds_only_for_the_initial_parameters_fails():
         check_layer(layer, torch.rand(64, 8))
     assert layer.training
     assert (layer.weight == 1).all()
+
+
+def test_a_gain_that_holds_only_for_small_parameters_fails():
+    class ExpScale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.log_scale = nn.Parameter(torch.tensor(-5.0))
+
+        def forward(self, x):
+            return x * self.log_scale.exp()
+
+    register_layer(ExpScale, through_ends, gain=lambda layer: 1)
+    with pytest.raises(UsageError, match="gain rule of ExpScale fails once noise is added"):
+        check_layer(ExpScale(), torch.rand(64, 8))
+
+
+def test_a_gain_that_holds_only_for_the_initial_statistics_fails():
+    class Rescale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("std", torch.ones(()))
+
+        def forward(self, x):
+            if self.training:
+                self.std.lerp_(x.std(), 0.1)
+            return x / self.std
+
+    register_layer(Rescale, through_ends, gain=lambda layer: 1)
+    with pytest.raises(UsageError, match="gain rule of Rescale fails once training has updated its buffers"):
+        check_layer(Rescale(), torch.rand(64, 8))
 
 
 def test_a_layer_without_rules_is_refused():

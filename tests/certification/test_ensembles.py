@@ -138,7 +138,7 @@ def test_a_majority_outvotes_a_member_whatever_their_levels():
         bad.head.bias += 25  # between the two, where it would always be the median
     before, labels = shifted.head.bias.clone(), good(images).argmax(1)
     assert not torch.equal(bad(images).argmax(1), labels)
-    linf_plugins.ensemble([good, bad, shifted], "three", median=True, data=(images, labels))
+    linf_plugins.ensemble([good, bad, shifted], "three", median=True, data=(images, torch.arange(40) % 3))
     model = timm.create_model("local-dir:three", pretrained=True).eval()
     assert_same(certified_radius(model, images, 1e-5), certified_radius(good, images, 1e-5), rtol=0, atol=1e-4)
     assert torch.equal(model(images).argmax(1), labels) and torch.equal(shifted.head.bias, before)

@@ -32,6 +32,8 @@ from linf_plugins.layers import (
     Residual,
     SortedDistance,
     SortedDistanceHead,
+    SparseDistance,
+    SparseDistanceHead,
     Standardize,
     UnitDense,
 )
@@ -83,6 +85,7 @@ POOLS += [nn.MaxPool2d(2, padding=1), nn.AdaptiveMaxPool2d(1), nn.AvgPool2d(2, 1
 POOLS += [Pool("max", (2, 1), 1), Pool("min", (1, 2), 1), Pool("mean", 2, 2)]
 LAYERS += [*POOLS, Ensemble([MeanShift(4), nn.ReLU(), MeanShift(4)])]
 LAYERS += [Ensemble([MeanShift(4), nn.ReLU(), MeanShift(4), nn.Tanh()], median=True)]
+LAYERS += [SparseDistance(4, 1, terms=2), SparseDistanceHead(4, 1, terms=2)]
 LAYERS += [Residual(MeanShift(4)), Concat(nn.ReLU(), MeanShift(4))]
 
 
@@ -123,6 +126,8 @@ def test_each_interval_bound_is_attained(layer):
     box, points = Interval(centre - 0.3, centre + 0.3), centre + 0.3 * CORNERS.flatten(1)
     if isinstance(layer, Distance):
         points = torch.cat([points, layer.weight.clamp(*box)])
+    elif isinstance(layer, SparseDistance):  # with its two terms on different inputs, the bounds lie at corners
+        layer.indices.copy_(torch.tensor([0, 2]))
     shape = input_shape(layer)
     box, points = Interval(*(end.reshape(1, *shape) for end in box)), points.reshape(-1, *shape)
     outputs = layer(points).reshape(len(points), -1)

@@ -73,7 +73,7 @@ def test_the_default_loss_learns_a_rare_class(capsys):
 
 
 def test_balanced_accuracy_is_shown_for_uneven_classes(distance_run, capsys):
-    data = write_folders(Path("data"), "012", count=30)
+    data = write_folders(Path("data"), "012", count=30, seed=5)
     for file in list(data.glob("1/*"))[1:]:
         file.unlink()
     assert linf("eval", distance_run, "--attacks none -j 0 --data-dir", data) == 0
@@ -136,7 +136,7 @@ def test_a_run_says_when_its_adversary_had_nothing_to_regularise(lr, is_advised,
     train_data, held_out = ((torch.rand(count, 3, 8, 8), torch.arange(count) % 4) for count in (16, 64))
     flags = {"train_crop_mode": "pad", "hflip": 0, "color_jitter": 0, "mixup": 8, "workers": 0}
     run = train(tiny_vit(), train_data, held_out, adversary="pyramid", lr=lr, epochs=80, val_interval=80, **flags)
-    assert run.results["train_clean"] == evaluate(run.model, train_data, attacks=[])["clean"]
+    assert run.results["train_clean"] == evaluate(run.model, train_data, split="train", attacks=[])["clean"]
     assert ("--attack-strength" in capsys.readouterr().err) == ("advice" in run.results) == is_advised
 
 
