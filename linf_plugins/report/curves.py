@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 from torch import Tensor
 
-from ..evaluation import ATTACKS, Evaluation, radius_text
+from ..evaluation import ATTACKS, Evaluation, describe_data, radius_text
 from ..loading import LoadedModel
 from ..utils.errors import UsageError
 
@@ -167,7 +167,8 @@ def radius_curves(series: Sequence[Series], marked: Sequence[float], sweep_attac
             va="bottom",
         )
     datasets = dict.fromkeys(
-        f"{len(sample.certified_radii()):,} images of {sample.split.dataset}" for sample in samples
+        f"{len(sample.certified_radii()):,} images of {describe_data(sample.split.dataset, sample.split.role)}"
+        for sample in samples
     )
     axes.set(xlim=(0, x_max), ylim=(0, 100), title=escape_math("\n".join(datasets)))
     _label_axes(axes, "ℓ∞ radius, in the input's units", "accuracy (%)" if has_attacks else "certified accuracy (%)")

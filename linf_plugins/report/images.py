@@ -15,7 +15,7 @@ from torch import Tensor
 from ..attacks import PyramidAttack
 from ..attacks.pyramid import per_level, scales_for
 from ..certification import search_radius
-from ..evaluation import ATTACKS, AdversarialExamples, Evaluation, measures_in, radius_text
+from ..evaluation import ATTACKS, AdversarialExamples, Evaluation, describe_data, measures_in, radius_text
 from ..utils.errors import UsageError
 from .curves import Series, create_grid, escape_math
 
@@ -102,7 +102,7 @@ def adversarial_examples(series: Series, eps: float | None) -> Figure:
                 row[column].set(xticks=[], yticks=[], aspect="equal", frame_on=False)
                 row[column].text(0.5, 0.5, "not attacked", ha="center", va="center", color="grey", fontsize="small")
     top[0].set_ylabel("image")
-    title = f"{series.label} on {sample.split.dataset}"
+    title = f"{series.label} on {describe_data(sample.split.dataset, sample.split.role)}"
     for row in bottom:
         row[0].set_ylabel(f"attacked, ε = {radius_text(eps or 0)}" if bounded else "attacked")
         headings = measures_in(results)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from ..evaluation import measures_in, notes_on
+from ..evaluation import describe_data, measures_in, notes_on
 from ..models import Description
 from ..runs.saved_model import read_config
 from ..utils.files import write_text
@@ -61,7 +61,8 @@ def _results_section(results: Row) -> list[str]:
     if not results["images"]:
         return []
     radius = "" if results["eps"] is None else f", at ε = {results['eps']:.4g} in ℓ∞"
-    setting = f"On {results['images']:,} inputs of {_inline_code(results['dataset'])}{radius}."
+    data = describe_data(results["dataset"], results.get("split"))
+    setting = f"On {results['images']:,} inputs of {_inline_code(data)}{radius}."
     rows = [f"| {label[0].upper()}{label[1:]} | {results[key]:.2f}% |" for key, label in measures_in(results).items()]
     return ["## Results", setting, "\n".join(["| Accuracy | |", "|---|---:|", *rows]), *notes_on(results)]
 

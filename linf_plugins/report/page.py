@@ -59,7 +59,7 @@ def _class_details(results: Results) -> dict[str, object]:
     shown = confusion if len(names) <= MAX_CONFUSION_CLASSES else {}
     return {
         "model": results["model"],
-        "eps": results["eps"],
+        "title": results.title,
         "rows": results.rows_by_class(),
         "names": names,
         "matrix": {label: [row.get(name, 0) for name in names] for label, row in shown.items()},

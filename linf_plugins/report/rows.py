@@ -15,7 +15,7 @@ from ..evaluation import Evaluation
 from ..loading import LoadedModel, saved_path
 from ..runs.saved_model import read_config
 from ..utils.errors import UsageError
-from ..utils.options import Options, flag
+from ..utils.options import COMPONENT_FLAGS, Options, flag
 from ..utils.values import as_list, boolean, string
 
 MAX_SETTINGS_IN_NAME = 3
@@ -25,9 +25,7 @@ _IRRELEVANT_SETTINGS = re.compile(
     r"|log_.*|wandb_.*|eval_metric|checkpoint_hist|check_class_order|quiet"
 )
 """Settings that have no effect on the trained weights."""
-_LEADING_SETTINGS = ("model", "method", "adversary", "loss", "relaxation")
-"""Settings that determine the defaults of many others, and so describe a run best."""
-_SEED_SUFFIX = re.compile(r"([-_. ]s|[-_. ]?seed)?[-_. =]*\d*$")
+_SEED_SUFFIX = re.compile(r"([-_. ]s|[-_., ]?seed)?[-_. =]*\d*$")
 _TIMESTAMP = re.compile(r"\d{8}-\d{6}")
 
 
@@ -140,7 +138,7 @@ def _differing_settings(
     """Return, for each model, its values of the settings that differ between the runs."""
     known = {index: experiment for index, experiment in enumerate(experiments) if experiment}
     settings = {index: _flatten_settings(models[index], experiment) for index, experiment in known.items()}
-    keys = dict.fromkeys([*_LEADING_SETTINGS, *(key for values in settings.values() for key in values)])
+    keys = dict.fromkeys([*COMPONENT_FLAGS, *(key for values in settings.values() for key in values)])
     differing: list[dict[str, str]] = [{} for _ in models]
     for key in keys:
         # A missing keyword argument has its default value. Any other missing setting does not apply to that run.
@@ -237,6 +235,6 @@ def check_same_images(evaluations: Sequence[Evaluation], purpose: str) -> None:
             continue
         if not np.array_equal(np.sort(first.image_ids), np.sort(other.image_ids)):
             raise UsageError(
-                f"{purpose} needs the same test images for every model, but {first.loaded.name} and "
+                f"{purpose} needs the same images for every model, but {first.loaded.name} and "
                 f"{other.loaded.name} have different ones; give --data-dir with images that neither was trained on"
             )

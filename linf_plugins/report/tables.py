@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from ..evaluation import ATTACKS, has_uneven_classes, measures_in, notes_on, radius_text
+from ..evaluation import ATTACKS, describe_data, has_uneven_classes, measures_in, notes_on, radius_text
 from ..runs import as_json
 from ..utils.files import as_csv, write_text
 from .uncertainty import Row, accuracy_interval, is_at_chance
@@ -16,9 +16,9 @@ from .uncertainty import Row, accuracy_interval, is_at_chance
 TEST_SET_PREFIX = "on "
 """The key of a test set's column is this prefix followed by the set's label."""
 BALANCED_COLUMNS = {"balanced_clean": "clean, balanced", "balanced_certified": "certified, balanced"}
-IMAGES_ONLY = "test images only"
-IMAGES_AND_SEEDS = "test images and seeds"
-IMAGES_AND_SOME_SEEDS = "test images, and the seeds of grouped rows only"
+IMAGES_ONLY = "the sampling of images only"
+IMAGES_AND_SEEDS = "the sampling of images and seeds"
+IMAGES_AND_SOME_SEEDS = "the sampling of images, and the seeds of grouped rows only"
 MAX_SETTINGS_IN_CAPTION = 8
 
 
@@ -79,8 +79,10 @@ class Line:
 
 
 def _flatten(results: Row) -> Row:
-    """Return a copy of the results that has a top-level key for each balanced accuracy and each test set."""
+    """Return a copy of the results that has a top-level key for each cell of its row."""
     row = dict(results)
+    if row.get("dataset"):
+        row["evaluated_on"] = describe_data(row["dataset"], row.get("split"))
     for key, value in results.get("balanced", {}).items():
         row[f"balanced_{key}"] = value
     for label, result in results.get("test_sets", {}).items():
@@ -197,7 +199,7 @@ class Table:
     @cached_property
     def name_headings(self) -> list[str]:
         """The headings of the columns that tell the rows apart."""
-        optional = {"dataset": "dataset", "eps": "ε"}
+        optional = {"evaluated_on": "dataset", "eps": "ε"}
         return ["model", *(heading for key, heading in optional.items() if len(self._measured_values(key)) > 1)]
 
     @property
@@ -206,7 +208,7 @@ class Table:
 
     def _names(self, row: Row, name: str) -> list[str]:
         radius = "–" if row["eps"] is None else radius_text(row["eps"])
-        names = {"model": name, "dataset": row.get("dataset", "–"), "ε": radius}
+        names = {"model": name, "dataset": row.get("evaluated_on", "–"), "ε": radius}
         return [names[heading] for heading in self.name_headings]
 
     @cached_property
@@ -235,7 +237,7 @@ class Table:
     @property
     def title(self) -> str:
         radii = self._measured_values("eps")
-        datasets = ", ".join(self._measured_values("dataset"))
+        datasets = " and on ".join(self._measured_values("evaluated_on"))
         title = f"Results on {datasets}" if datasets else "Results"
         return f"{title}, ε = {radius_text(radii[0])}" if len(radii) == 1 else title
 
@@ -279,10 +281,7 @@ class Table:
     @property
     def caption(self) -> str:
         """The title, followed by what a reader must know to interpret the figures."""
-        interval_notes = self._interval_notes()
-        if set(self._measured_values("split")) <= {"val", "holdout"}:  # as in a sweep, which never sees a test set
-            interval_notes = [note.replace("test images", "validation images") for note in interval_notes]
-        notes = [f"{self.title}. Figures are percentages.", *interval_notes, *self._settings_notes()]
+        notes = [f"{self.title}. Figures are percentages.", *self._interval_notes(), *self._settings_notes()]
         if any(row.get("at_chance") for row in self.rows):
             notes.append("A model at chance classifies these images no better than guessing.")
         notes += _distinct(f"{row['model']}: {note}" for row in self.rows for note in notes_on(row))
@@ -311,6 +310,7 @@ class Table:
                 record[f"{key}_difference_low"] = difference.get("low")
                 record[f"{key}_difference_high"] = difference.get("high")
         record["dataset"] = row.get("dataset")
+        record["split"] = row.get("split")
         record["at_chance"] = bool(row.get("at_chance"))
         if self.difference_coverage:
             record["baseline"] = row.get("baseline")

@@ -95,13 +95,13 @@ class SeedRuns(_Runs[TrainedRun]):
 
     @property
     def table(self) -> Table:
-        """One row of means, with 95% intervals that cover both the test images and the seeds."""
+        """One row of means, with 95% intervals that cover both the images and the seeds."""
         experiment, _, _ = self.runs[0].folder.name.rpartition("-")
         return Table.from_results([{**self.results, "model": experiment}])
 
     def __repr__(self) -> str:
         cells = ", ".join(f"{label} {cell}" for label, cell in self.table.summary().items())
-        return f"SeedRuns({len(self)} seeds, {cells})"
+        return f"SeedRuns({len(self)} seeds, {self.table.title}, {cells})"
 
 
 @dataclass(frozen=True)

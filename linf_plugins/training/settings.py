@@ -37,7 +37,7 @@ from ..models.normalized import bare_model, unwrap_model
 from ..models.pretrained import SAMPLE_NAME
 from ..runs.run import Run, read_settings
 from ..utils.errors import UsageError, as_usage_error
-from ..utils.options import Values, as_flag, check_needs, check_radius, parse_settings
+from ..utils.options import COMPONENT_FLAGS, Values, as_flag, check_needs, check_radius, parse_settings
 from ..utils.values import did_you_mean
 from .config import DEFAULT_RELAXATION, RELAXATIONS, ClassificationConfig, LoggingConfig, StartConfig, TrainConfig
 from .methods.margin_losses import first_interval_layer
@@ -51,8 +51,6 @@ DEFAULT_PRESET = "fashion-mnist-sample"
 DEFAULT_MODEL = "linf_dist_tiny"
 PATH_FLAGS = ("data_dir", "val_data_dir", "class_map")
 _PRESET_FOLDER = Path(__file__).parent / "presets"
-_COMPONENT_FLAGS = {"model", "method", "adversary", "loss", "relaxation"}
-"""Each of these selects a component that has further settings of its own."""
 _ALTERNATIVES = {"lr_base": "lr", "train_eps_factor": "train_eps", "warmup_fraction": "warmup_epochs"}
 """Pairs of settings that say the same thing in two ways. Within one layer, the second takes precedence."""
 CHANGEABLE_ON_RESUME = {
@@ -363,7 +361,7 @@ def _typed_values(preset_layers: list[_Layer], flags: Values) -> Values:
             if has_both and name != "lr_base":  # timm documents that --lr overrides --lr-base
                 raise UsageError(f"{as_flag(alternative)} and {as_flag(name)} are alternatives; give only one")
     written = _merge(files)
-    if written.keys() & flags.keys() & _COMPONENT_FLAGS:  # the file was written for a component that a flag replaced
+    if written.keys() & flags.keys() & set(COMPONENT_FLAGS):  # a flag replaced the component that the file is for
         return flags
     return {name: value for name, value in written.items() if value is not None} | flags
 

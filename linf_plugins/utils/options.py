@@ -10,6 +10,9 @@ from .values import Parser, did_you_mean, parse_value, radius
 Values = dict[str, Any]
 """Settings by field name. The type of each value is that of its field."""
 
+COMPONENT_FLAGS = ("model", "method", "adversary", "loss", "relaxation")
+"""Each of these selects a component that has further settings of its own, so they describe a run best."""
+
 
 def flag(default: object, parse: Parser, help: str, *aliases: str, needs: str | None = None) -> Any:
     """Define a setting, as a field of an `Options` class.

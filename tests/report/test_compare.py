@@ -38,12 +38,29 @@ def test_seeds_are_averaged_at_each_radius(seed_runs, small_data):
     assert all(small_data.name in path.read_text("utf-8") for path in Path("out").iterdir())
 
 
+def test_every_output_names_the_split_that_it_shows(capsys):
+    arrays = {}
+    for seed, split in enumerate(("train", "val", "test")):
+        arrays[f"x_{split}"], arrays[f"y_{split}"] = (each.numpy() for each in toy_tensors(40, seed))
+    np.savez("v.npz", **arrays)
+    run = linf_plugins.train(None, "v.npz", model_kwargs={"width": 8}, **QUICK).folder
+    for name in ("README.md", "report.html"):
+        assert "v, validation split" in (run / name).read_text("utf-8")
+    for flags, label in (("", "validation"), ("--data-dir v.npz", "test"), ("--split test", "test")):
+        assert linf("eval", run, "--attacks none -j 0", flags) == 0
+        assert f"40 images of v, {label} split, ε" in capsys.readouterr().out
+    rows = compare([run], attacks=[], workers=0)
+    assert read_csv(rows.folder / "comparison.csv")[0]["split"] == "val"
+    for name in ("comparison.md", "comparison.tex", "report.html"):
+        assert "Results on v, validation split" in (rows.folder / name).read_text("utf-8")
+
+
 def test_labels_and_columns_shape_the_table(seed_runs):
     layout = dict(labels=["Our net", "Slower"], columns=["certified", "pgd", "parameters"], dataset_name="Toys")
     rows = compare(seed_runs, group_seeds=True, pgd_steps=3, pgd_restarts=2, intervals=False, **layout)
     header, _, first, second, _, caption = (rows.folder / "comparison.md").read_text("utf-8").splitlines()
     assert header == "| model | certified | PGD-3 × 2 | parameters |"
-    assert caption.startswith("Results on Toys, ε = 0.1.")
+    assert caption.startswith("Results on Toys, test split, ε = 0.1.")
     assert first.startswith("| Our net ")
     assert "[" not in second
     assert "±" not in first
@@ -130,15 +147,15 @@ def test_every_format_has_the_difference_and_says_what_it_covers(seed_runs, caps
     assert linf("compare", seed_runs[0], seed_runs[3], "--baseline slow --attacks none --output out") == 0
     row = json.loads(Path("out/comparison.json").read_text("utf-8"))["rows"][0]
     difference = row["difference"]["clean"]
-    assert row["difference_covers"] == "test images only"
+    assert row["difference_covers"] == "the sampling of images only"
     record = read_csv("out/comparison.csv")[0]
     assert float(record["clean_difference_low"]) == difference["low"]
-    assert record["difference_covers"] == "test images only"
+    assert record["difference_covers"] == "the sampling of images only"
     texts = [Path("out", name).read_text("utf-8") for name in ("comparison.md", "report.html")]
     texts.append(Path("out/comparison.tex").read_text().partition("\n")[2])  # without the comment
     for text in [*texts, capsys.readouterr().out]:
         assert f"[{difference['low']:+.2f}, {difference['high']:+.2f}]" in text
-        assert "cover test images only" in text
+        assert "cover the sampling of images only" in text
 
 
 def test_a_stored_corrupted_copy_and_named_test_sets_get_differences(seed_runs):
@@ -160,7 +177,7 @@ def test_models_on_different_images_are_not_paired():
     for seed in range(2):
         data = write_folders(Path(f"data{seed}"), count=60, seed=seed)
         runs.append(linf_plugins.train("linf_dist_tiny", data, model_kwargs={"width": 8}, **QUICK).folder)
-    with pytest.raises(UsageError, match="--baseline needs the same test images"):
+    with pytest.raises(UsageError, match="--baseline needs the same images"):
         compare(runs, baseline=runs[0], output="out")
     assert not Path("out").exists()
 

@@ -48,7 +48,19 @@ def test_a_grouped_row_includes_the_error_from_sampling_images():
     table = Table.from_results([summarize_seeds(seeds)])
     assert table.summary() == {"clean": "52.70 [40.2, 64.8]"}
     assert table.rows[0]["clean_std"] == pytest.approx(1)
-    assert "cover test images and seeds" in table.caption
+    assert "cover the sampling of images and seeds" in table.caption
+
+
+def test_rows_on_different_splits_never_look_alike():
+    shared = {"model": "net", "eps": 0.1, "images": 60, "clean": 50.0, "dataset": "toys"}
+    table = Table.from_results([shared | {"split": split} for split in ("test", "val", "holdout", "train", "whole")])
+    assert [row[1] for row in table.text_rows()[1:]] == [
+        "toys, test split",
+        "toys, validation split",
+        "toys, held out from training",
+        "toys, training examples",
+        "toys",
+    ]
 
 
 def test_corrupted_copies_of_an_image_count_as_one_image():
@@ -62,7 +74,7 @@ def test_corrupted_copies_of_an_image_count_as_one_image():
 @pytest.mark.parametrize("names", [["linf_dist_tiny"], ["[a_b] \\x{}\n5% & $", "*ℓ∞ λΩ é ş", "中"]])
 def test_the_latex_compiles_and_fits_the_page(names):
     figures = {"dataset": "a_b #1", "images": 100, "clean": 50.0, "pgd": 40.0, "autoattack": 35.0, "certified": 30.0}
-    figures |= {"baseline": "old", "difference_covers": "test images only"}
+    figures |= {"baseline": "old", "difference_covers": "the sampling of images only"}
     figures["difference"] = {"clean": {"mean": -1.0, "low": -12.0, "high": 10.0}}
     table = Table.from_results([{"model": name, "eps": eps, **figures} for eps in (0.1, 8 / 255) for name in names])
     Path("table.tex").write_text(to_latex(table), "utf-8")
