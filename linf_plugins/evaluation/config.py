@@ -60,7 +60,9 @@ class AttackConfig(Options):
 class EvalConfig(AttackConfig, ModelConfig, DataConfig):
     """All the settings of an evaluation."""
 
-    split: str | None = flag(None, string, "the split to evaluate; by default test, validation or the whole folder")
+    split: str | None = flag(
+        None, string, "by default the split that a run validated on; with a data flag, test, or else validation"
+    )
     limit: int | None = flag(None, integer(1), "evaluate the first N images, or a sample if sorted by class")
     mask_logits: bool = flag(False, boolean, "count only the logits of the classes that occur in the data")
     check_class_order: bool = flag(True, boolean, "refuse labels that would score far higher with permuted classes")

@@ -12,11 +12,13 @@ import numpy as np
 from torch import Tensor
 
 from ..data.readers.corruptions import ALEXNET_ERRORS, SEVERITIES
+from ..data.split import WHOLE
 from .attacks import ATTACKS, PGD_STEPS
 
 _MAX_CLASS_IMBALANCE = 2
 """Balanced accuracy is shown if the largest class has more than this many times the images of the smallest."""
 _MAX_ROWS_SHOWN = 33
+_SPLIT_LABELS = {"val": "validation split", "holdout": "held out from training", "train": "training examples"}
 
 
 class AdversarialExamples(NamedTuple):
@@ -98,7 +100,7 @@ class Results(dict[str, Any]):
     def title(self) -> str:
         title = f"{self['images']:,} images"
         if "dataset" in self:
-            title += f" of {self['dataset']}"
+            title += f" of {describe_data(self['dataset'], self.get('split'))}"
         if self["eps"] is not None:
             title += f", ε = {radius_text(self['eps'])}"
         return title
@@ -145,6 +147,15 @@ def summarize_corruptions(
     if is_imagenet and len(verdicts) == len(ALEXNET_ERRORS) * len(SEVERITIES):
         summary["mce"] = fmean((100 - mean) / ALEXNET_ERRORS[name] for name, mean in means.items())
     return {**summary, "corruptions": dict(accuracies)}
+
+
+def describe_data(dataset: str, split: str | None) -> str:
+    """Return the name of the data and of its split, as every table, figure and summary shows it."""
+    if not split or split == WHOLE:
+        return dataset
+    label = _SPLIT_LABELS.get(split, f"{split} split")
+    name = dataset.removesuffix(f" ({split})")
+    return name if f", {label}" in name else f"{name}, {label}"
 
 
 def radius_text(eps: float) -> str:
