@@ -11,7 +11,7 @@ from timm.utils import natural_key
 
 from .certification import search_radius
 from .data import Split, eval_batches
-from .data.images import brightest_pixel, check_range_is_used
+from .data.images import Picture, brightest_pixel, check_range_is_used
 from .data.readers.folders import FileImages, images_under
 from .evaluation import EvalConfig, load_models
 from .evaluation.models import prepare_inputs
@@ -43,6 +43,16 @@ class Prediction(TypedDict):
     file: str
     prediction: str
     radius: float | None
+
+
+class _CheckedImages(FileImages):
+    """Image files whose bit depths are checked one by one, because unrelated files may be given together."""
+
+    def __getitem__(self, index: int) -> tuple[Picture, int]:
+        image, label = super().__getitem__(index)
+        if not self.pixel_max:
+            check_range_is_used([brightest_pixel(image)], self.files[index])
+        return image, label
 
 
 def _image_files(sources: Sequence[object]) -> list[str]:
@@ -101,6 +111,8 @@ def predict(
     """
     config = EvalConfig(batch_size=batch_size, pixel_max=pixel_max, device=device)
     path = None if csv is None else parse_value("csv", csv, output_file)
+    if path and path.exists() and path.resolve().suffix.lower() not in (".csv", ".txt"):
+        raise UsageError(f"{path} is not a CSV file, and would be overwritten; give --csv a name that ends in .csv")
     files = _image_files(as_list(images))
     results: list[Prediction] = []
     with load_models([model], checkpoint, config) as (loaded,), progress_bar(status_console()) as progress:
@@ -108,10 +120,8 @@ def predict(
         if loaded.description.input_size and not loaded.description.takes_images:
             raise UsageError(f"{loaded.name} takes tabular input, not images; use linf_plugins.certify in Python")
         white = config.pixel_max or loaded.description.pixel_max
-        items = FileImages(files, np.zeros(len(files), np.int64), pixel_max=white)
+        items = _CheckedImages(files, np.zeros(len(files), np.int64), pixel_max=white)
         split = prepare_inputs(loaded, Split(items, origin="the images"))
-        if not white:
-            check_range_is_used((brightest_pixel(image) for image, _ in split.examples(256)), "the input")
         loaded = loaded.sized_for(split)
         description = loaded.description
         names = description.label_names or [str(n) for n in range(loaded.num_classes)]

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from .certification import Interval
 from .certification.propagation import propagate_layers
 from .data import eval_batches
+from .data.holdout import inherited_record
 from .evaluation import EvalConfig, load_models
 from .evaluation.models import training_split
 from .layers import Concat, Dense, Distance, DistanceHead, Ensemble, MeanShift, Pool, SparseDistance, SparseDistanceHead
@@ -370,7 +371,7 @@ def prune(
             _remove_unread_neurons(circuit.layers)
         pruned = _create_model(loaded.model, circuits)
 
-    inherited = [entry for entry in description.training_data or () if entry not in split.record]
+    inherited = inherited_record(description.training_data, split)
     description = replace(description, eps=radius, training_data=[*inherited, *split.record] or None)
     set_description(pruned, description)
     if folder:

@@ -1,6 +1,6 @@
 """Compare the verdicts of `certify` with those of auto_LiRPA's interval bounds, on the first images of a test set.
 
-    python recipes/verify_with_lirpa.py MODEL --data-dir DIR [--limit 200]
+    python recipes/verify_with_lirpa.py MODEL --eps EPS --data-dir DIR [--limit 200]
 
 Install auto_LiRPA from https://github.com/Verified-Intelligence/auto_LiRPA first. It receives only a graph of PyTorch's
 own operations, so none of this package's kernels or rules take part in its verdicts. The exit status is 1 if a verdict
@@ -9,13 +9,13 @@ differs by more than a rounding tie.
 
 import argparse
 import sys
+from fractions import Fraction
 
 import torch
 from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 from torch import Tensor
 
 import linf_plugins
-from linf_plugins.models.description import get_description
 
 TIE = 1e-4
 """auto_LiRPA does not model rounding, so verdicts may differ where its margin is this close to 0."""
@@ -33,13 +33,14 @@ def worst_margins(bounded: BoundedModule, images: Tensor, labels: Tensor, eps: f
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a plain or pruned ℓ∞-dist net, or an ensemble of them: a timm name or a folder")
+    parser.add_argument("--eps", type=Fraction, required=True, help="the radius, such as 0.3 or 8/255")
     parser.add_argument("--data-dir", help="the dataset; by default the bundled Fashion-MNIST sample")
     parser.add_argument("--limit", type=int, default=200, help="the number of test images")
     parser.add_argument("--batch-size", type=int, default=20, help="use 2 for a large net that is not pruned")
     args = parser.parse_args()
 
     model = linf_plugins.load_model(args.model)
-    eps = get_description(model).eps
+    eps = float(args.eps)
     dataset = torch.utils.data.Subset(linf_plugins.load_dataset(args.data_dir, train=False), range(args.limit))
     bounded = BoundedModule(linf_plugins.to_plain_torch(model), dataset[0][0][None])
     ours = []

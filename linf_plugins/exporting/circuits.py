@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..layers import (
     Concat,
@@ -84,7 +85,7 @@ class Builder:
 
         self._check(model)
         logits = self.chain(model, Value(self.read_input("images"), tuple(shape)))
-        self.write_output(logits.name)
+        self.write_output(logits)
         self.nodes[-1].output[0] = "logits"
         inputs = [helper.make_tensor_value_info("images", TensorProto.FLOAT, [self.batch_size, *shape])]
         outputs = [helper.make_tensor_value_info("logits", TensorProto.FLOAT, [self.batch_size, logits.size])]
@@ -119,10 +120,14 @@ class Builder:
     def read_input(self, name: str) -> str:
         return self.node("Flatten", name, axis=1)
 
-    def write_output(self, name: str) -> None:
+    def write_output(self, logits: Value) -> None:
         """Make the last node produce the logits, with the shape (batch, classes)."""
-        if self.nodes[-1].output[0] != name:
-            self.node("Identity", name)
+        if self.nodes[-1].output[0] != logits.name:
+            self.node("Identity", logits.name)
+
+    def activate(self, operator: str, x: Value) -> Value:
+        """Return the `Relu` or `Tanh` of a value."""
+        return x._replace(name=self.node(operator, x.name))
 
     def per_feature(self, values: Tensor) -> Tensor:
         """Return a constant in the shape that broadcasts over a value."""
@@ -176,7 +181,7 @@ class Builder:
             case nn.Flatten():
                 return x._replace(shape=tuple(layer(torch.empty(1, *x.shape)).shape[1:]))
             case nn.ReLU() | nn.Tanh():
-                return x._replace(name=self.node("Relu" if isinstance(layer, nn.ReLU) else "Tanh", x.name))
+                return self.activate("Relu" if isinstance(layer, nn.ReLU) else "Tanh", x)
             case Normalize():
                 return self.select(self.select(x, offset=-layer.mean), scale=layer.scale)
             case MeanShift():
@@ -198,8 +203,7 @@ class Builder:
 
     def distance(self, x: Value, terms: Terms, bias: Tensor, is_head: bool) -> Value:
         groups = group_terms(terms, x.size, self.min_group_fill)
-        maxima = self.concat(self.group_maxima(x, groups))
-        maxima = maxima._replace(name=self.node("Relu", maxima.name))
+        maxima = self.activate("Relu", self.concat(self.group_maxima(x, groups)))
         order = torch.cat([group.neurons for group in groups]).argsort()
         sign = -1.0 if is_head else 1.0
         scale = sign * terms.counts.any(1)
@@ -235,47 +239,107 @@ class Builder:
 
 
 class MarabouBuilder(Builder):
-    """Build a graph for Marabou, which has no `Gather`, `Max` or `ReduceMax`. `Gemm` and `MaxPool` replace them."""
+    """Build a graph for Marabou from `Gemm` and `Relu`, using max(a, b) = b + relu(a − b).
+
+    Marabou 2.0 also reads `MaxPool`, but then reports counterexamples that violate its own equations, or crashes.
+
+    Only the input and the activations are nodes. Any other value is kept as an affine function of those, and becomes
+    one `Gemm` when an activation needs it. The graph computes the model's function up to rounding, not bit for bit.
+    """
 
     min_group_fill = 1.0
-    entries = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: list[Value] = []
+        # A matrix has a column for the constant term, and then one for each feature of the sources so far.
+        self.matrices: dict[str, Tensor] = {}
+        self.entries = 0
+
+    def _width(self) -> int:
+        return 1 + sum(source.size for source in self.sources)
+
+    def _reserve(self, rows: int) -> None:
+        self.entries += rows * self._width()
+        if self.entries > MAX_GEMM_ENTRIES:
+            raise UsageError("the model is too large for Marabou's dense matrices; use --verifier alpha-beta-crown")
+
+    def _matrix(self, x: Value) -> Tensor:
+        if x.name not in self.matrices:  # It is a node that has not been used before.
+            start = self._width()
+            self.sources.append(x)
+            self._reserve(x.size)
+            self.matrices[x.name] = F.pad(torch.eye(x.size, dtype=torch.float64), (start, 0))
+        matrix = self.matrices[x.name]
+        return F.pad(matrix, (0, self._width() - matrix.shape[1]))
+
+    def _affine(self, matrix: Tensor, shape: Sequence[int]) -> Value:
+        name = f"affine{len(self.matrices)}"
+        self.matrices[name] = matrix
+        return Value(name, tuple(shape))
+
+    def _gemm(self, matrix: Tensor) -> str:
+        blocks = matrix[:, 1:].split([source.size for source in self.sources], 1)
+        used = [n for n, block in enumerate(blocks) if block.any()] or [0]
+        inputs = super().concat([self.sources[n] for n in used])
+        return super().linear(inputs, torch.cat([blocks[n] for n in used], 1), matrix[:, 0]).name
+
+    def write_output(self, logits: Value) -> None:
+        self._gemm(self._matrix(logits))
+
+    def activate(self, operator: str, x: Value) -> Value:
+        output = x._replace(name=self.node(operator, self._gemm(self._matrix(x))))
+        self._matrix(output)
+        return output
 
     def select(
         self, x: Value, indices: Tensor | None = None, scale: Tensor | None = None, offset: Tensor | None = None
     ) -> Value:
         if indices is None:
             indices = torch.arange(x.size).view(x.shape)
-        self.entries += indices.numel() * x.size
-        if self.entries > MAX_GEMM_ENTRIES:
-            raise UsageError("the model is too large for Marabou's dense matrices; use --verifier alpha-beta-crown")
-        scale = torch.ones(()) if scale is None else scale
-        offset = torch.zeros(()) if offset is None else offset
-        matrix = torch.zeros(indices.numel(), x.size)
-        matrix[torch.arange(len(matrix)), indices.flatten()] = scale.expand(indices.shape).flatten()
-        return self.linear(x, matrix, offset.expand(indices.shape).flatten())._replace(shape=tuple(indices.shape))
+        self._reserve(indices.numel())
+        matrix = self._matrix(x)[indices.flatten()]
+        if scale is not None:
+            matrix *= scale.expand(indices.shape).reshape(-1, 1)
+        if offset is not None:
+            matrix[:, 0] += offset.expand(indices.shape).flatten()
+        return self._affine(matrix, indices.shape)
 
-    def _max_pool(self, x: Value, shape: tuple[int, int], window: tuple[int, int]) -> str:
-        image = self.node("Reshape", x.name, torch.tensor([1, 1, *shape]))
-        return self.node("Flatten", self.node("MaxPool", image, kernel_shape=list(window), strides=[1, 1]), axis=1)
+    def linear(self, x: Value, weight: Tensor, bias: Tensor) -> Value:
+        self._reserve(len(weight))
+        matrix = weight @ self._matrix(x)
+        matrix[:, 0] += bias
+        return self._affine(matrix, [len(weight)])
+
+    def concat(self, values: Sequence[Value]) -> Value:
+        shape = (sum(value.shape[0] for value in values), *values[0].shape[1:])
+        return self._affine(torch.cat([self._matrix(value) for value in values]), shape)
 
     def pairwise(self, operator: str, first: Value, second: Value) -> Value:
         if operator == "Add":
-            return super().pairwise(operator, first, second)
-        both = self.concat([first, second])
+            return self._affine(self._matrix(first) + self._matrix(second), first.shape)
+        excess = self.activate("Relu", self._affine(self._matrix(first) - self._matrix(second), first.shape))
         if operator == "Max":
-            return first._replace(name=self._max_pool(both, (2, first.size), (2, 1)))
-        negated = self._max_pool(self.select(both, scale=-torch.ones(())), (2, first.size), (2, 1))
-        return self.select(first._replace(name=negated), scale=-torch.ones(()))
+            return self.pairwise("Add", second, excess)
+        return self._affine(self._matrix(first) - self._matrix(excess), first.shape)
 
     def group_maxima(self, x: Value, groups: Sequence[TermGroup]) -> list[Value]:
-        maxima = []
-        for group in groups:
-            neurons, size = group.indices.shape
-            signs = torch.where(group.indices < x.size, 1.0, -1.0)
-            terms = self.select(x, group.indices % x.size, signs, group.offsets)
-            name = terms.name if size == 1 else self._max_pool(terms, (neurons, size), (1, size))
-            maxima.append(Value(name, (neurons,)))
-        return maxima
+        """Halve every neuron's terms in each round, so that the depth is logarithmic."""
+        indices = torch.cat([group.indices.flatten() for group in groups])
+        offsets = torch.cat([group.offsets.flatten() for group in groups])
+        terms = self.select(x, indices % x.size, torch.where(indices < x.size, 1.0, -1.0), offsets)
+        owners = torch.cat([group.neurons.repeat_interleave(group.indices.shape[1]) for group in groups])
+        while True:
+            _, runs, sizes = owners.unique_consecutive(return_inverse=True, return_counts=True)
+            ranks = torch.arange(len(owners)) - (sizes.cumsum(0) - sizes)[runs]
+            (seconds,) = (ranks % 2 == 1).nonzero(as_tuple=True)
+            if not len(seconds):
+                return [terms]
+            larger = self.pairwise("Max", self.select(terms, seconds), self.select(terms, seconds - 1))
+            positions = torch.arange(len(owners))
+            positions[seconds - 1] = len(owners) + torch.arange(len(seconds))
+            terms = self.select(self.concat([terms, larger]), positions[ranks % 2 == 0])
+            owners = owners[ranks % 2 == 0]
 
 
 class RuntimeBuilder(Builder):
@@ -288,10 +352,10 @@ class RuntimeBuilder(Builder):
         self.flat_input = self.node("Flatten", name, axis=1)
         return self.node("Transpose", self.flat_input, perm=[1, 0])
 
-    def write_output(self, name: str) -> None:
+    def write_output(self, logits: Value) -> None:
         # A runtime's maximum may ignore NaN, which would give a damaged input ordinary logits.
         has_nan = self.node("IsNaN", self.node("ReduceL1", self.flat_input, axes=[1]))
-        self.node("Where", has_nan, torch.tensor(math.nan), self.node("Transpose", name, perm=[1, 0]))
+        self.node("Where", has_nan, torch.tensor(math.nan), self.node("Transpose", logits.name, perm=[1, 0]))
 
     def per_feature(self, values: Tensor) -> Tensor:
         first = values.flatten()[0]

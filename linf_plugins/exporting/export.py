@@ -1,5 +1,6 @@
 """Write a certifiable model as an ONNX file, or as a benchmark in the layout of the VNN-COMP verification contest."""
 
+import itertools
 import json
 import math
 import os
@@ -26,7 +27,7 @@ from ..utils.errors import UsageError, as_usage_error
 from ..utils.files import as_csv, write_bytes, write_text
 from ..utils.values import ListOf, integer, number, one_of, parse_value
 from ..version import __version__
-from .circuits import VERIFIERS, RuntimeBuilder, is_circuit
+from .circuits import VERIFIERS, MarabouBuilder, RuntimeBuilder, is_circuit
 from .tracing import exportable_layers, trace_to_onnx
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class ExportInfo(TypedDict):
         eps: The radius that the model was trained for.
         bit_exact: Whether the file's logits equal the model's bit for bit, so that its certificates carry over.
         label_names: The name of each class.
+        feature_names: The name of each column, for a model of tabular input.
         domain: The lowest and highest value of an input.
         radius_per_margin: For a Lipschitz net, the certified radius for each unit by which the largest logit leads the
             second largest, before a small allowance for rounding.
@@ -64,6 +66,7 @@ class ExportInfo(TypedDict):
     eps: float | None
     bit_exact: bool
     label_names: list[str] | None
+    feature_names: list[str] | None
     domain: list[float] | None
     radius_per_margin: float | None
     properties: NotRequired[int]
@@ -134,6 +137,9 @@ def _write_benchmark(folder: Path, graph: bytes, evaluation: Evaluation, eps: fl
     for name in ("onnx", "vnnlib"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     write_bytes(folder / VERIFIER_GRAPH, graph)
+    split = evaluation.split
+    files = getattr(split.items, "files", None)
+    positions = itertools.count() if split.streamed else iter(split.positions().tolist())
     verdicts: list[dict[str, object]] = []
     for images, labels, proof in batches:
         box = Interval.around(images, eps, Domain.of(domain, images))
@@ -141,7 +147,9 @@ def _write_benchmark(folder: Path, graph: bytes, evaluation: Evaluation, eps: fl
             name = f"vnnlib/image_{len(verdicts)}.vnnlib"
             write_text(folder / name, _property(box.lower[n], box.upper[n], label, evaluation.loaded.num_classes))
             verdict = {"prediction": int(proof.prediction[n]), "certified": bool(proof.certified[n])}
-            verdicts.append({"property": name, "label": label, **verdict})
+            position = next(positions)
+            source = files[position] if files else position
+            verdicts.append({"property": name, "source": source, "label": label, **verdict})
     write_text(folder / "verdicts.csv", as_csv(verdicts))
     instances = [f"{VERIFIER_GRAPH},{verdict['property']},{TIMEOUT_SECONDS}\n" for verdict in verdicts]
     write_text(folder / "instances.csv", "".join(instances))
@@ -219,6 +227,7 @@ def export(
             eps=description.eps,
             bit_exact=is_reproducible(network),
             label_names=list(description.label_names) if description.label_names else None,
+            feature_names=list(description.feature_names) if description.feature_names else None,
             domain=list(description.domain) if description.domain else None,
             radius_per_margin=_radius_per_margin(network, inputs),
         )
@@ -229,6 +238,7 @@ def export(
             content = _check_and_serialize(exported, network, [inputs], info)
         if folder and radius is not None:
             graph_info = info.copy() if path else info
+            graph_info["bit_exact"] &= not isinstance(builder, MarabouBuilder)
             graph = _check_and_serialize(builder.build(network, shape), network, inputs.split(1), graph_info)
             evaluation = Evaluation.bind(loaded.described(input_size=shape), data, config)
             info["properties"] = _write_benchmark(folder, graph, evaluation, radius)

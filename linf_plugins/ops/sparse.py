@@ -19,11 +19,10 @@ from torch import Tensor
 
 from ..utils.errors import UsageError
 from .checks import Case, expect, uniform
+from .lp import is_infinite
 from .operands import cpu_kernels_available
 
 MAX_VALUES_IN_MEMORY = 1 << 22
-MAX_FINITE_P = 2.0**20
-"""A larger p is treated as infinite, since the powers would magnify rounding errors."""
 
 
 class Terms(NamedTuple):
@@ -211,7 +210,7 @@ def _kernels_for(x: Tensor, terms: Terms) -> ModuleType | None:
 @torch.library.custom_op("linf_plugins::sparse_distance", mutates_args=())
 def _distance(x: Tensor, counts: Tensor, indices: Tensor, weight: Tensor, bias: Tensor, p: Tensor | None) -> Tensor:
     terms = Terms(counts, indices, weight)
-    order = _order(p)
+    order = _order(p, x)
     kernels = _kernels_for(x, terms)
     if kernels and order == math.inf:
         return kernels.exact([x], terms, bias)[0]
@@ -227,8 +226,8 @@ def _gradients(
     terms = Terms(counts, indices, weight)
     kernels = _kernels_for(x, terms)
     if kernels and math.isfinite(x.sum()):
-        return kernels.gradients(grad, x, terms, _order(p))
-    return reference_gradients(grad, x, terms, _order(p))
+        return kernels.gradients(grad, x, terms, _order(p, x))
+    return reference_gradients(grad, x, terms, _order(p, x))
 
 
 @torch.library.custom_op("linf_plugins::sparse_distance_bounds", mutates_args=())
@@ -243,11 +242,8 @@ def _bounds(
     return reference_bounds(lower, upper, terms, bias)
 
 
-def _order(p: Tensor | None) -> float:
-    order = math.inf if p is None else float(p)
-    if not order >= 1:
-        raise UsageError(f"p must be at least 1, or infinity, but is {order}")
-    return order if order <= MAX_FINITE_P else math.inf
+def _order(p: Tensor | None, x: Tensor) -> float:
+    return math.inf if p is None or is_infinite(float(p), x.dtype) else float(p)
 
 
 def _empty_output(x: Tensor, counts: Tensor) -> Tensor:

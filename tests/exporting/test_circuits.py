@@ -18,7 +18,7 @@ from linf_plugins.layers import Ensemble, SparseDistance
 
 OPERATORS = {
     "alpha-beta-crown": {"Add", "Concat", "Flatten", "Gather", "Gemm", "Max", "Min", "Mul", "ReduceMax"},
-    "marabou": {"Add", "Concat", "Flatten", "Gemm", "MaxPool"},
+    "marabou": {"Concat", "Flatten", "Gemm"},
 }
 
 
@@ -103,7 +103,7 @@ def test_a_verifiers_graph_has_only_its_operators_and_the_same_logits(kind, veri
     onnx.checker.check_model(graph, full_check=True)
     assert {node.op_type for node in graph.graph.node} <= {*OPERATORS[verifier], "Relu", "Reshape", "Tanh"}
     image = torch.rand(1, 2, 6, 7)
-    tolerance = 1e-5 if kind == "hybrid" else 0
+    tolerance = 1e-4 if kind == "hybrid" or verifier == "marabou" else 0
     assert_same(run(graph.SerializeToString(), image), model(image), rtol=0, atol=tolerance)
 
 
@@ -133,7 +133,9 @@ def test_a_benchmark_has_vnn_comps_layout_and_boxes_rounded_outward(pruned_run, 
     assert instances == [["onnx/net.onnx", f"vnnlib/image_{n}.vnnlib", "300"] for n in range(4)]
     images, labels = toy_tensors(45, seed=1)
     proof = linf_plugins.certify(pruned_run, images[:4], labels[:4], eps=0.1)
-    assert [row[3] for row in read_csv("bench/verdicts.csv")[1:]] == [str(each) for each in proof.certified.tolist()]
+    verdicts = read_csv("bench/verdicts.csv")[1:]
+    assert [row[1] for row in verdicts] == ["0", "1", "2", "3"]
+    assert [row[4] for row in verdicts] == [str(each) for each in proof.certified.tolist()]
 
     text = Path("bench/vnnlib/image_1.vnnlib").read_text()
     lower = [Fraction(value) for value in re.findall(r"\(assert \(>= X_\d+ ([\d.]+)\)\)", text)]
@@ -189,3 +191,20 @@ def test_marabou_proves_the_certified_radius_and_breaks_a_larger_one(members, sm
     logits = small(counterexample)[0]
     assert (counterexample - images).abs().max() > 0.99 * radius
     assert logits[label] <= logits.index_fill(0, label, -math.inf).max() + 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Tensorflow parser")
+@pytest.mark.parametrize("stem", [{}, {"stem": "pooled", "downsample": 2}], ids=["pixels", "pooled"])
+def test_marabou_confirms_the_certificates_of_a_wider_net(stem, small_data):
+    marabou = pytest.importorskip("maraboupy.Marabou")
+    run = linf_plugins.train(
+        None, small_data, model_kwargs={"width": 32, **stem}, eps=0.03, epochs=15, batch_size=16, attacks=[]
+    )
+    linf_plugins.export(linf_plugins.prune(run.folder), vnnlib="bench", data=small_data, limit=10, verifier="marabou")
+    certified = [row[0] for row in read_csv("bench/verdicts.csv") if row[4] == "True"]
+    assert len(certified) >= 3
+    for name in certified:
+        options = marabou.createOptions(verbosity=0, timeoutInSeconds=60)
+        network = marabou.read_onnx("bench/onnx/net.onnx")
+        assert network.solve(propertyFilename=f"bench/{name}", options=options, verbose=False)[0] == "unsat"

@@ -87,7 +87,7 @@ def test_the_files_load_without_the_package():
 
 
 def test_what_cannot_be_exported_is_named(vit_run, distance_run, capsys, monkeypatch):
-    assert "only a model that can be proved" in error_of(capsys, "export", vit_run, "--onnx net.onnx")
+    assert "only a certifiable model" in error_of(capsys, "export", vit_run, "--onnx net.onnx")
     assert "of shape (1, 8, 8)" in error_of(capsys, "export", distance_run, "--onnx net.onnx --input-size 3 8 8")
     with pytest.raises(linf_plugins.UsageError, match="--input-size"):
         linf_plugins.export(Sequential(nn.Flatten(), DistanceHead(4, 2)), "net.onnx")

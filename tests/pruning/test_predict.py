@@ -65,3 +65,14 @@ def test_mistakes_are_refused(photos, capsys):
         linf_plugins.predict(MODEL, photos)
     with pytest.raises(linf_plugins.UsageError, match="tabular input"):
         linf_plugins.predict(scrambled("linf_dist_tiny", in_features=3), "photos")
+
+
+def test_an_image_is_not_overwritten_when_the_csv_name_is_forgotten(photos, capsys):
+    content = Path("photos/2.png").read_bytes()
+    assert "not a CSV file" in error_of(capsys, "predict", MODEL, "--csv photos/2.png photos/10.png")
+    assert Path("photos/2.png").read_bytes() == content
+
+
+def test_a_12_bit_image_is_refused_even_beside_brighter_ones(photos, capsys):
+    Image.fromarray(16 * toy_images(1, side=28)[0][0].astype("uint16")).save("photos/scan.png")
+    assert "photos/scan.png has 16-bit pixels" in error_of(capsys, "predict", MODEL, "photos")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import assert_same, error_of, linf, scrambled, toy_tensors
+from helpers import assert_same, error_of, linf, scrambled, toy_tensors, write_folders
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -145,6 +145,27 @@ def test_a_runs_holdout_stays_held_out_when_its_data_is_named_again():
     pruned = linf_plugins.prune(run.folder, data)
     results = linf_plugins.evaluate(pruned, data, attacks=[], check_class_order=False)
     assert results["images"] == run.results["images"]
+
+
+@pytest.mark.slow
+def test_a_tables_holdout_stays_held_out_when_its_columns_are_reordered():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame(torch.rand(200, 3).numpy(), columns=["a", "b", "c"])
+    table["label"] = (table["a"] > 0.5).astype(int)
+    run = linf_plugins.train(None, table, epochs=1, eps=0.01, model_kwargs={"width": 8}, attacks=[])
+    reordered = table[["c", "label", "a", "b"]]
+    pruned = linf_plugins.prune(run.folder, reordered)
+    results = linf_plugins.evaluate(pruned, reordered, attacks=[], check_class_order=False)
+    assert results["images"] == run.results["images"]
+    assert linf_plugins.export(pruned, "net.onnx")["feature_names"] == ["a", "b", "c"]
+
+
+@pytest.mark.slow
+def test_a_runs_class_map_applies_when_its_folder_is_named_again():
+    folder = write_folders(Path("images"), count=90)
+    Path("map.txt").write_text("cat\nant\n")
+    run = linf_plugins.train(None, folder, class_map="map.txt", epochs=1, model_kwargs={"width": 8}, attacks=[])
+    assert_same(linf_plugins.prune(run.folder, folder).state_dict(), linf_plugins.prune(run.folder).state_dict())
 
 
 def test_the_relaxed_attack_breaks_only_uncertified_images(pruned_run):

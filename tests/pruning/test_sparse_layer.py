@@ -80,6 +80,14 @@ def test_gradients_match_autograd(p, dtype):
     assert_same(*gradients, rtol=1e-3, atol=1e-3)
 
 
+def test_a_huge_finite_p_is_nearly_exact():
+    layer = random_layer(21, 11)
+    x = torch.randn(70, 21, requires_grad=True)
+    outputs = [layer(x, p=p) for p in (1e7, math.inf)]
+    assert_same(*outputs, rtol=1e-5, atol=1e-5)
+    assert_same(*(torch.autograd.grad(output.sum(), x) for output in outputs), rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize("batch", [2, 9])
 def test_nan_spreads_over_its_own_row_only(batch):
     x = torch.randn(batch, 40)
