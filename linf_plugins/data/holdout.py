@@ -511,11 +511,16 @@ def _new_to_starting_model(train: Split, held_out: Split, record: Sequence[dict]
     return _as_holdout(held_out, mask)
 
 
+def inherited_record(record: TrainingRecord, train: Split) -> list[dict]:
+    """Return the entries of `record` that training on `train` does not add again."""
+    own = {training_fingerprint([entry]) for entry in train.record}
+    return [entry for entry in record or () if training_fingerprint([entry]) not in own]
+
+
 def record_training(train: Split, held_out: Split, record: TrainingRecord, owner: str) -> tuple[Split, list[dict]]:
     """Return the validation split and the training record for a run that starts from a model with `record`.
 
     The splits come from `training_splits`. Examples that the starting model was trained on leave the validation split.
     """
-    own = {training_fingerprint([entry]) for entry in train.record}
-    inherited = [entry for entry in record or () if training_fingerprint([entry]) not in own]
+    inherited = inherited_record(record, train)
     return _new_to_starting_model(train, held_out, inherited, owner), [*inherited, *train.record]

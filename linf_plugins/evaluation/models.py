@@ -22,6 +22,7 @@ from ..data import (
     validation_split,
     with_features,
 )
+from ..data.holdout import select_trained_on
 from ..data.split import check_pixel_max_applies
 from ..loading import LoadedModel, Model, ModelConfig, is_factory, open_model, saved_path
 from ..models.pretrained import is_trained_on_fashion_mnist
@@ -191,13 +192,22 @@ class DataSource:
 def training_split(loaded: LoadedModel, data: object) -> Split:
     """Return the model's training examples: from `data`, or else a run's own data or the bundled sample."""
     description = loaded.description
-    settings = loaded.run.args() if loaded.run and data is None else vars(_with_model_defaults(EvalConfig(), loaded))
-    if loaded.run:  # Leave out the run's own holdout, wherever its data is now.
-        settings = settings | {key: value for key, value in loaded.run.args().items() if key.startswith("holdout")}
-    config = SplitConfig.from_mapping(settings)
+    own = SplitConfig.from_mapping(loaded.run.args()) if loaded.run else None
+    is_own_path = own and is_path(data) and _data_location(own) == _data_location(DataConfig(data_dir=str(data)))
+    if own and (data is None or is_own_path):
+        config = own
+    else:
+        config = SplitConfig.from_mapping(vars(_with_model_defaults(EvalConfig(), loaded)))
     if data is None and not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
         raise UsageError(f"give --data-dir, with the data that {loaded.name} was trained on")
-    return prepare_inputs(loaded, training_splits(config, data)[0])
+    train, held_out = training_splits(config, data)
+    if config is not own and not train.streamed:
+        # If the model has its own holdout in this data, leave that out, and not a newly drawn one.
+        whole = held_out.divided_from or train
+        trained_on = select_trained_on(whole, description.training_data, loaded.name)
+        if len(trained_on) < len(whole):
+            train = replace(trained_on, record=())
+    return prepare_inputs(loaded, train)
 
 
 def training_inputs(loaded: LoadedModel, data: object) -> Iterator[Tensor]:

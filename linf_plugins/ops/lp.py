@@ -26,7 +26,7 @@ _MAX_FINITE_P = 2.0**24
 """From this p on, the ℓp and ℓ∞ distances differ only by float32 rounding."""
 
 
-def _is_infinite(p: float, dtype: torch.dtype) -> bool:
+def is_infinite(p: float, dtype: torch.dtype) -> bool:
     """Validate p, and return True if it should be treated as infinity."""
     if not p >= 1:
         raise UsageError(f"p must be at least 1, or infinity, but is {p}")
@@ -82,7 +82,7 @@ def lp_forward(
     tensors, so the route is a 0-d tensor.
     """
     backend = backend_for(x, len(weight))
-    if _is_infinite(float(p), x.dtype):
+    if is_infinite(float(p), x.dtype):
         distance, argmax = backend.linf_forward(x, weight, mask)
         saved = Saved(Route.INFINITY, distance.clone(), torch.ones_like(distance))
     else:
@@ -176,7 +176,7 @@ def lp_distance(x: Tensor, weight: Tensor, p: float | Tensor = math.inf, *, mask
     """
     rows = as_rows(x, weight)
     mask = as_mask(mask, x)
-    if not isinstance(p, Tensor) and _is_infinite(p, rows.dtype):
+    if not isinstance(p, Tensor) and is_infinite(p, rows.dtype):
         distance, _ = linf_forward(rows, weight.to(rows.dtype), mask)
     else:
         distance, *_ = lp_forward(rows, weight.to(rows.dtype), mask, as_host_scalar(p))
@@ -224,5 +224,5 @@ def lp_decay_direction(weight: Tensor, p: float) -> Tensor:
         tensor([[ 0., -3.]])
     """
     rows = as_rows(weight.detach(), weight)
-    p = math.inf if _is_infinite(p, rows.dtype) else float(p)
+    p = math.inf if is_infinite(p, rows.dtype) else float(p)
     return backend_for(rows, 1).decay_direction(rows, p).to(weight.dtype)
