@@ -2,7 +2,8 @@
 
 import json
 import pickle
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -12,8 +13,9 @@ from typing import Any
 import timm
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from timm.models import load_model_config_from_hf, parse_model_name
-from torch import nn
+from torch import Tensor, nn
 
 from ..layers.shapes import MAX_DEPTH
 from ..utils.errors import UsageError, as_usage_error
@@ -28,15 +30,36 @@ MAX_UNSAVED_WEIGHTS = 2**24
 """An allowance for weights that the file need not hold, such as those of a new head."""
 WEIGHTS_PATTERNS = ("*.safetensors", "*.pth", "*.pth.tar", "*.bin")
 """The files of a folder from which timm loads weights."""
+CHECKSUM_KEY = "tensors_crc32"
 
 
-def read_embedded_config(path: Path) -> Json:
-    """Return the config in the metadata of a safetensors file, or an empty dict. It reads only the header."""
+def checksum(tensors: Mapping[str, Tensor]) -> int:
+    """Return the CRC-32 of the bytes of tensors on the CPU, in the order of their names."""
+    value = 0
+    for _, tensor in sorted(tensors.items()):
+        if tensor.numel():
+            value = zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).numpy().data, value)
+    return value
+
+
+def _read_metadata(path: Path) -> Json:
     with as_usage_error(f"{path} is truncated or damaged", SafetensorError), safe_open(path, "pt") as file:
         config = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
     if not isinstance(config, dict):
         raise UsageError(f"the description in {path} is damaged")
     return config
+
+
+def read_embedded_config(path: Path) -> Json:
+    """Return the config in the metadata of a safetensors file, or an empty dict. It reads only the header."""
+    return {key: value for key, value in _read_metadata(path).items() if key != CHECKSUM_KEY}
+
+
+def verify_checksum(path: Path) -> None:
+    """Refuse a safetensors file whose tensors have changed since it was written. One without a checksum passes."""
+    expected = _read_metadata(path).get(CHECKSUM_KEY)
+    if expected is not None and checksum(load_file(path)) != expected:
+        raise UsageError(f"{path} is damaged: its tensors do not match their checksum; restore or copy it again")
 
 
 def read_hub_config(name: str) -> Json:
@@ -64,7 +87,8 @@ def _read_source_config(name: str) -> Json:
     if "linf_plugins" in config and "architecture" not in config:
         raise UsageError(
             f"{path.parent} holds the weights of a module that timm cannot build; "
-            f"name it as package.module:factory, with --checkpoint {path.with_name('model.safetensors')}"
+            "pass the module again in Python, or name it as package.module:factory, "
+            f"with --checkpoint {path.with_name('model.safetensors')}"
         )
     if not isinstance(config.get("architecture"), str):
         raise UsageError(f"{path} is not a timm config: it names no architecture")
@@ -97,13 +121,16 @@ def check_registered(config: Json, source: str) -> None:
         )
 
 
-def check_weights_exist(folder: Path) -> None:
-    """Refuse a run that lost its final weights.
+def check_final_weights(folder: Path) -> None:
+    """Refuse a folder whose final weights are damaged, or a run that lost them.
 
     timm would fall back on the checkpoint, which has neither the moving average nor the final running means.
     """
-    if (folder / "last.pth.tar").exists() and not any(folder.glob("*model.*")):
-        raise UsageError(f"{folder / 'model.safetensors'} is missing")
+    path = folder / "model.safetensors"
+    if path.is_file():
+        verify_checksum(path)
+    elif (folder / "last.pth.tar").exists() and not any(folder.glob("*model.*")):
+        raise UsageError(f"{path} is missing")
 
 
 def check_size_against_file(build: Callable[[], nn.Module], source: Path) -> None:
@@ -130,7 +157,7 @@ def create_model(name: str, weights_file: Path | None = None, **kwargs: Any) -> 
     folder = name.removeprefix("local-dir:")
     if folder != name and kwargs.get("pretrained"):
         weights_file = Path(folder)
-        check_weights_exist(weights_file)
+        check_final_weights(weights_file)
     if isinstance(kwargs.get("depth"), int | float):  # timm's own models would add layers until memory ran out
         kwargs["depth"] = parse_value("depth", kwargs["depth"], integer(0, MAX_DEPTH))
     try:

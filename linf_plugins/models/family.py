@@ -16,7 +16,7 @@ from ..layers.branches import nets_by_prefix
 from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .containers import register_container
-from .creation import check_size_against_file, check_weights_exist, read_embedded_config
+from .creation import check_final_weights, check_size_against_file, read_embedded_config
 from .description import Json, attach_description, get_pretrained_cfg
 from .weight_packing import unpack_state_dict
 
@@ -34,6 +34,15 @@ def _name_first_and_last_layers(model: nn.Module) -> None:
         heads.append(f"{prefix}head")
     for key, names in (("first_conv", first_layers), ("classifier", heads)):
         get_pretrained_cfg(model)[key] = tuple(names) if len(names) > 1 else names[0]
+
+
+def _fit_statistics_to_channels(model: nn.Module) -> None:
+    """Give the `pretrained_cfg` a neutral mean and std for the model's channels, if its own are for another number."""
+    config = get_pretrained_cfg(model)
+    channels = getattr(model, "in_chans", None)
+    for key, neutral in (("mean", 0.0), ("std", 1.0)):
+        if channels and len(config.get(key) or ()) not in (1, channels):
+            config[key] = (neutral,) * channels
 
 
 def _filter_weights(stored: dict[str, Tensor], model: ChainNet) -> dict[str, Tensor]:
@@ -72,10 +81,11 @@ def build(model_class: type[nn.Module], name: str, pretrained: bool, **kwargs: A
         packaged_args = _packaged_model_args(name, config)
     create = partial(build_model_with_cfg, model_class, name, pretrained_filter_fn=_filter_weights)
     if pretrained and isinstance(config, dict) and config.get("source") == "local-dir":
-        check_weights_exist(Path(config["file"]))
+        check_final_weights(Path(config["file"]))
         check_size_against_file(lambda: create(False, **copy.deepcopy(kwargs)), Path(config["file"]))
     model = create(pretrained, **packaged_args | kwargs)
     update_model_args(model, **packaged_args)
+    _fit_statistics_to_channels(model)
     if not (pretrained or is_saved):  # timm has attached the config of packaged weights that were not loaded
         for key in ("label_names", "notes"):
             get_pretrained_cfg(model).pop(key, None)

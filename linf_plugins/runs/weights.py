@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ..models.creation import read_embedded_config
+from ..models.creation import read_embedded_config, verify_checksum
 from ..models.description import METADATA_KEY, Json, adopt_description, restore_description
 from ..models.weight_packing import unpack_state_dict
 from ..utils.errors import UsageError, as_usage_error
@@ -38,6 +38,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise UsageError(f"the checkpoint {path} does not exist")
     with as_usage_error(f"{path} is truncated, damaged, or holds more than tensors", *_READ_ERRORS):
         if _is_safetensors(path):
+            verify_checksum(path)
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals([argparse.Namespace]):  # timm's checkpoints hold its arguments
             content = torch.load(path, "cpu", weights_only=True)
