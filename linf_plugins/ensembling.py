@@ -16,7 +16,7 @@ from .models.ensemble import EnsembleNet
 from .models.family import family_of
 from .runs import check_new_folder, new_model_folder
 from .runs.saved_model import timm_config, write_model
-from .utils.errors import UsageError, as_usage_error
+from .utils.errors import UsageError
 from .utils.values import boolean, parse_value
 
 
@@ -25,18 +25,10 @@ def _member_args(loaded: LoadedModel) -> Json:
     config = timm_config(loaded.model, loaded.description) if family_of(loaded.on_pixels) else {}
     if not config:
         raise UsageError(
-            f"{loaded.name} is not a timm model of a certifiable family; "
+            f"{loaded.name} is not a timm model of a certifiable family, or has been changed since it was built; "
             "for networks of your own, use linf_plugins.layers.Ensemble"
         )
     return {"architecture": config["architecture"], **config.get("model_args", {})}
-
-
-def _copy_weights(loaded: LoadedModel, member: nn.Module) -> None:
-    refusal = f"{loaded.name} has been changed since it was built, so timm cannot rebuild it"
-    with as_usage_error(refusal):
-        member.load_state_dict(loaded.model.state_dict())
-    if str(member) != str(loaded.model):
-        raise UsageError(refusal)
 
 
 def _build_ensemble(members: Sequence[LoadedModel], median: bool) -> tuple[EnsembleNet, Description]:
@@ -54,7 +46,7 @@ def _build_ensemble(members: Sequence[LoadedModel], median: bool) -> tuple[Ensem
     shape: Json = {"in_chans": channels, "img_size": sides} if sides else {}
     model = create_model("linf_ensemble", members=member_args, median=median, num_classes=counts[0], **shape)
     for loaded, member in zip(members, model.members, strict=True):
-        _copy_weights(loaded, member)
+        member.load_state_dict(loaded.model.state_dict())
     set_description(model, description)
     return model.eval(), description
 
