@@ -1,6 +1,7 @@
 """Read and write the files of a run folder, and reserve a folder for one process."""
 
 import csv
+import hashlib
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
+from types import ModuleType
 
 import torch
 import yaml
@@ -32,6 +34,30 @@ class Record:
     """The plugin modules that the run needs. They are named in errors, and never imported."""
     requested: dict[str, object] = field(default_factory=dict)
     """The original values of settings that had to be adjusted to the data. `--resume` accepts them again."""
+    plugin_digests: dict[str, str] = field(default_factory=dict)
+    """The `source_digest` of each plugin that was imported. Runs of earlier releases have none."""
+    processes: int | None = None
+    """The number of training processes, which multiplies the batch size. Runs of earlier releases have none."""
+
+
+_digests: dict[str, tuple[object, str]] = {}
+"""The spec and the digest of each module. Reloading a module gives it a new spec."""
+
+
+def source_digest(module: ModuleType) -> str:
+    """Return a hash of a module's source file, or of all those in a package.
+
+    It is computed once for each import, because editing a file does not change the code that is running.
+    """
+    name = module.__name__
+    if name not in _digests or _digests[name][0] is not module.__spec__:
+        files = [file for folder in getattr(module, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))]
+        digest = hashlib.sha256()
+        for file in files or [Path(getattr(module, "__file__", None) or "")]:
+            if file.is_file():
+                digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
+        _digests[name] = (module.__spec__, digest.hexdigest()[:12])
+    return _digests[name][1]
 
 
 def read_settings(path: Path) -> tuple[Json, Record | None]:

@@ -3,6 +3,7 @@
 import copy
 import os
 import shlex
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
@@ -19,7 +20,8 @@ from ..models.creation import architecture_of
 from ..models.description import set_description
 from ..report import write_model_card, write_run_page
 from ..runs import FORMAT_VERSION, Record, Run, claim, lock_run
-from ..runs.saved_model import write_model
+from ..runs.run import source_digest
+from ..runs.saved_model import config_description, write_model
 from ..utils.errors import UsageError
 from ..utils.keywords import TrainSettings
 from ..utils.modules import device_of, on_device
@@ -305,6 +307,8 @@ class _Runner:
     def _build_trainer(self, job: Job) -> tuple[Trainer, Record]:
         """Return the trainer of a job, and the record for its `args.yaml`. It writes nothing."""
         inputs = self.request.inputs
+        if job.same_data_as:
+            self._check_same_code_and_processes(job.same_data_as)
         checkpoint = job.run.checkpoint() if job.run else None
         resumed_from = job.run.checkpoint_path if job.run and checkpoint else None
         prepared = prepare(job.settings, inputs, self.device, self.shard, resumed_from, job.needs_validation)
@@ -320,7 +324,25 @@ class _Runner:
             data_fingerprint=prepared.fingerprint,
             plugins=prepared.loaded.description.plugins or (),
             requested=prepared.settings.adjusted_requests(),
+            plugin_digests=_plugin_digests(config_description(trainer.saved_config).plugins),
+            processes=self.shard.world_size,
         )
+
+    def _check_same_code_and_processes(self, run: Run) -> None:
+        """Raise if continuing a run, or adding a seed to it, would mix two experiments."""
+        record = run.record()
+        if record.processes not in (None, self.shard.world_size):
+            raise UsageError(
+                f"{run.folder} was trained with {record.processes} process(es), not {self.shard.world_size}, so the "
+                "global batch would change; resume it with the same number of processes, or start a new --experiment"
+            )
+        for name, digest in _plugin_digests(record.plugin_digests).items():
+            if digest != record.plugin_digests[name]:
+                raise UsageError(
+                    f"the source of the plugin {name} has changed since {run.folder} started; restore it, or start a "
+                    f"new --experiment. If the change cannot affect training, delete {name} from plugin_digests in "
+                    f"{run.folder / 'args.yaml'}"
+                )
 
     def _check_same_data(self, run: Run, config: TrainConfig, fingerprints: list[str]) -> None:
         """Raise if the data is not the run's. It may have moved, unless the run is finished and has no fingerprint."""
@@ -406,6 +428,11 @@ class _Runner:
             evaluation = Evaluation.bind(saved, held_out, eval_config) if has_data else None
             write_run_page(run, saved, evaluation)
         return TrainedRun(saved.on_pixels, Results(run.results()), run.folder)
+
+
+def _plugin_digests(names: Iterable[str]) -> dict[str, str]:
+    """Return the digest of each of these plugins that is imported."""
+    return {name: source_digest(sys.modules[name]) for name in names if name in sys.modules}
 
 
 def _check_class_order(evaluation: Evaluation, train: Split, eps: float | None, run: Run) -> None:
