@@ -79,6 +79,10 @@ def _experiment(loaded: LoadedModel) -> _Experiment | None:
     config = read_config(run.folder)
     architecture = f"{config.get('architecture')} {sorted(config.get('model_args', {}).items())} {shapes}"
     record = run.record()
+    if record.processes:
+        settings["processes"] = record.processes
+    if record.plugin_digests:
+        settings["plugin_source"] = [digest for _, digest in sorted(record.plugin_digests.items())]
     is_unknown_data = bool(set(record.in_python) - {"model"})
     fingerprints = [record.data_fingerprint, training_fingerprint(loaded.description.training_data)]
     data = str(run.folder.resolve()) if is_unknown_data and not record.data_fingerprint else str(fingerprints)
