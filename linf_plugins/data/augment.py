@@ -59,7 +59,7 @@ class AugmentationConfig(Options):
             raise UsageError("--aug-repeats must be 0 for none, or at least 1")
 
 
-IMAGE_AUGMENTATIONS = tuple(
+_IMAGE_AUGMENTATIONS = tuple(
     name for name in AugmentationConfig.flags() if name not in ("no_aug", "aug_repeats", "train_interpolation")
 )
 """The settings that have no effect with `no_aug` or on tabular input."""
@@ -77,6 +77,24 @@ def resize_config(augmentation: AugmentationConfig, config: InputConfig) -> Inpu
     channels, *sides = config["input_size"]
     crop = min(config["crop_pct"], 1.0)
     return {**config, "input_size": (channels, *(int(side / crop) for side in sides)), "crop_pct": 1.0}
+
+
+def idle_augmentations(augmentation: AugmentationConfig, config: InputConfig) -> dict[str, str]:
+    """Return the settings that cannot change these inputs, each with the circumstance that makes it so."""
+    if len(config["input_size"]) != 3:
+        return dict.fromkeys([*_IMAGE_AUGMENTATIONS, "train_interpolation"], "on inputs that are not images")
+    if augmentation.no_aug:
+        return dict.fromkeys(_IMAGE_AUGMENTATIONS, "with --no-aug")
+    idle = {}
+    resize = resize_config(augmentation, config)
+    is_enlarged = resize is not None and tuple(resize["input_size"]) != tuple(config["input_size"])
+    if not (augmentation.crop_pad or is_enlarged):
+        idle["crop_prob"] = "without --crop-pad"
+    if augmentation.train_crop_mode == "pad" and not augmentation.aa:
+        idle["train_interpolation"] = "with --train-crop-mode pad, which resizes as evaluation does"
+    if config["input_size"][0] == 1:
+        idle["grayscale_prob"] = "on images with one channel"
+    return idle
 
 
 def image_transform(augmentation: AugmentationConfig, config: InputConfig) -> Callable | None:

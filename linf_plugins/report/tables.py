@@ -282,6 +282,11 @@ class Table:
     def caption(self) -> str:
         """The title, followed by what a reader must know to interpret the figures."""
         notes = [f"{self.title}. Figures are percentages.", *self._interval_notes(), *self._settings_notes()]
+        notes += [
+            f"{row['model']} has the same weights as {row['same_weights_as']}: {row['no_effect']} had no effect."
+            for row in self.rows
+            if "same_weights_as" in row
+        ]
         if any(row.get("at_chance") for row in self.rows):
             notes.append("A model at chance classifies these images no better than guessing.")
         notes += _distinct(f"{row['model']}: {note}" for row in self.rows for note in notes_on(row))
@@ -312,6 +317,8 @@ class Table:
         record["dataset"] = row.get("dataset")
         record["split"] = row.get("split")
         record["at_chance"] = bool(row.get("at_chance"))
+        if self._measured_values("same_weights_as"):
+            record["same_weights_as"] = row.get("same_weights_as")
         if self.difference_coverage:
             record["baseline"] = row.get("baseline")
             record["difference_covers"] = row.get("difference_covers")

@@ -13,12 +13,12 @@ from torch import nn
 
 from ..certification import is_certifiable
 from ..data import (
-    IMAGE_AUGMENTATIONS,
     Shard,
     Split,
     TrainLoader,
     count_classes_in,
     eval_batches,
+    idle_augmentations,
     match_classes,
     ordered_class_names,
     record_training,
@@ -42,7 +42,7 @@ from .config import TrainConfig
 from .methods.task import METHODS, Plan
 from .optimizers import create_optimizer
 from .settings import Settings, check_settings, complete_method, initial_description
-from .stepper import Stepper
+from .stepper import Stepper, ema_decay_cap
 
 MIN_UPDATES = 300
 MIN_BATCH_SIZE = 16
@@ -148,6 +148,7 @@ def prepare(
     loaded = loaded.described(training_data=record or None)
     train, held_out = (split.within(config.domain) for split in align_classes_with_model([train, held_out], loaded))
     loaded = _describe(loaded, config, train).described(plugins=sorted({*(start.plugins or ()), *inputs.plugins}))
+    _check_settings_affect_run(settings, loaded, train, shard)
     if isinstance(loaded.model, ChainNet) and not resumed_from:
         sample = train.representative_sample(_STATISTICS_EXAMPLES)
         images, _ = next(eval_batches(sample, loaded.description.data_config, _STATISTICS_EXAMPLES, device=device))
@@ -170,6 +171,12 @@ def _holdout_for_ranking(settings: Settings, inputs: Inputs, held_out: Split) ->
     return DEFAULT_HOLDOUT
 
 
+def _examples_per_pass(config: TrainConfig, train: Split, shard: Shard) -> int:
+    """Return the number of examples that, divided by the batch size, gives the updates in an epoch."""
+    processes = 1 if train.streamed else shard.world_size  # a stream's length is that of this process's part
+    return len(train) // (config.grad_accum_steps * processes)
+
+
 def _run_length(settings: Settings, train: Split, shard: Shard) -> Values:
     """Return the batch size and the epochs. To reach `MIN_UPDATES`, a default batch shrinks and a default run grows."""
     config = settings.config
@@ -178,8 +185,7 @@ def _run_length(settings: Settings, train: Split, shard: Shard) -> Values:
             "training draws its own batches, and needs the dataset's length: for a streamed dataset give "
             "--train-num-samples, and for a loader with its own sampler or collate_fn pass loader.dataset"
         )
-    processes = 1 if train.streamed else shard.world_size  # a stream's length is that of this process's part
-    examples = len(train) // (config.grad_accum_steps * processes)
+    examples = _examples_per_pass(config, train, shard)
     batch_size = config.batch_size
     if "batch_size" not in settings.explicit:
         while batch_size > MIN_BATCH_SIZE and config.epochs * (examples // batch_size) < MIN_UPDATES:
@@ -268,13 +274,27 @@ def _check_model_suits_settings(settings: Settings, loaded: LoadedModel, shard: 
     has_mean_shift = any(isinstance(layer, MeanShift) for layer in loaded.model.modules())
     if has_mean_shift and config.batch_size * shard.world_size == 1:
         raise UsageError("the mean shift turns a batch of one into zeros; give a --batch-size of 2 or more")
-    augmentations = [name for name in IMAGE_AUGMENTATIONS if settings.typed.get(name)]
-    if augmentations and (config.no_aug or not loaded.description.takes_images):
-        raise UsageError(f"{as_flag(augmentations[0])} has no effect with --no-aug, or on inputs that are not images")
     if config.grad_checkpointing and not hasattr(loaded.model, "set_grad_checkpointing"):
         raise UsageError("--grad-checkpointing needs a model with timm's set_grad_checkpointing()")
     if config.torchcompile and config.torchcompile not in torch.compiler.list_backends(exclude_tags=()):
         raise UsageError(f"--torchcompile {config.torchcompile} is not a backend of torch.compile")
+
+
+def _check_settings_affect_run(settings: Settings, loaded: LoadedModel, train: Split, shard: Shard) -> None:
+    """Raise if the inputs or the run's length leave a setting that the user wrote without effect."""
+    config = settings.config
+    for name, circumstance in idle_augmentations(config, loaded.description.data_config).items():
+        is_neutral = (name, getattr(config, name)) in (("crop_prob", 1), ("train_interpolation", "random"))
+        if settings.typed.get(name) and not is_neutral:
+            raise UsageError(f"{as_flag(name)} has no effect {circumstance}")
+    updates = config.total_epochs * (_examples_per_pass(config, train, shard) // config.batch_size)
+    cap = ema_decay_cap(updates)
+    decay = config.model_ema_decay
+    if "model_ema_decay" in settings.typed and decay != TrainConfig.model_ema_decay and decay > cap:
+        raise UsageError(
+            f"--model-ema-decay {decay:g} has no effect, because the decay is capped at {cap:.4g} in a run of "
+            f"{updates:,} updates; lower it, or leave it out"
+        )
 
 
 def align_classes_with_model(splits: list[Split], loaded: LoadedModel) -> list[Split]:

@@ -1,17 +1,20 @@
 """What `train` returns: one run, the runs of several seeds, or the ranked runs of a sweep."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar, overload
 
+import torch
 from torch import nn
 
 from ..data import SplitConfig
-from ..evaluation import Results, html_table
+from ..evaluation import Results, html_table, measures_in
 from ..report import Table, summarize_seeds
 from ..utils.errors import UsageError
-from ..utils.options import Values
+from ..utils.options import Values, as_flag
 from .sweep import Sweep, describe_point
 
 _VALIDATION_FLAGS = {*SplitConfig.flags(), "domain"} - {"workers", "dataset_download", "train_subset"}
@@ -147,9 +150,21 @@ class SweepRuns(_Runs[SeedRuns]):
         """The folder that holds the runs and the table."""
         return self.sweep.folder
 
+    @cached_property
+    def _first_identical(self) -> list[int]:
+        """For each point, the index of the first point that has the same weights and accuracies with every seed."""
+        outcomes = [[_outcome(run) for run in runs] for runs in self.runs]
+        return [outcomes.index(outcome) for outcome in outcomes]
+
+    @property
+    def _has_no_effect(self) -> bool:
+        return len(self) > 1 and not any(self._first_identical)
+
     @property
     def best(self) -> Values:
-        """The swept settings of the best point, as keywords of `train`."""
+        """The swept settings that reproduce the best weights, as keywords of `train`."""
+        if self._has_no_effect:
+            raise UsageError("the sweep has no best point, because all its points ended with the same weights")
         if not self.metric:
             raise UsageError("the sweep is not ranked, because its points differ in their radius or validation data")
         request = self.sweep.request.at(self.points[0])
@@ -159,19 +174,40 @@ class SweepRuns(_Runs[SeedRuns]):
     @property
     def table(self) -> Table:
         """A row for each point, with 95% intervals that cover the validation images and the seeds."""
-        pairs = zip(self.points, self.runs, strict=True)
-        return Table.from_results([{**runs.results, "model": describe_point(point)} for point, runs in pairs])
+        rows = []
+        for point, runs, first in zip(self.points, self.runs, self._first_identical, strict=True):
+            row = {**runs.results, "model": describe_point(point)}
+            idle = [as_flag(key) for key, value in point.items() if value != self.points[first][key]]
+            if idle:
+                row["same_weights_as"] = describe_point(self.points[first])
+                row["no_effect"] = " and ".join(idle)
+            rows.append(row)
+        return Table.from_results(rows)
 
     def conclusion(self) -> str:
         """Return lines of text that name the best point, and any that diverged."""
-        if self.metric:
-            lines = [f"Best by {self.metric} accuracy on validation data: {describe_point(self.points[0])}"]
+        if self._has_no_effect:
+            lines = ["No point is best, because they all ended with the same weights."]
+        elif self.metric:
+            pairs = zip(self.points, self._first_identical, strict=True)
+            tied = [describe_point(point) for point, first in pairs if first == 0]
+            best = tied[0] if len(tied) == 1 else f"a tie, with the same weights, between {' and '.join(tied)}"
+            lines = [f"Best by {self.metric} accuracy on validation data: {best}"]
         else:
             lines = ["The points are not ranked, because they differ in their radius or validation data."]
         return "\n".join([*lines, *(f"Diverged: {describe_point(point)}" for point in self.diverged)])
 
     def __repr__(self) -> str:
         return f"SweepRuns({self.folder}, {len(self)} points. {' '.join(self.conclusion().splitlines())})"
+
+
+def _outcome(run: TrainedRun) -> tuple[object, ...]:
+    """Return a hash of a run's weights, and its accuracies, which a flag may change through evaluation alone."""
+    digest = hashlib.sha256()
+    for value in run.model.state_dict().values():
+        if isinstance(value, torch.Tensor):
+            digest.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    return digest.digest(), run.results["eps"], {key: run.results[key] for key in measures_in(run.results)}
 
 
 def _ranking_metric(sweep: Sweep, results: Sequence[Results]) -> str | None:

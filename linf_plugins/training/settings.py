@@ -174,6 +174,9 @@ def check_settings(settings: Settings, model: nn.Module) -> None:
     check_needs(FLAGS, settings.typed, values)
     if settings.is_saved:
         return
+    warmup = config.warmup_fraction if config.warmup_epochs is None else config.warmup_epochs
+    if "warmup_lr" in settings.typed and config.warmup_lr != TrainConfig.warmup_lr and not warmup:
+        raise UsageError("--warmup-lr has no effect without a warm-up; give --warmup-fraction or --warmup-epochs")
     settings.method.check(config, settings.typed, model)
     if config.method_kwargs and not METHODS[str(config.method)].accepts_kwargs:
         raise UsageError(f"--method-kwargs is for a plugin's method, and the {config.method} method does not accept it")

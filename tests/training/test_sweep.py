@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_same, error_of, linf, toy_tensors, write_idx
 from safetensors.torch import load_file
 
-from linf_plugins import UsageError, main, train
+from linf_plugins import UsageError, compare, main, train
 from linf_plugins.runs import Run
 
 FLAGS = "--epochs 1 --model-kwargs width=8 --attacks none -j 0"
@@ -107,6 +107,27 @@ def test_a_point_that_diverges_does_not_end_the_sweep(small_data, capsys):
     assert "validation data: lr=0.05" in output
 
 
+def test_points_with_the_same_weights_have_no_best(small_data):
+    sweep = train(None, small_data, sweep={"checkpoint_hist": [0, 1]}, **TINY)
+    assert "--checkpoint-hist had no effect" in (sweep.folder / "comparison.md").read_text("utf-8")
+    assert sweep.conclusion().startswith("No point is best")
+    with pytest.raises(UsageError, match="no best point"):
+        _ = sweep.best
+
+
+def test_a_flag_with_no_effect_leaves_the_other_flags_ranked(small_data):
+    sweep = train(None, small_data, sweep={"lr": [0.01, 0.05], "checkpoint_hist": [0, 1]}, **TINY)
+    assert [row.get("no_effect") for row in sweep.table.rows] == [None, "--checkpoint-hist"] * 2
+    best = f"lr={sweep.best['lr']}"
+    assert sweep.conclusion().endswith(f"between {best} checkpoint-hist=0 and {best} checkpoint-hist=1")
+
+
+def test_the_seeds_of_a_point_are_named_after_it(small_data):
+    (runs,) = train(None, small_data, sweep={"lr": [0.05]}, seed=[0, 1], **TINY)
+    (row,) = compare([run.folder for run in runs], group_seeds=True, attacks=[], workers=0)
+    assert row["model"] == "lr=0.05"
+
+
 def test_points_that_are_measured_differently_are_not_ranked(small_data):
     sweep = train(None, small_data, sweep={"eps": [0.2, 0.01]}, **TINY)
     assert sweep.points == [{"eps": 0.2}, {"eps": 0.01}]
@@ -127,6 +148,11 @@ def test_points_that_are_measured_differently_are_not_ranked(small_data):
         ("--sweep seed=0,1", "--seed instead"),
         ("--sweep loss=scaled,interval", "--loss interval does not suit"),
         ("--sweep kappa=0.1,0.2", "--kappa applies only"),
+        ("--sweep warmup-lr=0.001,0.01", "--warmup-lr has no effect without a warm-up"),
+        ("--sweep crop-prob=0.2,1", "--crop-prob has no effect without --crop-pad"),
+        ("--sweep model-ema-decay=0.1,0.99 --model-ema -b 16", "--model-ema-decay 0.99 has no effect"),
+        ("--sweep train-interpolation=bilinear,bicubic", "--train-interpolation has no effect"),
+        ("--sweep grayscale-prob=0,0.5", "--grayscale-prob has no effect on images with one channel"),
         ("--sweep lr=0.1,0.2 --val-split test", "must not evaluate them on a test set"),
         ("--sweep lr=0.1,0.2 --val-split train", "must not evaluate them on a train set"),
         ("--sweep lr=0.1,0.2 --resume", "no sweep to resume"),
