@@ -1,6 +1,6 @@
 """Datasets: reading them, matching their classes to a model's, and loading them in batches."""
 
-from .augment import IMAGE_AUGMENTATIONS, AugmentationConfig
+from .augment import AugmentationConfig, idle_augmentations
 from .classes import count_classes_in, locate_class_map, match_classes, match_names, ordered_class_names
 from .decoding import own_shape, shape_for_a_new_model
 from .holdout import legacy_record, record_training, training_fingerprint
@@ -21,7 +21,6 @@ from .split import PYTHON_ONLY, Batch, DataConfig, Split, Splits
 
 __all__ = [
     "DATASETS",
-    "IMAGE_AUGMENTATIONS",
     "PYTHON_ONLY",
     "AugmentationConfig",
     "Batch",
@@ -35,6 +34,7 @@ __all__ = [
     "count_classes_in",
     "eval_batches",
     "evaluation_split",
+    "idle_augmentations",
     "legacy_record",
     "load_dataset",
     "locate_class_map",

@@ -23,6 +23,11 @@ _EMA_HORIZON = 20
 """The moving average of the weights covers at most about 1/20 of the steps taken so far."""
 
 
+def ema_decay_cap(updates: int) -> float:
+    """Return the highest decay that the moving average uses after this many updates."""
+    return updates / (updates + _EMA_HORIZON)
+
+
 @dataclass
 class Stepper:
     """Run a task's forward and backward passes and the optimiser's step, with accumulation, AMP, clipping and EMA."""
@@ -96,7 +101,7 @@ class Stepper:
         if self.max_ema_decay is not None:
             # timm's decay suits runs of 100,000s of steps. In a short run it would preserve the untrained weights.
             updates = step + 1
-            self.task.trainable_module_ema.decay = min(self.max_ema_decay, updates / (updates + _EMA_HORIZON))
+            self.task.trainable_module_ema.decay = min(self.max_ema_decay, ema_decay_cap(updates))
             self.task.update_ema(updates)
 
     def distribute(self) -> None:

@@ -83,7 +83,7 @@ def test_every_method_learns_to_certify(small_data, flags):
     [
         DISTANCE,
         f"{DISTANCE} --model linf_sortnet_hybrid_tiny --relaxation lse",
-        f"{VIT} --mixup 0.5 --cutmix 1 --aa rand-m9-n2 --reprob 0.5 --model-ema --model-ema-decay 0.9 --amp "
+        f"{VIT} --mixup 0.5 --cutmix 1 --aa rand-m9-n2 --reprob 0.5 --model-ema --model-ema-decay 0.1 --amp "
         "--grad-accum-steps 2",
         f"{RESNET} --adversary universal-pyramid --channels-last",
     ],
