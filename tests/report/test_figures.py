@@ -135,7 +135,7 @@ def test_the_examples_show_each_prediction_and_radius(distance_run):
     model = evaluation_of(distance_run).model
     for before, after in zip(top, bottom, strict=True):
         image = shown_image(before)
-        radius = float(linf_plugins.certified_radius(model, image))
+        radius = int(1000 * float(linf_plugins.certified_radius(model, image))) / 1000  # rounded down
         assert before.get_xlabel().endswith(f"class {int(model(image).argmax())}\nradius {radius:.3f}")
         if before.get_xlabel().startswith("✓"):
             adversarial = shown_image(after)
