@@ -15,6 +15,11 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
+              warn_unknown_params: false # named tuples document their fields as arguments, and the tests check all of these
             docstring_section_style: list
             filters: ["!^_", "!^forward$", "!^extra_repr$"]
             heading_level: 4

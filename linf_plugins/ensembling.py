@@ -82,7 +82,7 @@ def ensemble(
     Returns:
         A `linf_ensemble` on the CPU, in evaluation mode, with its own copy of the weights.
 
-    Example:
+    Examples:
         >>> both = linf_plugins.ensemble(["linf_dist_tiny.e01_fmnist", "linf_dist_mini.e01_fmnist_cpu"], "both")
         >>> linf_plugins.evaluate("both", attacks="none", limit=20)["eps"]
         0.1

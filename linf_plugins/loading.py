@@ -462,7 +462,7 @@ def load_model(
         The model, with its input normalisation prepended if it needs one. A model that was trained on another
         `domain` accepts input in that domain.
 
-    Example:
+    Examples:
         >>> model = linf_plugins.load_model("linf_dist_tiny.e01_fmnist")
         >>> model.training, linf_plugins.certify(model, torch.rand(2, 1, 28, 28)).certified.shape
         (False, torch.Size([2]))

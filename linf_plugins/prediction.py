@@ -35,7 +35,7 @@ class Prediction(TypedDict):
         radius: The prediction is proved not to change while no pixel of the model's input moves by more than this. That
             input is the image after any resizing and colour conversion. None if the model cannot be certified.
 
-    Example:
+    Examples:
         >>> list(linf_plugins.Prediction.__annotations__)
         ['file', 'prediction', 'radius']
     """
@@ -102,7 +102,7 @@ def predict(
     Returns:
         A `Prediction` for each image.
 
-    Example:
+    Examples:
         >>> from PIL import Image
         >>> Image.new("L", (28, 28)).save("black.png")
         >>> (result,) = linf_plugins.predict("linf_dist_tiny.e01_fmnist", "black.png")

@@ -104,7 +104,7 @@ def certify(
     Raises:
         UsageError: If the model may run anything but its listed layers, or if the inputs lie outside the domain.
 
-    Example:
+    Examples:
         >>> model = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True).eval()
         >>> proof = linf_plugins.certify(model, torch.rand(2, 1, 28, 28), torch.tensor([6, 8]), eps=0.1)
         >>> bool((proof.radius[proof.certified] >= 0.1).all())
@@ -131,7 +131,7 @@ def certified_radius(
         tolerance: How far below the largest provable radius the result may lie. Each halving costs an interval pass.
         domain: As for `certify`.
 
-    Example:
+    Examples:
         >>> model = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True).eval()
         >>> linf_plugins.certified_radius(model, torch.rand(2, 1, 28, 28), tolerance=1e-3).shape
         torch.Size([2])

@@ -329,7 +329,7 @@ def prune(
     Returns:
         A `linf_pruned` model, or a `linf_ensemble` of them, on the CPU and in evaluation mode.
 
-    Example:
+    Examples:
         >>> data = torch.rand(40, 1, 4, 4), torch.arange(40) % 2
         >>> model = timm.create_model("linf_dist_tiny", img_size=4, in_chans=1, width=32, num_classes=2)
         >>> small = linf_plugins.prune(model, data, eps=0.1)

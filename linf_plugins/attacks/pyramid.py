@@ -156,7 +156,7 @@ class PyramidAttack(BaseAttack):
         steps: The number of steps.
         loss: `loss(logits, labels)`, by default cross-entropy. It is maximised, or minimised if targeted.
 
-    Example:
+    Examples:
         >>> resnet = linf_plugins.with_normalization(timm.create_model("test_resnet"))
         >>> attack = linf_plugins.PyramidAttack(resnet, scales=(8, 4, 1), steps=2)
         >>> attack(torch.rand(2, 3, 32, 32), torch.tensor([3, 7])).shape

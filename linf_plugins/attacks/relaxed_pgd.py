@@ -54,7 +54,7 @@ class RelaxedPGD(BaseAttack):
         loss: `loss(logits, labels)`, by default the negated margin. It is maximised, or minimised if targeted.
         domain: As for `certify`. By default it is the one that the model was trained with, or else [0, 1].
 
-    Example:
+    Examples:
         >>> model = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True).eval()
         >>> images = torch.rand(2, 1, 28, 28)
         >>> adversarial = linf_plugins.RelaxedPGD(model, eps=0.1, steps=5)(images, torch.tensor([6, 8]))

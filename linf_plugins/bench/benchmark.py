@@ -296,7 +296,7 @@ def benchmark(
     Returns:
         A dictionary with `machine`, and with the `title` and `rows` of each part under that part's name.
 
-    Example:
+    Examples:
         >>> linf_plugins.benchmark(["proofs"], quick=True)["proofs"]["rows"][0]["model"]  # doctest: +SKIP
         'linf_dist_tiny'
     """

@@ -96,7 +96,7 @@ def check(device: str | torch.device | None = None, json: str | os.PathLike | No
         A dictionary with `passed`, `machine`, `versions` and `checks`. The last holds the `passed`, `seconds` and
         `detail` of each check.
 
-    Example:
+    Examples:
         >>> linf_plugins.check()["passed"]  # doctest: +SKIP
         True
     """

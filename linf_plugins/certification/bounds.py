@@ -51,7 +51,7 @@ class Interval(NamedTuple):
         lower: The lower bounds, with the batch first.
         upper: The upper bounds.
 
-    Example:
+    Examples:
         >>> def doubled(layer, box):
         ...     return Interval(2 * box.lower, 2 * box.upper)
     """
@@ -103,7 +103,7 @@ class Drift(NamedTuple):
         offset: The accumulated rounding error, for each input of the batch.
         reach: The r up to which nothing so far can overflow, for each input. Beyond it the bound does not hold.
 
-    Example:
+    Examples:
         >>> def halved(layer, drift):
         ...     return drift.rounded(layer(drift.value), gain=0.5)
     """

@@ -222,7 +222,7 @@ def check_layer(layer: nn.Module, inputs: Tensor) -> None:
     Raises:
         UsageError: If a rule fails. The message names the rule.
 
-    Example:
+    Examples:
         >>> check_layer(Distance(8, 4), torch.rand(64, 8))
     """
     if not (isinstance(inputs, Tensor) and inputs.ndim >= 2 and inputs.numel() and inputs.isfinite().all()):

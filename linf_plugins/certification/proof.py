@@ -38,7 +38,7 @@ class Proof(NamedTuple):
         radius: The prediction, right or wrong, is proved not to change within this radius. It is in the units of the
             input, and at most the width of the domain.
 
-    Example:
+    Examples:
         >>> model = timm.create_model("linf_dist_tiny", width=16).eval()
         >>> prediction, certified, radius = linf_plugins.certify(model, torch.rand(1, 1, 28, 28), [3], eps=0.1)
     """

@@ -79,7 +79,7 @@ def register_layer(
         reproducible: `(layer) -> bool`: whether IEEE 754 fixes every bit of its output, as it does when the order of
             every sum is fixed. Proofs carry over to an export only if that holds for every layer.
 
-    Example:
+    Examples:
         >>> class Clip(torch.nn.Module):
         ...     def forward(self, x):
         ...         return x.clamp(-1, 1)

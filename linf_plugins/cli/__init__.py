@@ -93,7 +93,7 @@ def parse_flags(argv: Sequence[str]) -> Flags:
         argv: The command's name, followed by its arguments. Flags that are not given are left out of the result.
             Modules named by `--plugin` are imported.
 
-    Example:
+    Examples:
         >>> linf_plugins.parse_flags(["train", "--eps", "1/4", "-b", "64"])
         {'eps': 0.25, 'batch_size': 64}
     """
@@ -123,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv: The command's name, followed by its arguments. By default they come from `sys.argv`, and the process's
             memory allocator and garbage collector are then tuned for training.
 
-    Example:
+    Examples:
         >>> linf_plugins.main(["train", "--epochs", "0"])
         2
     """

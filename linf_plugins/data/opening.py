@@ -226,7 +226,7 @@ def load_dataset(
             more than 8 bits reach it as such tensors.
         **settings: Any other flag in the "data" group of `linf train --help`, such as `pixel_max=4095`.
 
-    Example:
+    Examples:
         >>> image, label = linf_plugins.load_dataset(train=False)[0]
         >>> image.shape, label
         (torch.Size([1, 28, 28]), 9)

@@ -82,7 +82,7 @@ def register_attack(
         within_eps: False for an attack with its own budget. Such an attack needs no radius, also runs on certified
             images, does not count towards the worst case, and runs only when it is named.
 
-    Example:
+    Examples:
         >>> import torchattacks
         >>> register_attack("fgsm", lambda model, x, y, eps: torchattacks.FGSM(model, eps)(x, y), label="FGSM")
         >>> results = linf_plugins.evaluate("linf_dist_tiny.e01_fmnist", attacks=["fgsm"], limit=20)

@@ -537,7 +537,7 @@ def evaluate(
     Raises:
         BrokenCertificate: If an attack changes a certified prediction.
 
-    Example:
+    Examples:
         >>> results = linf_plugins.evaluate("linf_dist_tiny.e01_fmnist", eps=0.1, attacks=["pgd"], limit=50)
         >>> results["certified"] <= results["worst_case"] <= results["clean"]
         True

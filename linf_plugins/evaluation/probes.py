@@ -45,7 +45,7 @@ class BrokenCertificate(Exception):
     Args:
         *args: The message.
 
-    Example:
+    Examples:
         >>> try:
         ...     results = linf_plugins.evaluate("linf_dist_tiny.e01_fmnist", attacks=["pgd"], audit=True, limit=20)
         ... except linf_plugins.BrokenCertificate as error:

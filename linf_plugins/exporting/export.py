@@ -56,7 +56,7 @@ class ExportInfo(TypedDict):
             second largest, before a small allowance for rounding.
         properties: The number of VNN-LIB files that were written.
 
-    Example:
+    Examples:
         >>> info = linf_plugins.export(timm.create_model("linf_pruned", std=0.25), "net.onnx")
         >>> round(info["radius_per_margin"], 3)
         0.125
@@ -190,7 +190,7 @@ def export(
     Returns:
         An `ExportInfo` that describes the `onnx` file, or without one the benchmark's graph.
 
-    Example:
+    Examples:
         >>> linf_plugins.export(timm.create_model("linf_dist_tiny", depth=2, width=8), "net.onnx")["bit_exact"]
         True
     """

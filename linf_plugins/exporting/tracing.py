@@ -64,7 +64,7 @@ def to_plain_torch(model: nn.Module) -> nn.Module:
         A `torch.fx.GraphModule`. For plain, pruned and convolutional ℓ∞-dist nets, its logits equal the model's bit for
         bit.
 
-    Example:
+    Examples:
         >>> model = timm.create_model("linf_dist_tiny", width=32).eval()
         >>> images = torch.rand(3, 1, 28, 28)
         >>> torch.equal(linf_plugins.to_plain_torch(model)(images), model(images))

@@ -106,7 +106,7 @@ class Residual(Branches):
     Args:
         block: Layers whose output has the shape of their input.
 
-    Example:
+    Examples:
         >>> Residual(Sequential(Distance(8, 8), MeanShift(8)))(torch.rand(2, 8)).shape
         torch.Size([2, 8])
     """
@@ -121,7 +121,7 @@ class Concat(Branches):
     Args:
         *branches: Layers that take the same input. Their outputs may differ only in the number of channels.
 
-    Example:
+    Examples:
         >>> Concat(Distance(4, 8), torch.nn.Identity())(torch.rand(2, 4)).shape
         torch.Size([2, 12])
     """
@@ -146,7 +146,7 @@ class Ensemble(Branches):
         median: Take the median of each logit, so that a majority outvotes the rest. The members' logits must not
             differ by a constant offset, which `linf_plugins.ensemble` removes.
 
-    Example:
+    Examples:
         >>> both = Ensemble([DistanceHead(4, 3), DistanceHead(4, 3)]).eval()
         >>> linf_plugins.certify(both, torch.rand(2, 4), [0, 1], eps=0.01).certified.shape
         torch.Size([2])

@@ -27,7 +27,7 @@ class Dense(nn.Module):
         out_features: The size of an output.
         init_std: The standard deviation of the initial weights, before they are scaled.
 
-    Example:
+    Examples:
         >>> Dense(64, 10)(torch.randn(5, 64)).shape
         torch.Size([5, 10])
     """
@@ -73,7 +73,7 @@ class DenseConv(Dense):
         padding: Zeros on each side.
         init_std: As for `Dense`.
 
-    Example:
+    Examples:
         >>> DenseConv(3, 16, 3, stride=2, padding=1)(torch.rand(2, 3, 8, 8)).shape
         torch.Size([2, 16, 4, 4])
     """

@@ -35,7 +35,7 @@ class Distance(nn.Module):
             network. 0 turns this off.
         keep: Below 1, the layer is SortNet's; see `SortedDistance`.
 
-    Example:
+    Examples:
         >>> Distance(30, 64)(torch.randn(5, 30)).shape
         torch.Size([5, 64])
     """
@@ -97,7 +97,7 @@ class SortedDistance(Distance):
         diagonal: As for `Distance`.
         keep: The paper's q, above 0 and at most 1.
 
-    Example:
+    Examples:
         >>> SortedDistance(30, 64, keep=0.85).eval()(torch.randn(5, 30)).shape
         torch.Size([5, 64])
     """
@@ -114,7 +114,7 @@ class DistanceHead(Distance):
         out_features: The number of classes.
         keep: As for `Distance`.
 
-    Example:
+    Examples:
         >>> DistanceHead(64, 10)(torch.randn(5, 64)).shape
         torch.Size([5, 10])
     """
@@ -137,7 +137,7 @@ class SortedDistanceHead(DistanceHead):
         out_features: The number of classes.
         keep: As for `SortedDistance`.
 
-    Example:
+    Examples:
         >>> SortedDistanceHead(64, 10).eval()(torch.randn(5, 64)).shape
         torch.Size([5, 10])
     """
@@ -159,7 +159,7 @@ class DistanceConv(Distance):
         padding: Zeros on each side.
         diagonal: As for `Distance`. The value is placed at the centre of the patch.
 
-    Example:
+    Examples:
         >>> DistanceConv(3, 16, 3, padding=1)(torch.rand(2, 3, 8, 8)).shape
         torch.Size([2, 16, 8, 8])
     """

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -16,7 +17,7 @@ class DualStatistics:
     Args:
         model: A network with BatchNorm or the like.
 
-    Example:
+    Examples:
         >>> norm = torch.nn.BatchNorm1d(3)
         >>> with DualStatistics(norm).in_use():
         ...     _ = norm(torch.rand(4, 3))
@@ -31,16 +32,23 @@ class DualStatistics:
             for name, _ in module.named_buffers(recurse=False)
             if name in _NAMES
         }
-        self.tensors: dict[str, Tensor] = {
-            key: getattr(module, name).clone() for key, (module, name) in self.owners.items()
-        }
+        self.tensors: dict[str, Tensor] = {}
+        self._copy_new_statistics()
+
+    def _copy_new_statistics(self) -> None:
+        """Copy the statistics that have no copy yet. A lazy layer has its own only after its first call."""
+        for key, (module, name) in self.owners.items():
+            if key not in self.tensors and not is_lazy(getattr(module, name)):
+                self.tensors[key] = getattr(module, name).clone()
 
     @contextmanager
     def in_use(self, keep_updates: bool = True) -> Iterator[None]:
         """Within this context, the model reads and updates the copy instead of its own statistics."""
+        self._copy_new_statistics()
         originals = {key: getattr(module, name) for key, (module, name) in self.owners.items()}
         try:
-            for key, (module, name) in self.owners.items():
+            for key in self.tensors:
+                module, name = self.owners[key]
                 self.tensors[key] = self.tensors[key].to(originals[key])  # the model may have moved
                 setattr(module, name, self.tensors[key] if keep_updates else self.tensors[key].clone())
             yield

@@ -16,7 +16,7 @@ class UnitDense(Dense):
         in_features: The size of an input.
         out_features: The size of an output.
 
-    Example:
+    Examples:
         >>> UnitDense(64, 10)(torch.randn(5, 64)).shape
         torch.Size([5, 10])
     """
@@ -37,7 +37,7 @@ class UnitDense(Dense):
 class GroupSort(nn.Module):
     """Pair each feature in the first half of the input with one in the second half, and sort each pair.
 
-    Example:
+    Examples:
         >>> GroupSort()(torch.tensor([[1.0, 5.0, 3.0, 2.0]]))
         tensor([[3., 5., 1., 2.]])
     """

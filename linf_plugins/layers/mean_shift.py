@@ -36,7 +36,7 @@ class MeanShift(nn.Module):
         features: The number of channels.
         momentum: How fast the running mean, which inference uses, follows the batches' means.
 
-    Example:
+    Examples:
         >>> MeanShift(1)(torch.tensor([[1.0], [3.0]])).flatten()
         tensor([-1.,  1.])
     """
@@ -74,7 +74,7 @@ class Standardize(MeanShift):
         features: The number of channels.
         momentum: As for `MeanShift`.
 
-    Example:
+    Examples:
         >>> Standardize(3)(torch.randn(5, 3)).shape
         torch.Size([5, 3])
     """
@@ -140,7 +140,7 @@ def recompute_means(model: nn.Module, batches: Iterable[Tensor]) -> None:
         model: A network with `MeanShift` layers.
         batches: Batches of inputs, on the model's device.
 
-    Example:
+    Examples:
         >>> net = Sequential(Distance(4, 8), MeanShift(8), DistanceHead(8, 2))
         >>> recompute_means(net, torch.rand(64, 4).split(16))
     """

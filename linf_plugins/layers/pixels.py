@@ -17,7 +17,7 @@ def check_pixels(images: Tensor, tolerance: float = 0.0) -> None:
         images: A batch, of shape (B, C, H, W).
         tolerance: How far a pixel may lie outside that range.
 
-    Example:
+    Examples:
         >>> check_pixels(torch.rand(2, 3, 8, 8))
     """
     if not images.is_floating_point():
@@ -50,7 +50,7 @@ class Normalize(nn.Module):
         channels: The number of channels of an image, or of features of a tabular input.
         rows: Whether the inputs are tabular, with the shape (batch, features), rather than images.
 
-    Example:
+    Examples:
         >>> Normalize(mean=[1, 10], std=[2, 5], channels=2, rows=True)(torch.tensor([[3.0, 0.0]]))
         tensor([[ 1., -2.]])
     """
@@ -79,7 +79,7 @@ class ClassSubset(nn.Module):
     Args:
         classes: Their indices.
 
-    Example:
+    Examples:
         >>> ClassSubset([2, 0])(torch.tensor([[10.0, 11.0, 12.0]]))
         tensor([[12., 10.]])
     """

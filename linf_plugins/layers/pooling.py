@@ -21,7 +21,7 @@ class Pool(nn.Module):
         kernel_size: The side of a window, or its height and width.
         stride: The step between windows.
 
-    Example:
+    Examples:
         >>> Pool("min", 2, stride=2)(torch.tensor([[[[4.0, 3.0], [1.0, 2.0]]]]))
         tensor([[[[1.]]]])
     """

@@ -47,7 +47,7 @@ class Sequential(nn.Sequential):
     Args:
         *args: The layers, in order.
 
-    Example:
+    Examples:
         >>> net = Sequential(Distance(30, 64), MeanShift(64), DistanceHead(64, 2))
         >>> net(torch.randn(5, 30), p=8).shape
         torch.Size([5, 2])

@@ -29,7 +29,7 @@ class SparseDistance(nn.Module):
         out_features: The number of neurons.
         terms: The number of terms in the whole layer. By default eight for each neuron.
 
-    Example:
+    Examples:
         >>> SparseDistance(30, 64, terms=200)(torch.randn(5, 30)).shape
         torch.Size([5, 64])
     """
@@ -97,7 +97,7 @@ class SparseDistanceHead(SparseDistance):
         out_features: The number of classes.
         terms: The number of terms in the whole layer. By default eight for each class.
 
-    Example:
+    Examples:
         >>> SparseDistanceHead(64, 10)(torch.randn(5, 64)).shape
         torch.Size([5, 10])
     """

@@ -115,7 +115,7 @@ class ChainNet(nn.Module):
         stem: `"pooled"` gives the first layer max-, min- and average-pooled copies of the image as well as its pixels.
         downsample: Average the image over windows with this side first. Certificates are about the original pixels.
 
-    Example:
+    Examples:
         >>> model = timm.create_model("linf_dist_tiny", in_features=30, width=64, num_classes=2)
         >>> isinstance(model, ChainNet), model(torch.randn(5, 30)).shape
         (True, torch.Size([5, 2]))

@@ -340,7 +340,7 @@ def with_normalization(
         mean: One number for each channel. The default comes from the model's `pretrained_cfg`.
         std: One number for each channel. The default comes from the model's `pretrained_cfg`.
 
-    Example:
+    Examples:
         >>> resnet = linf_plugins.with_normalization(timm.create_model("test_resnet"))
         >>> resnet(torch.rand(2, 3, 32, 32)).shape
         torch.Size([2, 1000])

@@ -27,7 +27,7 @@ class VQEncoder(nn.Module):
         codes: Size of the codebook.
         code_dim: Length of a code's vector.
 
-    Example:
+    Examples:
         >>> linf_plugins.VQEncoder(patch_size=4, codes=16, code_dim=8)(torch.randn(2, 3, 8, 8)).shape
         torch.Size([2, 2, 2])
     """

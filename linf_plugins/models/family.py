@@ -135,7 +135,7 @@ def register_family(net: type[ChainNet], defaults: Mapping[str, Any] | None = No
     Returns:
         The family, whose `model` and `build` register its timm names.
 
-    Example:
+    Examples:
         >>> class WideNet(ChainNet):
         ...     def new_block(self, inputs, outputs, first):
         ...         return Sequential(Distance(inputs, outputs), MeanShift(outputs))
@@ -171,7 +171,7 @@ def default_cfg(input_size: tuple[int, int, int], **entries: object) -> Json:
         input_size: Default channels, height and width.
         **entries: Further keys, such as `file`.
 
-    Example:
+    Examples:
         >>> default_cfgs = timm.models.generate_default_cfgs({"wide_net.untrained": default_cfg((1, 28, 28))})
     """
     return {

@@ -150,7 +150,7 @@ def lse_distance(
     Returns:
         Distances, of shape (..., O).
 
-    Example:
+    Examples:
         >>> linf_plugins.lse_distance(torch.randn(5, 16), torch.randn(7, 16), temperature=4).shape
         torch.Size([5, 7])
     """

@@ -170,7 +170,7 @@ def lp_distance(x: Tensor, weight: Tensor, p: float | Tensor = math.inf, *, mask
     Returns:
         Distances, of shape (..., O).
 
-    Example:
+    Examples:
         >>> linf_plugins.lp_distance(torch.tensor([[3.0, 4.0]]), torch.zeros(1, 2), p=2)
         tensor([[5.]])
     """
@@ -197,7 +197,7 @@ def linf_distance_bounds(lower: Tensor, upper: Tensor, weight: Tensor) -> tuple[
     Returns:
         The nearest and the farthest distances, each of shape (..., O).
 
-    Example:
+    Examples:
         >>> linf_plugins.linf_distance_bounds(torch.ones(1, 2), torch.full((1, 2), 3.0), torch.zeros(1, 2))
         (tensor([[1.]]), tensor([[3.]]))
     """
@@ -219,7 +219,7 @@ def lp_decay_direction(weight: Tensor, p: float) -> Tensor:
     Returns:
         A tensor with the shape and dtype of `weight`.
 
-    Example:
+    Examples:
         >>> lp_decay_direction(torch.tensor([[1.0, -3.0]]), p=float("inf"))
         tensor([[ 0., -3.]])
     """

@@ -61,7 +61,7 @@ class Comparison(Sequence[Row]):
         table: The rows, and the columns that are shown.
         folder: The folder that holds the table's files and `report.html`, or None if no folder was written.
 
-    Example:
+    Examples:
         >>> rows = linf_plugins.compare(published="fashion-mnist")
         >>> rows[0]["certified"], rows.to_pandas()["certified"].tolist()
         (79.23, [79.23])
@@ -356,7 +356,7 @@ def compare(
     Returns:
         A `Comparison`, which is a sequence with the results of each row.
 
-    Example:
+    Examples:
         >>> models = ["linf_dist_tiny.e01_fmnist", "linf_dist_mini.e01_fmnist_cpu"]
         >>> rows = linf_plugins.compare(models, baseline=models[0], attacks=["pgd"], limit=20)
         >>> list(rows[1]["difference"]["certified"]), (rows.folder / "comparison.tex").exists()

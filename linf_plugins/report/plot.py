@@ -88,7 +88,7 @@ def plot(
     Returns:
         The matplotlib figure.
 
-    Example:
+    Examples:
         >>> figure = linf_plugins.plot("radius", "linf_dist_tiny.e01_fmnist", limit=20, output="radius.pdf")
     """
     from .curves import render

@@ -103,7 +103,7 @@ def import_checkpoint(
         command: The command that the run folder records.
         **settings: Any other flag of `linf import`. With `data_dir` or `dataset`, the model is also evaluated.
 
-    Example:
+    Examples:
         >>> torch.save({"fc_dist.0.weight": torch.randn(10, 784), "fc_dist.0.bias": torch.zeros(10)}, "theirs.pth")
         >>> linf_plugins.import_checkpoint("theirs.pth", preset="mnist").results["imported_from"]
         'theirs.pth'

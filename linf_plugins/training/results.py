@@ -33,7 +33,7 @@ class TrainedRun:
         results: The content of `results.json`.
         folder: The run folder.
 
-    Example:
+    Examples:
         >>> rows = torch.rand(64, 4)
         >>> run = linf_plugins.train("linf_dist_tiny", (rows, rows[:, 0] > 0.5), epochs=1, model_kwargs={"width": 8})
         >>> run.model(rows).shape, "certified" in run.results, (run.folder / "report.html").exists()
@@ -84,7 +84,7 @@ class SeedRuns(_Runs[TrainedRun]):
     Args:
         runs: The runs, in the order of the seeds.
 
-    Example:
+    Examples:
         >>> rows = torch.rand(64, 4)
         >>> runs = linf_plugins.train(None, (rows, rows[:, 0] > 0.5), seed=[0, 1], epochs=1, attacks=[])
         >>> len(runs), runs.results["seeds"]
@@ -119,7 +119,7 @@ class SweepRuns(_Runs[SeedRuns]):
         diverged: The points whose loss became non-finite, which have no results.
         sweep: The grid, the seeds and the shared settings.
 
-    Example:
+    Examples:
         >>> rows = torch.rand(64, 4)
         >>> data = rows, rows[:, 0] > 0.5
         >>> runs = linf_plugins.train(None, data, sweep={"lr": [0.01, 0.05]}, epochs=1, attacks=[])

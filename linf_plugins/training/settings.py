@@ -497,7 +497,7 @@ def presets() -> list[Values]:
         A dict for each preset, with its `name`, `dataset`, `model`, `eps` and `epochs`. `expect` is the accuracy to
         expect and its source, or None if nobody has reported one.
 
-    Example:
+    Examples:
         >>> next(preset for preset in linf_plugins.presets() if preset["name"] == "mnist-hybrid")["expect"]
         '93.09 certified (Zhang et al., ICML 2021)'
     """

@@ -153,7 +153,7 @@ def train(
         A `TrainedRun`. With a list of seeds, a `SeedRuns`, and with a sweep, a `SweepRuns`. With `dry_run`, a dict that
         describes the `model`, `data`, `schedule` and `time`, and holds the estimated `seconds` and the `settings`.
 
-    Example:
+    Examples:
         >>> rows = torch.rand(256, 4)
         >>> net = Sequential(Distance(4, 32), MeanShift(32), DistanceHead(32, 2))
         >>> run = linf_plugins.train(net, (rows, rows[:, 0] > 0.5), eps=0.05, epochs=2)

@@ -13,7 +13,7 @@ class UsageError(ValueError):
 
     The `linf` command prints it as one line, without a traceback.
 
-    Example:
+    Examples:
         >>> try:
         ...     linf_plugins.train("linf_dist_tiny", eps=8)
         ... except linf_plugins.UsageError as error:

@@ -76,9 +76,7 @@ def record_other_models():
     linf_plugins.evaluate("models/named", attacks="none", workers=0, per_image="held-out.csv")
     torch.save({"fc_dist.0.weight": torch.randn(3, 64), "fc_dist.0.bias": torch.randn(3)}, "theirs.pth")
     assert linf("import theirs.pth --input-size 1 8 8 --mean 0.3 --std 0.4 --output models --experiment imported") == 0
-    Path("models/packed").mkdir()
-    shutil.copy("models/named/config.json", "models/packed")
-    linf_plugins.pack_weights("models/named", "models/packed/model.safetensors", folders)
+    linf_plugins.prune("models/named", output="models/pruned")
     for folder in Path("models").iterdir():
         model = own if folder.name == "own" else timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
         inputs = (rows if folder.name == "rows" else images)[:6].clone()

@@ -119,6 +119,14 @@ def test_batchnorm_keeps_separate_statistics(adversary):
     assert stepper.task.get_task_state()["bn1.num_batches_tracked"] == 1
 
 
+def test_a_lazy_batchnorm_gets_separate_statistics_too():
+    model = nn.Sequential(nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(5))
+    task = PyramidTask(model)
+    task(*batch())["loss"].backward()
+    assert model[0].num_batches_tracked == 1
+    assert task.get_task_state()["0.running_mean"].shape == (3,)
+
+
 def test_the_universal_pyramid_climbs_the_loss():
     model, (images, labels) = tiny_vit(), batch()
     stepper = stepper_for(model, adversary="universal-pyramid", lr=0)

@@ -255,7 +255,7 @@ class CertifiedTraining(Task):
                 of its entries is negative.
             target: The true classes.
 
-        Example:
+        Examples:
             >>> class SquaredHinge(linf_plugins.CertifiedTask):
             ...     def margin_loss(self, margins, least_margins, target):
             ...         return least_margins.amin(1).square()
@@ -362,7 +362,7 @@ class CertifiedTask(CertifiedTraining):
             such as `relaxation="lse"`. The defaults come from the model's family and its description. A setting that
             would have no effect is refused.
 
-    Example:
+    Examples:
         >>> model = timm.create_model("linf_dist_tiny", in_features=4, width=32, num_classes=2)
         >>> rows = torch.rand(256, 4)
         >>> loader = list(zip(rows.split(32), (rows[:, 0] > 0.5).long().split(32)))

@@ -244,7 +244,7 @@ class AdversarialTask(Task):
         # DistributedDataParallel must see one forward pass for each backward pass.
         module = self._local_module() if one_backward else self.trainable_module
         # Checkpointing reruns layers in the backward pass. With `one_backward`, that is after this context has ended.
-        needs_context = self.statistics.tensors or not self.config.matched_dropout
+        needs_context = self.statistics.owners or not self.config.matched_dropout
         checkpointing = without_checkpointing(self.model) if one_backward and needs_context else nullcontext()
         with self._adversarial_pass(masks), checkpointing:
             logits = extract_logits(module(adversarial))
@@ -342,8 +342,7 @@ class AdversarialTask(Task):
         return {**self.statistics.tensors, **learned, "calls": torch.tensor(self.calls, device="cpu")}
 
     def load_own_state(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.statistics.tensors.items():
-            tensor.copy_(state[name])
+        self.statistics.tensors.update({name: state[name].clone() for name in self.statistics.owners if name in state})
         if self.universal:
             self.universal.load_state(state)
         self.calls = int(state.get("calls", 0))
@@ -388,7 +387,7 @@ class PyramidTask(AdversarialTask):
         total_steps: The number of calls in the run, which `warmup` and `cooldown` need.
         attack_loss: `loss(logits, labels)`; by default cross-entropy, with a sigmoid if `criterion` has one.
 
-    Example:
+    Examples:
         >>> vit = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=1, num_classes=10)
         >>> task = linf_plugins.PyramidTask(vit, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5), scales=(16, 8, 1))
         >>> task(2 * torch.rand(4, 3, 32, 32) - 1, torch.tensor([0, 1, 2, 3]))["loss"].backward()

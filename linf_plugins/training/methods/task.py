@@ -44,7 +44,7 @@ class Task(ClassificationTask):
         dtype: As for timm's task.
         verbose: As for timm's task.
 
-    Example:
+    Examples:
         >>> class NoisyTask(Task):
         ...     def losses(self, images, target):
         ...         noisy = (images + 0.1 * torch.randn_like(images)).clamp(0, 1)
@@ -281,7 +281,7 @@ def register_method(name: str, create: Callable[..., Task], flags: Sequence[str]
             `--method-kwargs`.
         flags: The settings of `train` that the method reads, such as `"eps"`. Other methods' settings are refused.
 
-    Example:
+    Examples:
         >>> class InvertedTask(Task):
         ...     def losses(self, images, target):
         ...         yield self.criterion(self.logits(1 - images), target)
