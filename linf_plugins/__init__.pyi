@@ -2,7 +2,8 @@
 
 from . import extend, layers
 from .attacks import PyramidAttack, RelaxedPGD
-from .bench import benchmark, check
+from .bench.benchmark import benchmark
+from .bench.check import check
 from .certification import Proof
 from .cli import main, parse_flags
 from .data import load_dataset
@@ -15,7 +16,8 @@ from .ops import linf_distance_bounds, lp_distance, lse_distance
 from .prediction import Prediction, predict
 from .proofs import certified_radius, certify
 from .pruning import prune
-from .report import Comparison, compare, plot
+from .report.compare import Comparison, compare
+from .report.plot import plot
 from .training.importing import import_checkpoint
 from .training.methods.certified import CertifiedTask
 from .training.methods.pyramid import PyramidTask
