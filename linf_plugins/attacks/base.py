@@ -103,7 +103,7 @@ class BaseAttack(Attack):
                 self._normalization_applied = normalized
 
     def get_logits(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return class_logits(super().get_logits(inputs, *args, **kwargs))
+        return class_logits(super().get_logits(inputs, *args, **kwargs), len(inputs))
 
     def label_function(self, images: Tensor, labels: Labels) -> Callable[[Tensor], Tensor]:
         """Return a function from the clean logits to the true labels or, in a targeted mode, the target labels.

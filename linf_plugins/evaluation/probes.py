@@ -54,7 +54,8 @@ class BrokenCertificate(Exception):
 
 
 def _logits_of(model: nn.Module, images: Tensor, batch_size: int) -> Tensor:
-    return torch.cat([class_logits(model(batch.clone())) for batch in images.split(batch_size)]).nan_to_num()
+    logits = [class_logits(model(batch.clone()), len(batch)) for batch in images.split(batch_size)]
+    return torch.cat(logits).nan_to_num()
 
 
 def _check_outputs_are_repeatable(model: nn.Module, images: Tensor) -> None:

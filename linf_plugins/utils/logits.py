@@ -21,15 +21,20 @@ def extract_logits(output: object) -> Tensor:
     return found
 
 
-def class_logits(output: object) -> Tensor:
-    """Return logits of shape (batch, classes). A single logit z is the score of class 1, and becomes (0, z)."""
+def class_logits(output: object, batch_size: int) -> Tensor:
+    """Return logits of shape (batch, classes). A single logit z is the score of class 1, and becomes (0, z).
+
+    A model that ends in `squeeze()` drops either axis if its length is 1. Only the batch size tells which is left.
+    """
     logits = extract_logits(output)
-    if logits.ndim == 1 or logits.shape[1:] == (1,):
-        logits = logits.reshape(-1, 1)
-        return torch.cat([torch.zeros_like(logits), logits], 1)
-    if logits.ndim != 2:
-        raise UsageError(f"the model must return (batch, classes) logits, but returns the shape {tuple(logits.shape)}")
-    return logits
+    shape = tuple(logits.shape)
+    if logits.ndim < 2:
+        logits = logits.reshape(1, -1) if batch_size == 1 else logits.reshape(-1, 1)
+    if logits.ndim != 2 or len(logits) != batch_size:
+        raise UsageError(
+            f"the model must return (batch, classes) logits, but returns the shape {shape} for a batch of {batch_size}"
+        )
+    return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
 
 class ClassLogits(nn.Module):
@@ -42,14 +47,14 @@ class ClassLogits(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         inputs = x.to(dtype_of(self.module), copy=True)  # the model may change its input in place
-        logits = class_logits(self.module(inputs)).float()
+        logits = class_logits(self.module(inputs), len(x)).float()
         return logits + 0 * x.flatten(1)[:, :1] if x.requires_grad else logits
 
 
 @torch.no_grad()
 def predict_classes(model: nn.Module, inputs: Tensor) -> Tensor:
     """Return the predicted classes, with -1 where a logit is NaN, which argmax would treat as the largest."""
-    logits = class_logits(model(inputs.clone()))  # the model may change its input in place
+    logits = class_logits(model(inputs.clone()), len(inputs))  # the model may change its input in place
     is_number = ~logits.isnan().any(1)
     if not is_number.all():
         warnings.warn("some logits are NaN, and their images count as misclassified", stacklevel=1)
@@ -82,4 +87,4 @@ def count_classes(model: nn.Module, inputs: Tensor) -> int:
     with torch.no_grad(), eval_mode(model), as_usage_error(refusal):
         output = model(inputs[:1].to(dtype_of(model), copy=True))
     torch.clear_autocast_cache()  # otherwise training could reuse these casts of the weights, which have no gradient
-    return class_logits(output).shape[1]
+    return class_logits(output, 1).shape[1]

@@ -199,6 +199,18 @@ def test_a_binary_model_must_return_a_logit_and_not_a_probability(ordinary):
     assert evaluate(small_logits, data)["clean"] == pytest.approx(100 / 3)
 
 
+@pytest.mark.parametrize("batch_size", [1, 3, 11])
+@pytest.mark.parametrize("outputs", [1, 2, 3])
+def test_squeezed_logits_give_the_same_figures(outputs, batch_size, ordinary):
+    data = TEST[0][:12], TEST[1][:12].clamp_max(max(outputs - 1, 1))
+    plain = Changed(ordinary, after=lambda logits: logits[:, :outputs])
+    settings = {"eps": 0.05, "batch_size": batch_size, "pgd_steps": 3}
+    expected = evaluate(plain, data, **settings)
+    results = evaluate(Changed(plain, after=torch.squeeze), data, **settings)
+    for key in ("classes", "clean", "worst_case"):
+        assert results[key] == expected[key]
+
+
 def test_a_single_logit_from_certifiable_layers_scores_class_1():
     layer = Dense(1, 1)
     layer.weight.data.fill_(1)
