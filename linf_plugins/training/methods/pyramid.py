@@ -254,7 +254,8 @@ class AdversarialTask(Task):
         """Return the loss of one branch, and report it together with the branch's accuracy."""
         loss = self.criterion(logits, target)
         labels = squeeze_labels(target)
-        is_correct = class_logits(logits.detach()).argmax(1) == (labels.argmax(1) if labels.ndim == 2 else labels)
+        predictions = class_logits(logits.detach(), len(labels)).argmax(1)
+        is_correct = predictions == (labels.argmax(1) if labels.ndim == 2 else labels)
         self.reported |= {f"{branch}_loss": loss.detach(), f"{branch}_accuracy": 100 * is_correct.float().mean()}
         return loss
 
@@ -264,7 +265,7 @@ class AdversarialTask(Task):
         if self.config.attack_targeted and self.perturbation == "attack":
             attack_labels = random_targets(attack_labels, classes)
         sign = -1 if self.config.attack_targeted else 1
-        return lambda logits: sign * self.attack_loss(class_logits(logits).float(), attack_labels).sum()
+        return lambda logits: sign * self.attack_loss(class_logits(logits, len(labels)).float(), attack_labels).sum()
 
     def _local_module(self) -> nn.Module:
         """Return the trainable module without DistributedDataParallel, which must not see the attack's passes."""
