@@ -114,7 +114,8 @@ def _divide(splits: Splits, train: Split, config: SplitConfig, val_data: object)
         return [train, validation]
     held_fraction = config.holdout or DEFAULT_HOLDOUT
     if config.holdout_by == "position":
-        return list(holdout.divide_by_position(train, validation, held_fraction, config.train_subset))
+        parts = holdout.divide_by_position(train, validation, held_fraction, config.train_subset)
+        return [replace(part, is_from_earlier_run=True) for part in parts]
     test = _unused_test_split(splits, train, validation)
     return list(holdout.divide_by_content(train, validation, held_fraction, config.train_subset, test))
 

@@ -115,6 +115,8 @@ class Split:
     """Whether the items never change, so that they can be decoded once and cached."""
     is_scaled: bool = True
     """Whether the inputs are integer pixels, which are scaled to [0, 1] as they are read."""
+    is_from_earlier_run: bool = False
+    """Whether it was divided as in earlier releases, whose runs must resume even with integer pixels and no domain."""
     record: Sequence[dict] = ()
     """For a training split, the entries that it adds to the model's training record."""
     digest: str = ""
@@ -156,6 +158,11 @@ class Split:
             raise UsageError(
                 f"the domain is [{domain[0]:g}, {domain[1]:g}], but the integer pixels of {self.origin} are scaled to "
                 "[0, 1] as they are read; pass floats in the domain's units, or use the default domain"
+            )
+        if self.is_scaled and domain is None and not self.is_from_earlier_run:
+            raise UsageError(
+                f"the domain has no limits, so the model's units are unknown, but the integer pixels of {self.origin} "
+                "are scaled to [0, 1] as they are read; pass floats in the model's units, or use the domain [0, 1]"
             )
         if domain is not None and _MIN_WIDE_DOMAIN <= domain[1] - domain[0] < np.inf and self._has_unit_images():
             raise UsageError(

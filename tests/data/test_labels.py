@@ -10,6 +10,7 @@ from helpers import error_of, evaluation_split, splits, toy_tensors, write_folde
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, WeightedRandomSampler, default_collate
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
+from tqdm import tqdm
 
 import linf_plugins
 from linf_plugins import UsageError
@@ -76,6 +77,15 @@ class Wrapper(Dataset):
         return image, self.relabel(label)
 
 
+class Relabelled:
+    def __init__(self, loader, numbers):
+        self.loader = loader
+        self.numbers = torch.tensor(numbers)
+
+    def __iter__(self):
+        return ((images, self.numbers[labels]) for images, labels in self.loader)
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -84,8 +94,11 @@ class Wrapper(Dataset):
         lambda dataset: ConcatDataset([Wrapper(dataset, 3)]),
         lambda dataset: DataLoader(Wrapper(dataset), 4, sampler=range(3, 12)),
         lambda dataset: Wrapper(dataset, 3, relabel=[2, 0].__getitem__),
+        lambda dataset: tqdm(DataLoader(dataset, 4, sampler=range(3, 12))),
+        lambda dataset: tqdm(Relabelled(DataLoader(Wrapper(dataset, 3), 4), [0, 1]), disable=True),
+        lambda dataset: Relabelled(DataLoader(Wrapper(dataset, 3), 4), [2, 0]),
     ],
-    ids=["offset", "nested", "concatenated", "loader", "renumbered by the user"],
+    ids=["offset", "nested", "concatenated", "loader", "renumbered", "tqdm", "nested loader", "renumbered loader"],
 )
 def test_a_wrapped_dataset_that_lacks_a_class_is_matched_by_name(wrap):
     dataset = ImageFolder(write_folders(Path("data"), ("ant", "cat")), TO_GREY)

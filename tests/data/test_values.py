@@ -171,3 +171,22 @@ def test_a_column_that_float32_cannot_resolve_is_refused(dtype):
 def test_a_column_that_is_constant_but_for_round_off_is_accepted():
     rows = np.stack([np.arange(40) / 40, 0.3 + 1e-16 * (np.arange(40) % 2)], 1)
     assert len(evaluation_split((rows, np.arange(40) % 2))) == 40
+
+
+def test_integer_pixels_are_refused_without_a_domain():
+    quick = {"epochs": 1, "workers": 0, "attacks": [], "model_kwargs": {"width": 8}, "domain": None, "eps": 8}
+    pixels, labels = toy_images(30)
+    with pytest.raises(UsageError, match="units are unknown"):
+        linf_plugins.train(None, (pixels, labels), **quick)
+    model = linf_plugins.train(None, (pixels.astype(np.float32), labels), no_aug=True, **quick).model
+    pixels, labels = toy_images(30, seed=1)
+    with pytest.raises(UsageError, match="units are unknown"):
+        linf_plugins.evaluate(model, (pixels, labels), attacks=[])
+    with pytest.raises(UsageError, match="units are unknown"):
+        linf_plugins.certify(model, pixels, labels)
+    assert linf_plugins.evaluate(model, (pixels.astype(np.float32), labels), attacks=[])["images"] == 30
+
+
+def test_an_earlier_releases_run_keeps_its_integer_pixels_without_a_domain():
+    train, held_out = splits(write_folders(Path("data"), count=30), holdout_by="position")
+    assert len(train.within(None)) + len(held_out.within(None)) == 30

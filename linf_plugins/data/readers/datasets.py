@@ -8,7 +8,7 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -233,6 +233,40 @@ def _wrapped_names(dataset: MapDataset, outer: tuple[int, ...] = ()) -> list[str
                 if names and _passes_labels_on(dataset, attribute):
                     return names
     return None
+
+
+def _with_sample_loader(holder: Iterable, outer: tuple[int, ...] = ()) -> tuple[Iterable, torch_data.DataLoader] | None:
+    """Return a copy of an iterable in which the `DataLoader`, at any depth, yields only a sample, and that loader."""
+    if isinstance(holder, torch_data.DataLoader):
+        indices = spread_indices(len(holder.dataset), _PROBED_WRAPPED_ITEMS).tolist()  # type: ignore[arg-type]
+        sample = torch_data.Subset(holder.dataset, indices)
+        loader = torch_data.DataLoader(sample, holder.batch_size or _PROBED_ITEMS, collate_fn=holder.collate_fn)
+        return loader, loader
+    outer = (*outer, id(holder))
+    for attribute, inner in getattr(holder, "__dict__", {}).items():
+        found = _with_sample_loader(inner, outer) if isinstance(inner, Iterable) and id(inner) not in outer else None
+        if found:
+            holder = copy.copy(holder)
+            holder.__dict__[attribute] = found[0]
+            return holder, found[1]
+    return None
+
+
+def _held_loader_names(holder: Iterable) -> list[str] | None:
+    """Return the class names of a loader inside an iterable, such as a progress bar, if its labels arrive unchanged."""
+    with suppress(Exception):  # a user's class may reject the copy or the stand-in in any way
+        found = _with_sample_loader(holder)
+        if found:
+            holder, loader = found
+            dataset = loader.dataset.dataset  # type: ignore[attr-defined]
+            names = _class_names(dataset) or _wrapped_names(dataset)
+            if names and _first_labels(holder, len(loader)) == _first_labels(loader, len(loader)):
+                return names
+    return None
+
+
+def _first_labels(batches: Iterable, count: int) -> list[list]:
+    return [as_tensor(batch[1], "a loader's labels").tolist() for batch in islice(batches, count)]
 
 
 @dataclass(frozen=True)
@@ -474,6 +508,8 @@ def read_dataset(data: object, config: DataConfig) -> Split | None:
         return None
     dataset = getattr(data, "dataset", None)
     names = _class_names(dataset)
-    wrapped_names = None if names else _wrapped_names(dataset)
+    wrapped_names = _held_loader_names(data) if dataset is None else None
+    if not names and not wrapped_names:
+        wrapped_names = _wrapped_names(dataset)
     batches = Batches(data, config)
     return Split(batches, names, wrapped_names, shape=batches.shape, is_fixed=False, is_scaled=batches.is_scaled)
