@@ -57,10 +57,12 @@ def test_the_radius_domain_and_pixel_scale_carry_over():
         pixels = torch.randint(4096, (30, 1, 4, 4), generator=torch.Generator().manual_seed(seed))
         return pixels.to(torch.int32), torch.arange(30) % 2
 
-    first = train(None, data(0), eps=0.03, domain=None, pixel_max=4095, **SMALL)
+    unbounded = train(None, (data(0)[0].float(), data(0)[1]), eps=8, domain=None, no_aug=True, **SMALL)
+    assert Run(train(unbounded.folder, (data(1)[0].float(), data(1)[1]), **QUICK).folder).args()["domain"] is None
+    first = train(None, data(0), eps=0.03, pixel_max=4095, **SMALL)
     for model in (first.folder, first.model):
         saved = Run(train(model, data(1), **QUICK).folder).args()
-        assert (saved["eps"], saved["domain"], saved["pixel_max"]) == (0.03, None, 4095)
+        assert (saved["eps"], saved["pixel_max"]) == (0.03, 4095)
     assert train(first.folder, data(1), eps=0.01, **QUICK).results["eps"] == 0.01
 
 
