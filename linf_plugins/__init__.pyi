@@ -9,7 +9,8 @@ from .cli import main, parse_flags
 from .data import load_dataset
 from .ensembling import ensemble
 from .evaluation import BrokenCertificate, evaluate
-from .exporting import ExportInfo, export, to_plain_torch
+from .exporting import to_plain_torch
+from .exporting.export import ExportInfo, export
 from .loading import load_model
 from .models import VQEncoder, with_normalization
 from .ops import linf_distance_bounds, lp_distance, lse_distance

@@ -97,7 +97,7 @@ def test_an_imported_run_is_evaluated_and_compared_like_any_other(small_data, di
         ({"fc_dist.2.bias": torch.zeros(1)}, "fc_dist.2.bias has the shape (1,), not (3,)"),
         ({"fc_dist.2.bias": torch.full((3,), math.nan)}, "fc_dist.2.bias is not a tensor of finite"),
         ({"module.fc_dist.0.bias": torch.zeros(12)}, "module.fc_dist.0.bias is not part of"),
-        ({"module.scalar": torch.ones(1)}, "scalar and module.scalar are the same"),
+        ({"module.scalar": torch.ones(1)}, "scalar and module.scalar are two names"),
         ({"fc_final.weight": torch.zeros(3, 7)}, "has no fc_linear.weight"),
         ({"fc_dist.999999999.weight": torch.zeros(3, 7)}, "has no fc_dist.3.weight"),
     ],

@@ -40,7 +40,7 @@ def test_the_default_run_certifies_and_writes_every_file():
     assert {path.name for path in folder.iterdir()} == {*released.split(), "README.md", "model_best.pth.tar"}
     results = json.loads((folder / "results.json").read_text())
     assert 69.5 <= results["certified"] <= results["worst_case"] <= results["pgd"] < results["clean"]
-    assert (results["format_version"], results["eps"], results["images"]) == (2, 0.1, 2000)
+    assert (results["format_version"], results["eps"], results["images"]) == (3, 0.1, 2000)
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     images, labels = next(eval_batches(evaluation_split(), model.pretrained_cfg, 2000))
     assert linf_plugins.certify(model, images, labels, 0.1).certified.sum() == round(20 * results["certified"])

@@ -42,7 +42,7 @@ def test_lp_decay_follows_the_formula(p):
 def test_schedules_are_functions_of_progress():
     settings = dict(relaxed_fraction=0.25, exact_fraction=0.25, ce_start=1, ce_end=0.01, eps_warmup=0.5)
     task = CertifiedTask(scrambled("linf_dist_tiny"), 0.1, 1, p_start=8, p_end=1000, **settings)
-    seen = [(task.before_step(t)["p"], task.ce_weight, task.warmup_fraction) for t in (0.75, 0, 0.25, 0.5)]
+    seen = [(task.before_step(t)["p"], task.ce_weight, task.eps_scale) for t in (0.75, 0, 0.25, 0.5)]
     assert seen == [(math.inf, 0.01, 1), (8, 1, 0), (8, 1, 0.5), (89, pytest.approx(0.1), 1)]
 
 
