@@ -3,20 +3,24 @@
 The hash ignores an example's label, file name and position, so it survives renaming, relabelling and copying. There are
 two methods. "pixels" hashes the decoded input, which is the same for a PNG file, an array and a `Dataset`. "files"
 hashes a file's bytes, and is used where decoding every file would take too long.
+
+The slightest edit changes a hash, so a `Signature` recognises an edited copy of a whole dataset.
 """
 
 import hashlib
+import math
 import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .images import Picture
-from .split import Arrays, Split, spread_indices
+from .images import MAX_8_BIT, Picture
+from .split import Arrays, Split, indices_by_class
 
 _MAX_DECODED_EXAMPLES = 10_000
 _MAX_DECODED_VALUES = 256 << 20
@@ -25,6 +29,12 @@ _CHUNK_BYTES = 4 << 10
 _CHUNKS_PER_FILE = 8
 _VALUES_PER_BATCH = 4 << 20
 _PROBED_EXAMPLES = 16
+_SIGNATURE_EXAMPLES = 256
+_MIN_SIGNATURE_EXAMPLES_PER_CLASS = 32
+_MAX_UNLISTED_LABELS = 1024
+_MIN_CORRELATION = 0.6
+_MIN_LEAD_OVER_SHIFTED = 0.35
+_MAX_P_VALUE = 1e-10
 
 
 def _hash(content: bytes | np.ndarray) -> bytes:
@@ -87,25 +97,40 @@ def _preserve_random_state() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _hash_items(split: Split, positions: np.ndarray, reseed: bool) -> list[bytes]:
-    """Hash the inputs before any transform. `reseed` makes random augmentation inside a `Dataset` repeatable."""
+def _read_originals(split: Split, positions: np.ndarray, reseed: bool) -> Iterator[np.ndarray]:
+    """Yield the inputs before any transform. `reseed` makes random augmentation inside a `Dataset` repeatable."""
     read = getattr(split.items, "read_original", lambda position: split.items[position][0])
-    hashes = []
     for position in positions.tolist():
         if reseed:
             random.seed(0)
             np.random.seed(0)
             torch.default_generator.manual_seed(0)
-        hashes.append(_hash_input(_channels_first(read(position))))
-    return hashes
+        yield _channels_first(read(position))
+
+
+def _hash_items(split: Split, positions: np.ndarray, reseed: bool) -> list[bytes]:
+    return list(map(_hash_input, _read_originals(split, positions, reseed)))
 
 
 def _has_stable_content(split: Split) -> bool:
     """Return False for a `Dataset` that draws from its own random generator, or that draws whole examples at random."""
-    positions = split.positions(spread_indices(len(split), _PROBED_EXAMPLES))
+    # Evenly spaced positions could all be one example of a dataset that repeats itself.
+    positions = np.random.default_rng(0).permutation(np.unique(split.positions()))[:_PROBED_EXAMPLES]
     hashes = _hash_items(split, positions, reseed=True)
     are_distinct = 2 * len(set(hashes)) > len(hashes)
     return hashes == _hash_items(split, positions, reseed=are_distinct)
+
+
+def _hash_parts(split: Split) -> list[bytes]:
+    """Hash each part of a concatenation on its own, so that a part that is repeated has the same hashes each time."""
+    positions = split.positions()
+    hashes = np.empty(len(positions), "<u8")
+    for part, end in zip(split.items.parts, split.items.ends, strict=True):
+        start = end - len(part)
+        is_inside = (start <= positions) & (positions < end)
+        if is_inside.any():
+            hashes[is_inside] = hash_examples(part.subset(positions[is_inside] - start), "pixels")
+    return [hashes.tobytes()]
 
 
 def _hash_examples(split: Split, method: str, columns: Sequence[str] | None) -> Iterable[bytes]:
@@ -113,6 +138,8 @@ def _hash_examples(split: Split, method: str, columns: Sequence[str] | None) -> 
         return [_hash_file(split.items.files[position]) for position in split.positions().tolist()]
     if isinstance(split.items, Arrays):
         return _hash_arrays(split, columns)
+    if hasattr(split.items, "parts"):
+        return _hash_parts(split)
     if split.is_fixed:
         return _hash_items(split, split.positions(), reseed=False)
     with _preserve_random_state():
@@ -152,3 +179,99 @@ def max_examples_to_decode(split: Split) -> int:
 def choose_hash_method(split: Split) -> str:
     """Return the method with which a training split is hashed."""
     return "files" if has_files(split) and len(split) > max_examples_to_decode(split) else "pixels"
+
+
+def _members_by_class(split: Split) -> dict[int, np.ndarray]:
+    """Return the indices of each class. If labels must be read one by one, only the first examples are listed."""
+    if not split.lists_labels and len(split) > _MAX_UNLISTED_LABELS:
+        split = split.subset(np.arange(_MAX_UNLISTED_LABELS))
+    with _preserve_random_state():
+        labels = split.labels()
+    return {int(labels[members[0]]): members for members in indices_by_class(labels) if len(members) > 1}
+
+
+def _compare_neighbours(split: Split, classes: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Return, for each sequence of indices, whether each example is brighter or larger than the one before it."""
+    with _preserve_random_state():
+        inputs = _read_originals(split, split.positions(np.concatenate(classes)), reseed=not split.is_fixed)
+        summaries = [values if values.ndim == 1 else np.array([_brightness(values)]) for values in inputs]
+    ends = np.cumsum([len(members) for members in classes])
+    if len({len(summary) for summary in summaries}) > 1:
+        summaries = [summary.mean(keepdims=True) for summary in summaries]
+    steps = [np.diff(rows, axis=0) for rows in np.split(np.array(summaries, float), ends[:-1])]
+    scale = np.abs(np.concatenate(steps)).mean(0)  # each feature counts equally, whatever its units
+    return [(step / np.where(scale > 0, scale, 1)).sum(1) > 0 for step in steps]
+
+
+def _brightness(image: np.ndarray) -> float:
+    return float(image.mean()) / (MAX_8_BIT if image.dtype == np.uint8 else 1)
+
+
+def _correlation(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> float:
+    bits = np.stack([np.concatenate(first), np.concatenate(second)])
+    return float(np.corrcoef(bits)[0, 1]) if bits.size and bits.std(1).all() else 0.0
+
+
+def _p_value(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the probability that two sequences of bits would agree this well after shuffling (Fisher's exact test)."""
+    ones = int(first.sum())
+    drawn = int(second.sum())
+    overlaps = range(int((first & second).sum()), min(ones, drawn) + 1)
+    ways = sum(math.comb(ones, n) * math.comb(len(first) - ones, drawn - n) for n in overlaps)
+    return ways / math.comb(len(first), drawn)
+
+
+def _bits_agree(recorded: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> bool:
+    correlation = _correlation(recorded, found)
+    if correlation < _MIN_CORRELATION or _p_value(np.concatenate(recorded), np.concatenate(found)) > _MAX_P_VALUE:
+        return False
+    # New data can share a trend or a period with the old, but then it also agrees when one of them is shifted.
+    shifted = (
+        _correlation([bits[shift:] for bits in recorded], [bits[:-shift] for bits in found])
+        for shift in range(1, 2 + max(map(len, found)) // 2)
+    )
+    return correlation - max(shifted) >= _MIN_LEAD_OVER_SHIFTED
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A description of a dataset that survives noise, rounding and resizing, but not shuffling.
+
+    For the first examples of each class, one bit says whether an example is brighter than the one before it, or has
+    larger features. It holds no value of any example. Comparing within a class keeps the labels from causing a match.
+    """
+
+    size: int
+    bits: dict[str, str]
+    """A string of 0s and 1s for each label."""
+
+    @classmethod
+    def create(cls, split: Split) -> "Signature":
+        members = _members_by_class(split)
+        per_class = max(_MIN_SIGNATURE_EXAMPLES_PER_CLASS, _SIGNATURE_EXAMPLES // max(1, len(members)))
+        chosen: dict[str, np.ndarray] = {}
+        for label, indices in members.items():
+            if sum(map(len, chosen.values())) < _SIGNATURE_EXAMPLES:
+                chosen[str(label)] = indices[:per_class]
+        compared = _compare_neighbours(split, list(chosen.values())) if chosen else []
+        texts = ("".join(map(str, bits.astype(int))) for bits in compared)
+        return cls(len(split), dict(zip(chosen, texts, strict=True)))
+
+    def is_valid(self) -> bool:
+        if not isinstance(self.bits, dict) or not all(isinstance(text, str) for text in self.bits.values()):
+            return False
+        text = "".join(self.bits.values())
+        return all(self.bits.values()) and set(text) <= {"0", "1"} and len(text) <= 2 * _SIGNATURE_EXAMPLES
+
+    def find_copies(self, split: Split) -> np.ndarray:
+        """Return the indices of the compared examples if they are copies, exact or edited, and otherwise none."""
+        recorded = []
+        classes = []
+        for label, indices in _members_by_class(split).items():
+            if str(label) in self.bits:
+                bits = np.array(list(self.bits[str(label)][: len(indices) - 1])) == "1"
+                recorded.append(bits)
+                classes.append(indices[: len(bits) + 1])
+        if classes and _bits_agree(recorded, _compare_neighbours(split, classes)):
+            return np.concatenate(classes)
+        return np.empty(0, int)

@@ -7,6 +7,7 @@ must not reveal whether a given example was trained on. An entry therefore lists
   someone who has all three. One matching triple shows that some data overlaps the training set.
 - `holdout` selects examples from data that was recognised. The range of the example hashes is divided into cells, and
   this bitmap marks the cells in which no example was trained on. Empty cells are marked as often as occupied ones.
+- `signature` recognises an edited copy of the dataset. It is refused, because its hashes cannot identify the holdout.
 
 Runs of earlier releases held out examples by position. Their entry has the fingerprint of their data instead.
 """
@@ -25,7 +26,7 @@ from typing import Any
 import numpy as np
 
 from ..utils.errors import UsageError
-from .hashing import can_hash, choose_hash_method, hash_examples, max_examples_to_decode
+from .hashing import Signature, can_hash, choose_hash_method, hash_examples, max_examples_to_decode
 from .split import WHOLE, Split, indices_by_class, spread_indices
 
 TrainingRecord = Sequence[dict] | None
@@ -44,6 +45,8 @@ _GROUPS_AT_EACH_END = 32
 _CELLS_PER_EXAMPLE = 16
 _MIN_CELL_BITS = 15
 _MAX_CELL_BITS = 22
+_MIN_INTACT_GROUPS = 0.6
+_MIN_EXACT_COPIES = 0.9
 _TRAINED_FURTHER = "trained_further"
 """The key that marks an entry if the model was later trained on unknown data, which may have included the holdout."""
 
@@ -53,7 +56,7 @@ ReadSplit = Callable[[], Split | None]
 
 
 class _UnknownHoldoutError(UsageError):
-    """The data is recognised, but the model may since have been trained on any of it."""
+    """The data is recognised, but the model may have been trained on any of it."""
 
 
 def _group_digest(group: Group) -> bytes:
@@ -109,6 +112,8 @@ class _Entry:
     """A digest of the path and the split that were trained on."""
     cell_bits: int = 0
     holdout: str | None = None
+    signature: dict | None = None
+    """The fields of the `Signature` of the data, including its holdout."""
 
     @classmethod
     def create(
@@ -155,14 +160,29 @@ class _Entry:
     def _bucket_groups(self, hashes: np.ndarray) -> Iterator[Group]:
         return islice(_groups_by_bucket(hashes, self.buckets, _MAX_SEARCHED_PER_BUCKET), _MAX_SEARCHED_GROUPS)
 
-    def _overlaps(self, sample: Split) -> bool:
+    def _shared_groups(self, sample: Split) -> Iterator[Group]:
         hashes = self._hashes(sample)
         candidates = chain(
             self._bucket_groups(hashes),
             _consecutive_groups(hashes).tolist(),
             _consecutive_groups(_in_class_order(hashes, sample.labels())).tolist(),
         )
-        return any(self._recorded(candidates))
+        return self._recorded(candidates)
+
+    def _overlaps(self, sample: Split) -> bool:
+        return any(self._shared_groups(sample))
+
+    def _is_mostly_intact(self, sample: Split) -> bool:
+        found = set(map(_group_digest, self._shared_groups(sample)))
+        return len(found) * _DIGEST_BYTES >= _MIN_INTACT_GROUPS * len(base64.b64decode(self.groups))
+
+    def _check_is_not_edited_copy(self, split: Split, owner: str) -> None:
+        if self.signature and len(Signature(**self.signature).find_copies(split)):
+            raise _UnknownHoldoutError(
+                f"{split.origin} is a copy of the data that {owner} was trained on, but its examples were edited or "
+                "replaced, as by rounding, resizing or another augmentation, so the holdout cannot be identified; pass "
+                "the data as it was in training, or new data. To score training examples, give --split train"
+            )
 
     def _compare_with_training_split(self, split: Split, train: Split | None) -> np.ndarray | None:
         """Find examples that were copied or moved out of the training split, even if they are too few for a triple."""
@@ -184,6 +204,8 @@ class _Entry:
         has_types = isinstance(self.buckets, int) and isinstance(self.disjoint, list)
         if not has_types or self.method not in ("pixels", "files") or not 0 < self.buckets < 1 << 32:
             return False
+        if self.signature is not None and not Signature(**self.signature).is_valid():
+            return False
         return self.holdout is None or (
             0 < self.cell_bits <= _MAX_CELL_BITS and len(self._held_cells()) == 1 << self.cell_bits
         )
@@ -194,14 +216,18 @@ class _Entry:
 
     def find_held_out(self, split: Split, owner: str, read_train: ReadSplit) -> np.ndarray | None:
         if not can_hash(split, self.method):
+            self._check_is_not_edited_copy(split, owner)
             return None
         sample = self._sample_to_search(split)
         if _digest(np.unique(self._hashes(sample))) in self.disjoint:
             return None
         if not self._overlaps(sample):
+            self._check_is_not_edited_copy(split, owner)
             return self._compare_with_training_split(split, read_train())
         if self.holdout is None:
             return np.zeros(len(split), bool)
+        if self.signature and self.signature["size"] == len(sample) and not self._is_mostly_intact(sample):
+            self._check_is_not_edited_copy(split, owner)  # an edit such as rounding leaves some examples unchanged
         return self._held_cells()[_cells(self._hashes(split), self.cell_bits)]
 
 
@@ -295,7 +321,8 @@ def training_fingerprint(record: TrainingRecord) -> str | None:
     """Return a hash that is equal for models that were trained on the same data, or None if that is unknown."""
     if not record:
         return None
-    contents = [{**entry, "location": None} for entry in record]
+    # A dataset with its own random generator has a slightly different signature in each run.
+    contents = [{key: entry[key] for key in entry.keys() - {"signature"}} | {"location": None} for entry in record]
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -383,6 +410,29 @@ def _without_training_examples(validation: Split, is_copy: np.ndarray) -> Split:
     return _as_holdout(validation, ~is_copy) if is_copy.any() else validation
 
 
+def _has_edited_copies(other: Split | None, train: Split, signature: Signature, method: str) -> bool:
+    """Return True if a validation or test split has copies of training examples that their hashes do not reveal."""
+    other = None if other is None else other.indexed()
+    if other is None:
+        return False
+    hashes = _hash_if_possible(other, method, train.feature_names)
+    is_exact = np.zeros(len(other), bool)
+    if hashes is not None:
+        is_exact = np.isin(hashes, hash_examples(train, method, train.feature_names))
+    copies = signature.find_copies(other)
+    if len(copies) and is_exact[copies].mean() < _MIN_EXACT_COPIES:
+        return True
+
+    # Subsets of two versions of one dataset, such as with and without augmentation, must not share a position.
+    are_subsets = other.chosen is not None or train.chosen is not None
+    if not are_subsets or len(other.items) != len(train.items):
+        return False
+    if not np.isin(other.positions()[~is_exact], train.positions()).any():
+        return False
+    underlying = Signature.create(replace(train, chosen=None, relabel=None))
+    return len(underlying.find_copies(replace(other, chosen=None, relabel=None))) > 0
+
+
 def divide_by_content(
     train: Split, validation: Split | None, fraction: float, subset_size: int | None, test: Split | None = None
 ) -> tuple[Split, Split]:
@@ -394,6 +444,15 @@ def divide_by_content(
     method = choose_hash_method(train)
     hashes = hash_examples(train, method, train.feature_names)
     digest = _digest(hashes)
+
+    signature = Signature.create(train)
+    if _has_edited_copies(validation, train, signature, method):
+        raise UsageError(
+            "the validation data has edited copies of training examples, such as the same ones without augmentation; "
+            "validate on other examples, or hold some out with --holdout"
+        )
+    if _has_edited_copies(test, train, signature, method):
+        test = None  # it must not be recorded as disjoint, so that evaluation refuses it
 
     validation_hashes = _hash_if_possible(validation, method, train.feature_names)
     test_hashes = _hash_if_possible(test, method, train.feature_names)
@@ -422,7 +481,7 @@ def divide_by_content(
         hashes = hashes[~mask]
 
     # A small subset would be lost among the other examples, so the pool that it came from is recorded too.
-    entries = [_Entry.create(train, method, hashes, others, held_cells)]
+    entries = [replace(_Entry.create(train, method, hashes, others, held_cells), signature=asdict(signature))]
     if subset_size and subset_size != len(train):
         indices = _fixed_subset(len(train), subset_size)
         train = train.subset(indices)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import splits, toy_images, toy_tensors, write_folders
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -424,7 +424,16 @@ def test_the_fingerprint_tells_two_datasets_with_equal_labels_apart():
 
 
 @pytest.mark.parametrize(
-    "damage", [{"groups": "?"}, {"cell_bits": 60}, {"buckets": 0}, {"holdout": "AAAA"}, {"new": 1}]
+    "damage",
+    [
+        {"groups": "?"},
+        {"cell_bits": 60},
+        {"buckets": 0},
+        {"holdout": "AAAA"},
+        {"new": 1},
+        {"signature": 1},
+        {"signature": {"size": 30, "bits": {"0": "2"}}},
+    ],
 )
 def test_a_damaged_record_is_refused(damage):
     data = toy_tensors(30)
@@ -446,3 +455,101 @@ def test_a_released_run_keeps_its_holdout_on_a_copy_and_refuses_changed_data():
     (data / "cat/0.png").unlink()
     with pytest.raises(UsageError, match="has changed since"):
         linf_plugins.evaluate(run, **QUICK)
+
+
+class Noisy(Dataset):
+    """A user's dataset that adds noise inside `__getitem__`."""
+
+    def __init__(self, std, generator=None):
+        self.images, self.labels = toy_tensors(300)
+        self.std = std
+        self.generator = generator
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        noise = self.std * torch.randn(1, 8, 8, generator=self.generator)
+        return (self.images[index] + noise).clamp(0, 1), self.labels[index]
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator()], ids=["global generator", "own generator"])
+def test_a_dataset_without_its_augmentation_is_not_new(generator):
+    record = training_splits(SplitConfig(), Noisy(0.01, generator))[0].record
+    with pytest.raises(UsageError, match="were edited"):
+        chosen_for_evaluation(Noisy(0), record)
+    assert chosen_for_evaluation(Noisy(0), record, "train").role == "train"
+    assert len(chosen_for_evaluation(toy_tensors(300, seed=1), record)) == 300
+
+
+@pytest.mark.parametrize("indices", [range(100), range(190, 300, 7)])
+def test_validation_data_cannot_be_training_data_without_its_augmentation(indices):
+    train = Subset(Noisy(0.01), range(200))
+    with pytest.raises(UsageError, match="edited copies of training examples"):
+        training_splits(SplitConfig(), train, Subset(Noisy(0), indices))
+    assert len(training_splits(SplitConfig(), train, Subset(Noisy(0), range(200, 300)))[1]) == 100
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator()], ids=["global generator", "own generator"])
+def test_repeats_of_an_augmented_dataset_stay_on_one_side(generator):
+    train, held_out = training_splits(SplitConfig(), ConcatDataset([Noisy(0.01, generator)] * 3))
+    assert len(held_out) == 90
+    assert set(train.positions() % 300).isdisjoint(held_out.positions() % 300)
+
+
+@pytest.mark.parametrize("edit", ["6 decimals", "one column", "half of the rows", "other units"])
+def test_an_edited_table_is_refused(edit):
+    rows = np.random.default_rng(0).normal(size=(300, 30))
+    labels = rows[:, 0] > 0
+    record = training_splits(SplitConfig(), (rows, labels))[0].record
+    edited = {
+        "6 decimals": rows.round(6),
+        "one column": np.column_stack([rows[:, :-1], rows[:, -1].round(3)]),
+        "half of the rows": np.where(rows[:, 1:2] > 0, rows, rows.round(2)),
+        "other units": rows * np.arange(1, 31),
+    }[edit]
+    with pytest.raises(UsageError, match="were edited"):
+        chosen_for_evaluation((edited, labels), record)
+
+
+def new_table(kind, seed):
+    generator = np.random.default_rng(seed)
+    rows = generator.normal(size=(240, 2))
+    steps = np.arange(240)[:, None]
+    labels = np.arange(240) // 120 if seed % 4 < 2 else np.arange(240) % 2
+    tables = {
+        "independent": rows + 5 * labels[:, None],
+        "sorted by one column": rows[rows[:, 0].argsort()],
+        "sorted by all columns": np.sort(rows, axis=0),
+        "sorted in groups": np.sort(rows.reshape(-1, 40, 2), axis=1).reshape(-1, 2),
+        "seasonal": np.sin(steps / 30) + rows / 1000,
+        "periodic": np.sin(steps % 14 * 100) + rows / 100,
+        "smooth": rows.cumsum(0).cumsum(0),
+    }
+    return tables[kind], labels
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "independent",
+        "sorted by one column",
+        "sorted by all columns",
+        "sorted in groups",
+        "seasonal",
+        "periodic",
+        "smooth",
+    ],
+)
+def test_new_data_in_the_same_order_is_evaluated_whole(kind):
+    for seed in range(0, 8, 2):
+        record = training_splits(SplitConfig(), new_table(kind, seed))[0].record
+        assert len(chosen_for_evaluation(new_table(kind, seed + 1), record)) == 240
+
+
+def test_a_record_without_a_signature_still_selects_the_holdout():
+    data = toy_tensors(60)
+    _, held_out, record = pretend_to_train(data)
+    earlier = [{key: value for key, value in record[0].items() if key != "signature"}]
+    assert set(contents(chosen_for_evaluation(data, earlier))) == held_out
+    assert training_fingerprint(earlier) == training_fingerprint(record)
