@@ -137,12 +137,18 @@ def _pgd_from(start: Tensor, model: nn.Module, images: Tensor, labels: Tensor, e
     return best
 
 
-def find_inputs_without_gradient(model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the negated margins, and a mask of the features whose gradient is zero or not finite."""
+def margin_gradient(model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the negated margins and their gradient, with zero wherever it is not finite."""
     inputs = inputs.detach().requires_grad_()
     loss = lost_margin(model(inputs), labels)
     (gradient,) = torch.autograd.grad(loss.sum(), inputs)
-    return loss.detach(), (gradient == 0) | ~gradient.isfinite()
+    return loss.detach(), gradient.nan_to_num(0, 0, 0)
+
+
+def find_inputs_without_gradient(model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the negated margins, and a mask of the features whose gradient is zero or not finite."""
+    loss, gradient = margin_gradient(model, inputs, labels)
+    return loss, gradient == 0
 
 
 @torch.no_grad()
@@ -169,6 +175,11 @@ def _flip_greedily(
 def _pgd_with_search(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
     """Alternate PGD with a search by finite differences over the features that have no gradient."""
     best = pgd(model, images, labels, eps)
+    # A random start may lie in a flat region that the clean image is outside of.
+    from_clean = _pgd_from(images, model, images, labels, eps, PGD_STEPS)
+    with torch.no_grad():
+        is_better = lost_margin(model(from_clean), labels) > lost_margin(model(best), labels)
+    best[is_better] = from_clean[is_better]
     for _ in range(_SEARCH_ROUNDS):
         loss, has_no_gradient = find_inputs_without_gradient(model, best, labels)
         unbroken = loss <= 0

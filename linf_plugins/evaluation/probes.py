@@ -20,7 +20,7 @@ from ..layers.domain import Domain
 from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError
 from ..utils.logits import ClassLogits, class_logits, predict_classes
-from .attacks import Attacker, find_inputs_without_gradient, pgd, relaxed_pgd, run_attack
+from .attacks import Attacker, find_inputs_without_gradient, margin_gradient, pgd, relaxed_pgd, run_attack
 
 PROBE_IMAGES = 32
 _REPEATED_IMAGES = 8
@@ -29,6 +29,9 @@ _MAX_STUCK_FRACTION = 0.1
 _MAX_NARROWING_STEPS = 4
 _MIN_HIDDEN_EFFECT = 0.05
 """How far features without a gradient must move the margin, as a fraction of how far all features move it."""
+_MIN_STRANDED_EFFECT = 0.25
+"""How far one more step must move the margin, as a fraction of how far PGD moved it. Max pooling leaves less."""
+_MIN_PINNED_LOGITS = 4
 _CANDIDATES_PER_SPOT_CHECK = 4
 _MAX_PERMUTED_CLASSES = 2000
 _MIN_PERMUTED_SKILL = 0.4
@@ -101,8 +104,8 @@ def _check_single_output_is_a_logit(model: nn.Module, images: Tensor, logits: Te
 def _saturation_error() -> UsageError:
     return UsageError(
         "the model returns probabilities or saturated scores, which hide its weaknesses from every attack; return "
-        "the logits instead, without the final softmax, sigmoid or one-hot step, or measure only clean accuracy "
-        "with --attacks none"
+        "the logits instead, without any final softmax, sigmoid, ReLU, clamp, quantisation or one-hot step, or "
+        "measure only clean accuracy with --attacks none"
     )
 
 
@@ -119,34 +122,104 @@ def _is_saturated(margins: Tensor, predictions: Tensor, is_flat: Tensor) -> bool
     return bool(is_shared.any(1).float().mean() > _MAX_STUCK_FRACTION)
 
 
-def _gradients_mislead(attacker: Attacker, images: Tensor, logits: Tensor, batch_size: int, try_pgd: bool) -> bool:
-    """Return True if PGD often fails while moving the margin no further than random corners of the ball do.
+def _piles_up_at_maximum(values: Tensor) -> Tensor:
+    """Return a mask of each column's maximum, where it is far more common than the next value, unlike in rounding."""
+    is_maximum = values == values.amax(0)
+    is_next = values == values.masked_fill(is_maximum, -torch.inf).amax(0)
+    count = is_maximum.sum(0)
+    return is_maximum & (count >= _MIN_PINNED_LOGITS) & (count > 2 * is_next.sum(0))
 
-    With d features, a true gradient moves the margin about √d times as far as a random corner.
+
+def _find_logits_at_a_limit(logits: Tensor) -> Tensor:
+    """Return a mask of the logits that pile up at a floor or a ceiling, of their own class or of all classes.
+
+    Constant classes and repeated rows do not count: masked classes, duplicate images and dead ReLUs cause those.
+    """
+    rows, row_of_image = logits.unique(dim=0, return_inverse=True)
+    varies = (rows != rows[0]).any(0)
+    is_at_limit = torch.zeros_like(rows, dtype=torch.bool)
+    if varies.any():
+        # A confident log-probability rounds to 0, but the other classes still carry the margin.
+        for sign in (-1,) if _is_distribution(logits.exp()) else (-1, 1):
+            values = sign * rows[:, varies]
+            is_at_limit[:, varies] |= _piles_up_at_maximum(values.reshape(-1, 1)).reshape(values.shape)
+            by_class = _piles_up_at_maximum(values)
+            if by_class.any(0).float().mean() > _MAX_STUCK_FRACTION:  # among many classes, a few tie by chance
+                is_at_limit[:, varies] |= by_class
+    return is_at_limit[row_of_image]
+
+
+def _has_pinned_logits(model: nn.Module, images: Tensor, logits: Tensor, batch_size: int) -> bool:
+    """Return True if many images have logits that sit at a limit and have no gradient, as after a ReLU or a clamp.
+
+    No attack can tell how to move such a logit, even one that needs no gradient.
+    """
+    pinned = 0
+    for batch, is_at_limit in zip(
+        images.split(batch_size), _find_logits_at_a_limit(logits).split(batch_size), strict=True
+    ):
+        if is_at_limit.any():
+            inputs = batch.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(ClassLogits(model)(inputs)[is_at_limit].sum(), inputs)
+            pinned += int((is_at_limit.any(1) & ~gradient.nan_to_num().flatten(1).any(1)).sum())
+    return pinned > _MAX_STUCK_FRACTION * len(images)
+
+
+def _pgd_was_stranded(attacker: Attacker, images: Tensor, labels: Tensor, adversarial: Tensor) -> bool:
+    """Return True if PGD left features of any image in a flat region, although the margin is far smaller elsewhere.
+
+    The features that have no gradient where PGD ended take one full step along their gradient at the clean image.
+    """
+    model = attacker.model
+    reached, has_no_gradient = find_inputs_without_gradient(model, adversarial, labels)
+    if not has_no_gradient.any():
+        return False
+    clean, gradient = margin_gradient(model, images, labels)
+    lower, upper = Domain.of(attacker.domain, images).ball(images, torch.tensor(attacker.eps, dtype=torch.float64))
+    proposed = upper.where(gradient > 0, lower).where(has_no_gradient & (gradient != 0), adversarial)
+    with torch.no_grad():
+        gain = lost_margin(model(proposed), labels) - reached
+    return bool((gain > _MIN_STRANDED_EFFECT * (reached - clean).abs()).any())
+
+
+def _attacks_to_back_up_pgd(
+    attacker: Attacker, images: Tensor, logits: Tensor, batch_size: int, try_pgd: bool
+) -> set[str]:
+    """Return the attacks that are needed if PGD often fails for want of a useful gradient.
+
+    Square is needed if PGD moves the margin no further than random corners of the ball do: with d features, a true
+    gradient moves it about √d times as far. The search is needed too if PGD strands features in flat regions.
     """
     model = attacker.model
     domain = Domain.of(attacker.domain, images)
     lower, upper = domain.ball(images, torch.tensor(attacker.eps, dtype=torch.float64))
     predictions = logits.argmax(1)
-    margins = lost_margin(logits, predictions)
-    by_chance = torch.zeros_like(margins)
     with torch.no_grad():
+        # Black pixels can only brighten, so from the image itself every corner would share one large change.
+        margins = lost_margin(_logits_of(model, lower.lerp(upper, 0.5), batch_size), predictions)
+        by_chance = torch.zeros_like(margins)
         for _ in range(_RANDOM_CORNERS):
             corners = lower.where(torch.rand(images.shape[1:]).to(images) < 0.5, upper)
             change = lost_margin(_logits_of(model, corners, batch_size), predictions) - margins
             by_chance = by_chance.maximum(change.abs())
-    if _is_saturated(margins, predictions, by_chance == 0):
+    if _is_saturated(margins, predictions, by_chance == 0) or _has_pinned_logits(model, images, logits, batch_size):
         raise _saturation_error()
     if not try_pgd:
-        return False
+        return set()
 
     batches = zip(images.split(batch_size), predictions.split(batch_size), strict=True)
     adversarial = torch.cat([run_attack(pgd, model, *batch, attacker.eps, domain) for batch in batches])
     with torch.no_grad():
         reached = lost_margin(_logits_of(model, adversarial, batch_size), predictions)
+    survivors = (reached < 0).nonzero()[:, 0]
+    with smooth_gradients(model, p=8):  # the exact gradients of distance layers are one-hot
+        for rows in survivors.split(batch_size):
+            if len(rows) and _pgd_was_stranded(attacker, images[rows], predictions[rows], adversarial[rows]):
+                return {"search", "square"}
+
     factor = min(max(math.sqrt(images[0].numel()) / 8, 0.5), 2.0)
     is_stuck = (reached < 0) & (reached - margins <= factor * by_chance)
-    return bool(is_stuck.float().mean() > _MAX_STUCK_FRACTION)
+    return {"square"} if is_stuck.float().mean() > _MAX_STUCK_FRACTION else set()
 
 
 def _has_hidden_inputs(attacker: Attacker, images: Tensor, labels: Tensor, draws: Tensor) -> Tensor:
@@ -204,7 +277,7 @@ def probe_model(
         return set()
     with attacker.seeded(images.device):
         has_square = bool({"square", "autoattack"} & set(attacks))
-        needed = {"square"} if _gradients_mislead(attacker, images, logits, batch_size, not has_square) else set()
+        needed = _attacks_to_back_up_pgd(attacker, images, logits, batch_size, not has_square)
         relies_on_gradients = attacks != ["square"] and not is_certifiable
         if relies_on_gradients and _gradients_are_incomplete(attacker, images, logits, batch_size):
             needed |= {"search"} if has_square else {"search", "square"}

@@ -177,8 +177,48 @@ def test_saturated_outputs_are_refused_under_attack(saturate, attacks, ordinary)
     assert evaluate(model, TEST, eps=EPS, attacks=[])["clean"] == 100
 
 
-def test_log_probabilities_are_logits(ordinary, truth):
-    assert evaluate(Changed(ordinary, after=lambda logits: logits.log_softmax(1)), TEST, eps=EPS)["worst_case"] == truth
+@pytest.mark.parametrize(
+    "limit",
+    [
+        lambda logits: (logits - 1).relu(),
+        lambda logits: logits.clamp(-3, 3),
+        lambda logits: logits.clamp(-3, 3) + torch.tensor([0.0, 0.1, 0.2]),
+        lambda logits: torch.fake_quantize_per_tensor_affine(logits, 0.025, 128, 0, 255),
+    ],
+    ids=["relu", "clamp", "clamp by class", "quantised"],
+)
+def test_logits_that_are_pinned_at_a_limit_are_refused_under_attack(limit, ordinary):
+    with pytest.raises(UsageError, match="return the logits instead"):
+        evaluate(Changed(ordinary, after=limit), TEST, eps=EPS)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda logits: logits.log_softmax(1),
+        lambda logits: (100 * logits).log_softmax(1),
+        lambda logits: nn.functional.pad(logits, (0, 2), value=-1e4),
+        lambda logits: logits.clamp(-100, 100),
+    ],
+    ids=["log-probabilities", "confident log-probabilities", "masked classes", "unused clamp"],
+)
+def test_outputs_that_keep_the_margin_are_logits(change, ordinary, truth):
+    assert evaluate(Changed(ordinary, after=change), TEST, eps=EPS)["worst_case"] == truth
+
+
+def test_features_that_pgd_strands_in_a_flat_region_are_searched(monkeypatch):
+    monkeypatch.setitem(ATTACKS, "square", replace(ATTACKS["square"], run=lambda model, images, *_: images))  # is slow
+    torch.manual_seed(0)
+    layer = nn.Linear(64, 1, bias=False)
+    model = Changed(nn.Sequential(nn.Flatten(), layer), before=lambda x: (200 * (x - 0.5)).sigmoid() - 0.5)
+    labels = torch.arange(100) % 2
+    towards_label = (2 * labels - 1).reshape(-1, 1, 1, 1) * layer.weight.detach().sign().reshape(1, 8, 8)
+    images = (0.5 + 0.07 * towards_label + 0.12 * torch.randn(100, 1, 8, 8)).clamp(0, 1)
+    worst = (images - 0.06 * towards_label).clamp(0, 1)  # exact, because the model is monotonic in each pixel
+    exact = int(((model(worst)[:, 0] > 0) == labels).sum())
+    results = evaluate(model, (images, labels), eps=0.06)
+    assert results["worst_case"] == pytest.approx(exact, abs=1)
+    assert results["pgd"] > exact + 4
 
 
 def test_a_flat_model_that_is_not_saturated_is_evaluated(ordinary):
