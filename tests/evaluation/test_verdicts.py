@@ -83,7 +83,7 @@ def test_pgd_takes_its_steps_and_restarts():
     steps = []
     net.register_forward_pre_hook(lambda _, args: steps.append(args[0].clone()) if args[0].requires_grad else None)
     evaluate(net, (images, net(images).argmax(1)), eps=1e-5, attacks="pgd", pgd_steps=3, pgd_restarts=2)
-    assert len(steps) == 21 + 6  # the probe takes the first 21
+    assert len(steps) == 22 + 6  # the probe takes the first 22
     assert not torch.equal(steps[-6], steps[-3])
 
 
