@@ -25,7 +25,7 @@ from timm.data import resolve_input_data_config
 from torch import Tensor, nn
 
 from .certification.propagation import why_not_certifiable
-from .data import Split, legacy_record, own_shape
+from .data import Split, legacy_record, native_shape
 from .layers import MeanShift
 from .models.creation import architecture_of, check_registered, create_model, has_fixed_size, read_hub_config
 from .models.description import (
@@ -148,7 +148,7 @@ class LoadedModel:
         """Return a copy whose input size is known. The data's shape is used if the description fixes none."""
         size = self.description.input_size
         if size is None:
-            channels, *sides = own_shape(split, self.config.img_size)
+            channels, *sides = native_shape(split, self.config.img_size)
             return self.described(input_size=(self.config.in_chans or channels, *sides))
         shape = split.shape or ()
         if self.description.is_recorded or not is_from_timm(self.model) or len(shape) != 3 or len(size) != 3:
@@ -203,7 +203,7 @@ class _Saved:
     """None if timm loads the weights itself, or if there are none."""
     folder: Path | None
     """The folder that the argument names."""
-    names_model: bool
+    is_weights_file: bool
     """Whether the architecture has to come from `config`, because timm cannot resolve the argument."""
 
 
@@ -212,7 +212,7 @@ def _read_folder(folder: Path, has_checkpoint: bool) -> tuple[Json, Path | None]
     run = Run(folder)
     if run.started and not run.finished:
         raise UsageError(f"{folder} is an unfinished run; finish it with linf train --resume {folder}")
-    if run.is_timms and not (folder / "config.json").is_file():
+    if run.is_timm_run and not (folder / "config.json").is_file():
         file = next((path for path in (run.best_path, run.checkpoint_path) if path.is_file()), None)
         if not (file or has_checkpoint):
             raise UsageError(f"{folder} is from timm's train.py, but has neither model_best.pth.tar nor last.pth.tar")
@@ -253,7 +253,7 @@ def _read_saved(source: Model, checkpoint: str | os.PathLike | None) -> _Saved:
         config = _add_legacy_record(weights.config, weights.folder)
     else:
         config = _add_legacy_record(config, folder)
-    return _Saved(config, weights, folder, names_model=own_file is not None)
+    return _Saved(config, weights, folder, is_weights_file=own_file is not None)
 
 
 def migrate_descriptions(model: nn.Module) -> None:
@@ -338,7 +338,7 @@ def _requested_model_args(name: str, config: ModelConfig) -> Json:
 
 def _create_with_timm(name: str, saved: _Saved, config: ModelConfig, pretrained: bool, kwargs: Json) -> nn.Module:
     timm_name = f"local-dir:{saved.folder}" if saved.folder else name
-    if saved.names_model:
+    if saved.is_weights_file:
         if "architecture" not in saved.config:
             raise UsageError(f"{name} does not say what model it is for; name the model, and give it as --checkpoint")
         timm_name = saved.config["architecture"]

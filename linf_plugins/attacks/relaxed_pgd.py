@@ -15,7 +15,7 @@ from ..utils.values import integer, number, parse_value
 from .base import ROUND_OFF, BaseAttack, Labels, Loss, avoid_limits
 
 
-def lost_margin(logits: Tensor, labels: Tensor) -> Tensor:
+def negated_margin(logits: Tensor, labels: Tensor) -> Tensor:
     """Return the negated margin: the largest logit of any other class minus the logit of the labelled class."""
     differences = logits - logits.gather(1, labels[:, None])
     return differences.scatter(1, labels[:, None], -torch.inf).amax(1)
@@ -100,7 +100,7 @@ class RelaxedPGD(BaseAttack):
                 if attack_labels is None:
                     attack_labels = find_labels(logits)
                     attack_labels = attack_labels.argmax(1) if attack_labels.ndim == 2 else attack_labels
-                (gradient,) = torch.autograd.grad(self.objective(lost_margin, logits, attack_labels[unbroken]), x)
+                (gradient,) = torch.autograd.grad(self.objective(negated_margin, logits, attack_labels[unbroken]), x)
             is_unbroken = (logits.argmax(1) == attack_labels[unbroken]) != self.targeted
             unbroken = unbroken[is_unbroken]
             if not len(unbroken):

@@ -38,7 +38,7 @@ def _interval(layer: Branches, box: Interval) -> Interval:
     return _combine(layer, _member_boxes(layer, box))
 
 
-def _in_training(layer: Branches, box: Interval) -> Interval:
+def _training_interval(layer: Branches, box: Interval) -> Interval:
     return _combine(layer, [training_boxes(layers_of(member), box)[-1] for member in layer.members])
 
 
@@ -92,7 +92,7 @@ def _drift_of_ensemble(layer: Ensemble, drift: Drift) -> Drift:
 _register = partial(
     register_layer,
     interval=_interval,
-    training=_in_training,
+    training=_training_interval,
     plain=lambda layer: PlainBranches(map(plain_copy, layer.members), layer.combine),
     reproducible=lambda layer: all(map(is_reproducible, layer.members)),
 )

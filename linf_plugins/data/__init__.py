@@ -2,7 +2,7 @@
 
 from .augment import AugmentationConfig, idle_augmentations
 from .classes import count_classes_in, locate_class_map, match_classes, match_names, ordered_class_names
-from .decoding import own_shape, shape_for_a_new_model
+from .decoding import native_shape, shape_for_a_new_model
 from .holdout import legacy_record, record_training, training_fingerprint
 from .loaders import Shard, TrainLoader, eval_batches
 from .opening import (
@@ -40,9 +40,9 @@ __all__ = [
     "locate_class_map",
     "match_classes",
     "match_names",
+    "native_shape",
     "open_data",
     "ordered_class_names",
-    "own_shape",
     "record_training",
     "shape_for_a_new_model",
     "training_fingerprint",

@@ -62,7 +62,7 @@ def shape_for_a_new_model(split: Split) -> tuple[int, ...]:
     return channels, _DEFAULT_SIDE, _DEFAULT_SIDE
 
 
-def own_shape(split: Split, side: int | None = None) -> tuple[int, ...]:
+def native_shape(split: Split, side: int | None = None) -> tuple[int, ...]:
     """Return the input shape for a model that declares none: that of the data, or a square of `side` pixels."""
     if split.shape:
         return (split.shape[0], side, side) if side and len(split.shape) == 3 else split.shape

@@ -550,7 +550,7 @@ def select_trained_on(split: Split, record: TrainingRecord, owner: str) -> Split
     return replace(split, role="train")
 
 
-def _new_to_starting_model(train: Split, held_out: Split, record: Sequence[dict], owner: str) -> Split:
+def _exclude_seen_examples(train: Split, held_out: Split, record: Sequence[dict], owner: str) -> Split:
     if held_out.role == "train":
         return held_out
     whole = held_out.divided_from
@@ -582,4 +582,4 @@ def record_training(train: Split, held_out: Split, record: TrainingRecord, owner
     The splits come from `training_splits`. Examples that the starting model was trained on leave the validation split.
     """
     inherited = inherited_record(record, train)
-    return _new_to_starting_model(train, held_out, inherited, owner), [*inherited, *train.record]
+    return _exclude_seen_examples(train, held_out, inherited, owner), [*inherited, *train.record]

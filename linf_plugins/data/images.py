@@ -20,7 +20,7 @@ Picture = Image.Image | Tensor
 MAX_8_BIT = 255
 MAX_16_BIT = 65535
 
-_MIN_LIGHT_INK = 200
+_MIN_LIGHT_FOREGROUND = 200
 """A drawing whose visible pixels are all at least this bright would vanish on a white background."""
 _MAX_DARK_VALUE = {MAX_8_BIT: 16, MAX_16_BIT: MAX_16_BIT // 4}
 """A dataset with no brighter pixel than this probably has fewer bits than its type."""
@@ -55,7 +55,7 @@ def _remove_transparency(image: Image.Image) -> Image.Image:
     """Composite on white, as a viewer would, or on black if everything visible is nearly white."""
     rgba = image.convert("RGBA")
     visible = np.asarray(rgba.convert("L"))[np.asarray(rgba.getchannel("A")) > 0]
-    background = "black" if visible.size and visible.min() >= _MIN_LIGHT_INK else "white"
+    background = "black" if visible.size and visible.min() >= _MIN_LIGHT_FOREGROUND else "white"
     return Image.alpha_composite(Image.new("RGBA", rgba.size, background), rgba).convert("RGB")
 
 

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from ..attacks import PyramidAttack, RelaxedPGD
 from ..attacks.base import avoid_limits
 from ..attacks.pyramid import scales_for
-from ..attacks.relaxed_pgd import lost_margin
+from ..attacks.relaxed_pgd import negated_margin
 from ..layers.domain import Domain
 from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError
@@ -123,7 +123,7 @@ def _pgd_from(start: Tensor, model: nn.Module, images: Tensor, labels: Tensor, e
     best_loss = images.new_full(labels.shape, -torch.inf)
     unbroken = torch.arange(len(images), device=images.device)
     for step in range(steps + 1):
-        loss = lost_margin(model(current.requires_grad_(step < steps)), labels[unbroken])
+        loss = negated_margin(model(current.requires_grad_(step < steps)), labels[unbroken])
         is_better = loss.detach() > best_loss[unbroken]
         best[unbroken[is_better]] = current.detach()[is_better]
         best_loss[unbroken[is_better]] = loss.detach()[is_better]
@@ -140,7 +140,7 @@ def _pgd_from(start: Tensor, model: nn.Module, images: Tensor, labels: Tensor, e
 def margin_gradient(model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return the negated margins and their gradient, with zero wherever it is not finite."""
     inputs = inputs.detach().requires_grad_()
-    loss = lost_margin(model(inputs), labels)
+    loss = negated_margin(model(inputs), labels)
     (gradient,) = torch.autograd.grad(loss.sum(), inputs)
     return loss.detach(), gradient.nan_to_num(0, 0, 0)
 
@@ -162,10 +162,10 @@ def _flip_greedily(
     is_nearer_lower = start - lower < upper - start
     current = lower.where(is_nearer_lower, upper).where(is_searched, start)
     flipped = upper.where(is_nearer_lower, lower)
-    loss = lost_margin(model(current), labels)
+    loss = negated_margin(model(current), labels)
     for group in range(int(groups.max()) + 1):
         proposed = flipped.where(groups == group, current)
-        proposed_loss = lost_margin(model(proposed), labels)
+        proposed_loss = negated_margin(model(proposed), labels)
         is_better = proposed_loss > loss
         current[is_better] = proposed[is_better]
         loss = proposed_loss.where(is_better, loss)
@@ -178,7 +178,7 @@ def _pgd_with_search(model: nn.Module, images: Tensor, labels: Tensor, eps: floa
     # A random start may lie in a flat region that the clean image is outside of.
     from_clean = _pgd_from(images, model, images, labels, eps, PGD_STEPS)
     with torch.no_grad():
-        is_better = lost_margin(model(from_clean), labels) > lost_margin(model(best), labels)
+        is_better = negated_margin(model(from_clean), labels) > negated_margin(model(best), labels)
     best[is_better] = from_clean[is_better]
     for _ in range(_SEARCH_ROUNDS):
         loss, has_no_gradient = find_inputs_without_gradient(model, best, labels)

@@ -51,7 +51,7 @@ class AttackConfig(Options):
     seed: int = flag(42, integer(0), "the random seed of the attacks")
 
     @property
-    def names_attacks(self) -> bool:
+    def has_attacks_set(self) -> bool:
         """Whether the user asked for at least one attack by name."""
         return bool(set(self.attacks or ()) - {"none"})
 

@@ -385,7 +385,7 @@ class Evaluation:
 
     def _measure_corrupted_copy(self, results: Results, corrupted_copy: Splits) -> None:
         config = self.config
-        if config.names_attacks or config.corrupt:
+        if config.has_attacks_set or config.corrupt:
             raise UsageError(f"{config.data_dir} holds corrupted images, which take neither --attacks nor --corrupt")
         self.check(None)
         parts = self._classify_parts(

@@ -31,7 +31,7 @@ from ..utils.modules import choose_device, device_of, eval_mode, on_device
 from ..utils.values import as_list, is_path
 from .config import EvalConfig
 
-_BARE_MODEL_SETTINGS = ("model_kwargs", "num_classes", "mean", "std")
+_CONSTRUCTION_SETTINGS = ("model_kwargs", "num_classes", "mean", "std")
 
 
 def _has_own_weights(model: Model) -> bool:
@@ -65,7 +65,7 @@ def load_models(models: Sequence[Model], checkpoint: object, config: EvalConfig)
     bare = [index for index, model in enumerate(models) if not _has_own_weights(model)] or list(range(len(models)))
     checkpoints = _assign_checkpoints(models, bare, as_list(checkpoint))
     bare_config = ModelConfig.from_mapping(vars(config))
-    saved_config = replace(bare_config, **dict.fromkeys(_BARE_MODEL_SETTINGS))
+    saved_config = replace(bare_config, **dict.fromkeys(_CONSTRUCTION_SETTINGS))
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         ready = []
@@ -135,20 +135,20 @@ class DataSource:
         return None
 
     @property
-    def _is_named(self) -> bool:
+    def _is_given(self) -> bool:
         return self.data is not None or bool(self.config.data_dir or self.config.dataset)
 
     def _run_config(self, loaded: LoadedModel) -> SplitConfig | None:
         """Return the run's data settings if its own data is to be read: by default, or because the user named it."""
         run = loaded.run
-        if run is None or self.data is not None or (run.imported and self._is_named):
+        if run is None or self.data is not None or (run.imported and self._is_given):
             return None
         overrides = {name: getattr(self.config, name) for name in ("class_map", "pixel_max", "channels")}
         settings = run.args() | {name: value for name, value in overrides.items() if value}
         settings |= {"dataset_download": self.config.dataset_download, "workers": self.config.workers}
         own = SplitConfig.from_mapping(settings)
         was_given_in_python = bool(set(run.record().in_python) - {"model"})
-        if self._is_named:
+        if self._is_given:
             return own if not was_given_in_python and _data_location(own) == _data_location(self.config) else None
         if was_given_in_python:
             raise UsageError(f"give --data-dir or --dataset: {loaded.name} was evaluated on data given in Python")
@@ -161,7 +161,7 @@ class DataSource:
         # The run's class map may have been reordered since, so the names that the model stores take precedence.
         match_by_name = bool(loaded.description.label_names) and not self.config.class_map
         is_imported = loaded.run is not None and loaded.run.imported
-        if not (self._is_named or self.config.split or is_imported):
+        if not (self._is_given or self.config.split or is_imported):
             return validation_split(own, record, loaded.name, has_own_class_map=match_by_name)
         split = evaluation_split(open_data(None, own), self.config.split, record, loaded.name)
         return replace(split, is_mapped=False) if match_by_name else split
@@ -179,7 +179,7 @@ class DataSource:
         if own is not None:
             return self._split_of_run(loaded, own)
         description = loaded.description
-        if not (self._is_named or is_trained_on_fashion_mnist(description)):
+        if not (self._is_given or is_trained_on_fashion_mnist(description)):
             origin = f"was trained on {description.dataset}" if description.dataset else "does not name its data"
             raise UsageError(f"give --data-dir or --dataset: {loaded.name} {origin}")
         config = _with_model_defaults(self.config, loaded)

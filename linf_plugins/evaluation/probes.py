@@ -13,7 +13,7 @@ import torch
 from scipy import optimize, special
 from torch import Tensor, nn
 
-from ..attacks.relaxed_pgd import lost_margin, smooth_gradients
+from ..attacks.relaxed_pgd import negated_margin, smooth_gradients
 from ..certification import BUILT_IN_LAYERS
 from ..certification.rules import RULES
 from ..layers.domain import Domain
@@ -34,7 +34,7 @@ _MIN_STRANDED_EFFECT = 0.25
 _MIN_PINNED_LOGITS = 4
 _CANDIDATES_PER_SPOT_CHECK = 4
 _MAX_PERMUTED_CLASSES = 2000
-_MIN_PERMUTED_SKILL = 0.4
+_MIN_PERMUTED_SCORE = 0.4
 """How far a permutation must raise balanced accuracy, on a scale from chance (0) to perfect (1)."""
 _PERMUTATION_SIGNIFICANCE = 1e-6
 
@@ -178,7 +178,7 @@ def _pgd_was_stranded(attacker: Attacker, images: Tensor, labels: Tensor, advers
     lower, upper = Domain.of(attacker.domain, images).ball(images, torch.tensor(attacker.eps, dtype=torch.float64))
     proposed = upper.where(gradient > 0, lower).where(has_no_gradient & (gradient != 0), adversarial)
     with torch.no_grad():
-        gain = lost_margin(model(proposed), labels) - reached
+        gain = negated_margin(model(proposed), labels) - reached
     return bool((gain > _MIN_STRANDED_EFFECT * (reached - clean).abs()).any())
 
 
@@ -196,11 +196,11 @@ def _attacks_to_back_up_pgd(
     predictions = logits.argmax(1)
     with torch.no_grad():
         # Black pixels can only brighten, so from the image itself every corner would share one large change.
-        margins = lost_margin(_logits_of(model, lower.lerp(upper, 0.5), batch_size), predictions)
+        margins = negated_margin(_logits_of(model, lower.lerp(upper, 0.5), batch_size), predictions)
         by_chance = torch.zeros_like(margins)
         for _ in range(_RANDOM_CORNERS):
             corners = lower.where(torch.rand(images.shape[1:]).to(images) < 0.5, upper)
-            change = lost_margin(_logits_of(model, corners, batch_size), predictions) - margins
+            change = negated_margin(_logits_of(model, corners, batch_size), predictions) - margins
             by_chance = by_chance.maximum(change.abs())
     if _is_saturated(margins, predictions, by_chance == 0) or _has_pinned_logits(model, images, logits, batch_size):
         raise _saturation_error()
@@ -210,7 +210,7 @@ def _attacks_to_back_up_pgd(
     batches = zip(images.split(batch_size), predictions.split(batch_size), strict=True)
     adversarial = torch.cat([run_attack(pgd, model, *batch, attacker.eps, domain) for batch in batches])
     with torch.no_grad():
-        reached = lost_margin(_logits_of(model, adversarial, batch_size), predictions)
+        reached = negated_margin(_logits_of(model, adversarial, batch_size), predictions)
     survivors = (reached < 0).nonzero()[:, 0]
     with smooth_gradients(model, p=8):  # the exact gradients of distance layers are one-hot
         for rows in survivors.split(batch_size):
@@ -241,7 +241,7 @@ def _has_hidden_inputs(attacker: Attacker, images: Tensor, labels: Tensor, draws
             break
         is_moved &= has_no_gradient
     with torch.no_grad():
-        full_effect = (lost_margin(model(end), labels) - start_loss).abs().mean()
+        full_effect = (negated_margin(model(end), labels) - start_loss).abs().mean()
     return is_unexplained & ((loss - start_loss).abs() > _MIN_HIDDEN_EFFECT * full_effect)
 
 
@@ -344,7 +344,7 @@ class SpotCheck:
         with torch.no_grad():
             logits = _logits_of(model, images, batch_size)
         labels = logits.argmax(1)
-        chosen = lost_margin(logits, labels).argsort(descending=True, stable=True)[: self.count]
+        chosen = negated_margin(logits, labels).argsort(descending=True, stable=True)[: self.count]
         domain = Domain.of(attacker.domain, images)
         attack = partial(relaxed_pgd if has_relaxation(model) else pgd, steps=self.steps)
         for batch in chosen.split(batch_size):
@@ -379,7 +379,7 @@ def _better_permutation(labels: np.ndarray, predictions: np.ndarray) -> dict[int
     given_accuracy = recall[moved, own[moved]].mean()
     permuted_accuracy = recall[moved, best[moved]].mean()
     chance = 1 / len(classes)
-    if permuted_accuracy < max(2 * given_accuracy, chance + _MIN_PERMUTED_SKILL * (1 - chance)):
+    if permuted_accuracy < max(2 * given_accuracy, chance + _MIN_PERMUTED_SCORE * (1 - chance)):
         return {}
 
     # A sign test on the images whose verdicts change, by Chernoff's bound, corrected for the search.

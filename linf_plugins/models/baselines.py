@@ -35,7 +35,7 @@ class ReluConvNet(ConvNet, ReluNet):
     def new_convolution(self, inputs: int, outputs: int, stride: int) -> Sequential:
         return Sequential(DenseConv(inputs, outputs, 3, stride, 1, self.init_std), nn.ReLU())
 
-    def new_connected(self, channels: int, map_size: tuple[int, int]) -> Sequential:
+    def new_fc_block(self, channels: int, map_size: tuple[int, int]) -> Sequential:
         connected = Dense(channels * math.prod(map_size), self.head_width, self.init_std)
         return Sequential(nn.Flatten(), connected, nn.ReLU())
 

@@ -302,7 +302,7 @@ class ConvNet(ChainNet):
     """A `ChainNet` of `depth` layers: 3 × 3 convolutions, a fully connected layer of `head_width`, and the head.
 
     The first half of the convolutions have `width` channels. The rest have twice as many, at half the resolution.
-    A subclass implements `new_convolution` and `new_connected`.
+    A subclass implements `new_convolution` and `new_fc_block`.
     """
 
     flattens_images = False
@@ -325,12 +325,12 @@ class ConvNet(ChainNet):
             yield Stage(self.new_convolution(inputs, outputs, stride=2 if n == num_narrow else 1), outputs, reduction)
             inputs = outputs
         map_size = ((self.img_size[0] + 1) // 2, (self.img_size[1] + 1) // 2)
-        yield Stage(self.new_connected(inputs, map_size), self.head_width, max(self.img_size))
+        yield Stage(self.new_fc_block(inputs, map_size), self.head_width, max(self.img_size))
 
     def new_convolution(self, inputs: int, outputs: int, stride: int) -> nn.Module:
         """Return a block that works on 3 × 3 patches, padded by one pixel."""
         raise NotImplementedError
 
-    def new_connected(self, channels: int, map_size: tuple[int, int]) -> nn.Module:
+    def new_fc_block(self, channels: int, map_size: tuple[int, int]) -> nn.Module:
         """Return the block that maps the last feature map to `head_width` features."""
         raise NotImplementedError

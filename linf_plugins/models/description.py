@@ -234,7 +234,7 @@ def shared_description(members: Sequence[nn.Module]) -> Description:
             descriptions[n] = replace(descriptions[n], mean=(0.0,), std=(1.0,))
     fields: Json = _merge_provenance(descriptions) | {"label_names": shared_label_names(members)}
     for name in _INPUT_FIELDS:
-        values = [getattr(each, name) for each in descriptions if _knows(each, name)]
+        values = [getattr(each, name) for each in descriptions if _specifies(each, name)]
         for value in values:
             if value != values[0]:
                 raise UsageError(f"an ensemble's members accept different inputs: {name} is {values[0]} and {value}")
@@ -246,7 +246,7 @@ def shared_description(members: Sequence[nn.Module]) -> Description:
     return replace(descriptions[0], **fields)
 
 
-def _knows(description: Description, field: str) -> bool:
+def _specifies(description: Description, field: str) -> bool:
     """Return False if a field only holds its default, which must not contradict another member's value."""
     return bool(description.input_size) or (field == "domain" and description.is_recorded)
 

@@ -90,7 +90,7 @@ class DistanceConvNet(ConvNet, DistanceNet):
     def new_convolution(self, inputs: int, outputs: int, stride: int) -> Sequential:
         return Sequential(DistanceConv(inputs, outputs, (3, 3), stride, 1, self.diagonal), self.new_centring(outputs))
 
-    def new_connected(self, channels: int, map_size: tuple[int, int]) -> Sequential:
+    def new_fc_block(self, channels: int, map_size: tuple[int, int]) -> Sequential:
         connected = DistanceConv(channels, self.head_width, map_size, diagonal=0)
         return Sequential(connected, nn.Flatten(), self.new_centring(self.head_width))
 

@@ -387,7 +387,7 @@ def compare(
         return Comparison(table, folder)
 
     has_main_data = not sets or data is not None or bool(config.data_dir or config.dataset)
-    if not has_main_data and (config.names_attacks or config.corrupt or config.audit):
+    if not has_main_data and (config.has_attacks_set or config.corrupt or config.audit):
         raise UsageError("attacks and corruptions run on --data-dir, not on --test-sets; give --data-dir too")
     with load_models(models, checkpoint, config) as loaded_models:
         # Find every mistake before hours of attacks, not after.

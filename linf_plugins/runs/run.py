@@ -80,10 +80,10 @@ class Run:
     @property
     def started(self) -> bool:
         """Whether this package has started a run in the folder."""
-        return (self.folder / "args.yaml").is_file() and not self.is_timms
+        return (self.folder / "args.yaml").is_file() and not self.is_timm_run
 
     @property
-    def is_timms(self) -> bool:
+    def is_timm_run(self) -> bool:
         """Whether timm's train.py wrote the folder. Its `args.yaml` has no `adversary`, which comes early in ours."""
         path = self.folder / "args.yaml"
         if not path.is_file() or (self.folder / "command.txt").exists() or self.finished:
@@ -136,7 +136,7 @@ class Run:
     def args(self) -> Json:
         """Return the run's settings."""
         args = read_settings(self.folder / "args.yaml")[0]
-        if self.is_timms:
+        if self.is_timm_run:
             return {
                 "data_dir": args.get("data"),
                 **{key: value for key, value in args.items() if value not in (None, "")},
@@ -191,7 +191,7 @@ def new_folder(output: Path, name: str) -> Path:
     return folder
 
 
-def check_free(run: Run) -> None:
+def check_unused(run: Run) -> None:
     """Raise if a new run would overwrite something, or could not be written or read back. Nothing is created."""
     if run.finished:
         raise UsageError(f"{run.folder} holds a finished run, which is never overwritten; choose another --experiment")
@@ -218,8 +218,8 @@ def claim(output: Path, experiment: str | None, model: str) -> Iterator[Run]:
     The folder stays free until `args.yaml` is written.
     """
     run = Run(output / experiment if experiment else new_folder(output, f"%Y%m%d-%H%M%S-{model}"))
-    check_free(run)
+    check_unused(run)
     run.folder.mkdir(parents=True, exist_ok=True)
     with lock_run(run):
-        check_free(run)
+        check_unused(run)
         yield run

@@ -11,7 +11,7 @@ from ..models.authors import Checkpoint
 from ..models.description import set_description
 from ..models.pretrained import CLASS_NAMES
 from ..report import write_model_card, write_run_page
-from ..runs import Record, Run, check_free, claim
+from ..runs import Record, Run, check_unused, claim
 from ..runs.outputs import mark_incomplete
 from ..runs.saved_model import write_model
 from ..utils.errors import UsageError
@@ -112,7 +112,7 @@ def import_checkpoint(
     resolved = _resolve_import(source, preset, keep, settings)
     config = resolved.config
     output = Path(config.output).expanduser()
-    check_free(Run(output / (config.experiment or ".unnamed")))
+    check_unused(Run(output / (config.experiment or ".unnamed")))
     loaded = _build_imported_model(source, resolved, resolve(preset, {}).config.dataset if preset else None)
 
     evaluation = None

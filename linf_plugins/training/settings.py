@@ -377,7 +377,7 @@ def _default_layers(preset: Preset, explicit: Values, module: nn.Module | None) 
     name = explicit.get("model")
     if module is None and not name and preset and "model" in explicit:
         raise UsageError(f"the model of {preset} was given as a Python object; pass it to linf_plugins.train again")
-    if name and "pretrained" not in explicit and not explicit.get("initial_checkpoint") and _names_weights(name):
+    if name and "pretrained" not in explicit and not explicit.get("initial_checkpoint") and _has_weights_tag(name):
         raise UsageError(
             f"{name} names trained weights; add --pretrained (pretrained=True) to start from them, "
             "or --no-pretrained to train from scratch"
@@ -399,7 +399,7 @@ def _default_layers(preset: Preset, explicit: Values, module: nn.Module | None) 
     return layers
 
 
-def _names_weights(name: str) -> bool:
+def _has_weights_tag(name: str) -> bool:
     """Return True if a model's name includes a tag or a repository that has weights."""
     if name.startswith("hf-hub:"):
         return True

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..runs import Run, check_free, read_json, write_json
+from ..runs import Run, check_unused, read_json, write_json
 from ..utils.errors import UsageError
 from ..utils.options import Values, as_flag, field_name, parse_settings
 from ..utils.system import require_plugins
@@ -113,7 +113,7 @@ def plan_run(request: Request, resume: Resume, dry_run: bool) -> Job:
 def _new_job(request: Request, dry_run: bool) -> Job:
     settings = resolve(request.preset, request.flags, request.inputs.model)
     if not dry_run:
-        check_free(Run(Path(settings.config.output).expanduser() / (settings.config.experiment or ".unnamed")))
+        check_unused(Run(Path(settings.config.output).expanduser() / (settings.config.experiment or ".unnamed")))
     return Job(settings)
 
 
@@ -192,7 +192,7 @@ def plan_seeds(request: Request, seeds: object, resume: Resume, dry_run: bool) -
         if run in started:
             jobs.append(_resumed_job(own, run))
         elif started:
-            check_free(run)
+            check_unused(run)
             _check_inputs_given(request.inputs, started[0], needs_data=True)
             settings = resolve(own.preset, own.flags, saved=started[0], new_seed=True)
             jobs.append(Job(settings, same_data_as=started[0]))
@@ -286,7 +286,7 @@ def find_sweep(request: Request, grid: object, seeds: object, resume: Resume, dr
     if is_started and not resume and not dry_run:
         raise UsageError(f"{folder} holds a sweep; add --resume, or choose another --experiment")
     if not resume and not dry_run:
-        check_free(Run(folder))
+        check_unused(Run(folder))
     _check_model_is_named(request.inputs)
 
     flags = parse_settings(FLAGS, request.flags, "train")

@@ -460,7 +460,7 @@ class CertifiedTask(CertifiedTraining):
             if set_learning_rates:
                 set_learning_rates(min(self.step, self.steps))
             if closure:  # compute the gradients before the decay, as a plain loop does
-                kwargs["closure"] = _call_ahead(closure)
+                kwargs["closure"] = _precompute_closure(closure)
             self.is_managed = True
             with denormals_flushed(self.device):
                 self.after_backward(optimizer.param_groups[decayed_group]["lr"])
@@ -514,7 +514,7 @@ def _exclusive_schedule(optimizer: Optimizer, config: OptimizerConfig, steps: in
     return set_learning_rates
 
 
-def _call_ahead(closure: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def _precompute_closure(closure: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """Call a closure now. The returned one replays that result once, and then calls it again, as L-BFGS requires."""
     with torch.enable_grad():
         results = [closure()]
