@@ -4,7 +4,8 @@ The hash ignores an example's label, file name and position, so it survives rena
 two methods. "pixels" hashes the decoded input, which is the same for a PNG file, an array and a `Dataset`. "files"
 hashes a file's bytes, and is used where decoding every file would take too long.
 
-The slightest edit changes a hash, so a `Signature` recognises an edited copy of a whole dataset.
+The slightest edit changes a hash, so a `Signature` recognises an edited copy of a whole dataset. In discrete
+data, independent examples are often equal, so a hash does not identify one; `is_discrete` detects that.
 """
 
 import hashlib
@@ -35,6 +36,10 @@ _MAX_UNLISTED_LABELS = 1024
 _MIN_CORRELATION = 0.6
 _MIN_LEAD_OVER_SHIFTED = 0.35
 _MAX_P_VALUE = 1e-10
+_MAX_EXAMPLES_FOR_COINCIDENCES = 4096
+_MIN_COINCIDENCE_RATE = 0.005
+_MAX_EXCESS_FROM_CORRELATION = 1000
+_MAX_SMALL_INPUT_VALUES = 256
 
 
 def _hash(content: bytes | np.ndarray) -> bytes:
@@ -179,6 +184,48 @@ def max_examples_to_decode(split: Split) -> int:
 def choose_hash_method(split: Split) -> str:
     """Return the method with which a training split is hashed."""
     return "files" if has_files(split) and len(split) > max_examples_to_decode(split) else "pixels"
+
+
+def _chance_of_equality(rows: np.ndarray) -> float:
+    """Return the fraction of the pairs of rows that are equal."""
+    counts = np.unique(_as_array(_hash(row.tobytes()) for row in rows), return_counts=True)[1]
+    return float((counts * (counts - 1)).sum() / max(1, len(rows) * (len(rows) - 1)))
+
+
+def is_discrete(split: Split, hashes: np.ndarray) -> bool:
+    """Return True if independent examples are often equal, as in a table of small integers.
+
+    Equal examples alone do not show this, because they may be copies. Where examples coincide by chance, distinct ones
+    also share half of their features, and how often they do gives an estimate that copies cannot affect.
+    """
+    _, firsts, counts = np.unique(hashes, return_index=True, return_counts=True)
+    twin_rate = counts[counts > 1].sum() / len(hashes)
+    if twin_rate < _MIN_COINCIDENCE_RATE and (split.shape is None or math.prod(split.shape) > _MAX_SMALL_INPUT_VALUES):
+        return False
+
+    # The examples are in the order of their hashes, so the first ones are a random sample.
+    inputs: list[np.ndarray] = []
+    positions = split.positions(firsts[:_MAX_EXAMPLES_FOR_COINCIDENCES])
+    with _preserve_random_state():
+        for values in _read_originals(split, positions, reseed=not split.is_fixed):
+            if inputs and (values.size != inputs[0].size or len(inputs) * values.size > _VALUES_PER_BATCH):
+                break
+            inputs.append(values.ravel() + values.dtype.type(0))
+    if len(inputs) < 2:
+        return False
+    rows = np.stack(inputs)
+    rows = rows[:, (rows != rows[0]).any(0)]
+
+    # A single round number or a one-hot vector cannot be halved, but it recurs by chance too.
+    is_simple = (np.count_nonzero(rows, axis=1) <= 1) & np.isclose(rows, rows.round(2), rtol=1e-7, atol=0).all(1)
+    sampled_counts = counts[: len(rows)]
+    if sampled_counts[is_simple & (sampled_counts > 1)].sum() >= _MIN_COINCIDENCE_RATE * sampled_counts.sum():
+        return True
+
+    left, right = np.array_split(rows, 2, axis=1)
+    expected_rate = len(counts) * _chance_of_equality(left) * _chance_of_equality(right)
+    are_twins_explained = _MIN_COINCIDENCE_RATE <= twin_rate <= _MAX_EXCESS_FROM_CORRELATION * expected_rate
+    return bool(expected_rate >= _MIN_COINCIDENCE_RATE or are_twins_explained)
 
 
 def _members_by_class(split: Split) -> dict[int, np.ndarray]:

@@ -9,6 +9,9 @@ must not reveal whether a given example was trained on. An entry therefore lists
   this bitmap marks the cells in which no example was trained on. Empty cells are marked as often as occupied ones.
 - `signature` recognises an edited copy of the dataset. It is refused, because its hashes cannot identify the holdout.
 
+In discrete data, equal examples need not be copies. Its entry recognises the dataset as a whole, and marks the holdout
+by position.
+
 Runs of earlier releases held out examples by position. Their entry has the fingerprint of their data instead.
 """
 
@@ -26,7 +29,7 @@ from typing import Any
 import numpy as np
 
 from ..utils.errors import UsageError
-from .hashing import Signature, can_hash, choose_hash_method, hash_examples, max_examples_to_decode
+from .hashing import Signature, can_hash, choose_hash_method, hash_examples, is_discrete, max_examples_to_decode
 from .split import WHOLE, Split, indices_by_class, spread_indices
 
 TrainingRecord = Sequence[dict] | None
@@ -47,6 +50,10 @@ _MIN_CELL_BITS = 15
 _MAX_CELL_BITS = 22
 _MIN_INTACT_GROUPS = 0.6
 _MIN_EXACT_COPIES = 0.9
+_RUN_LENGTH = 32
+_MAX_RUNS = 256
+_MIN_SHARED_EXAMPLES = 0.3
+_MARGIN_OVER_CHANCE = 3
 _TRAINED_FURTHER = "trained_further"
 """The key that marks an entry if the model was later trained on unknown data, which may have included the holdout."""
 
@@ -63,6 +70,13 @@ def _group_digest(group: Group) -> bytes:
     first, second, third = sorted(group)
     content = (first << 128 | second << 64 | third).to_bytes(24, "big")
     return hashlib.blake2b(content, digest_size=_DIGEST_BYTES).digest()
+
+
+def _recorded(encoded_digests: str, groups: Iterable[Group]) -> Iterator[Group]:
+    """Yield those of the triples whose digests are in the record."""
+    digests = base64.b64decode(encoded_digests)
+    recorded = {digests[start : start + _DIGEST_BYTES] for start in range(0, len(digests), _DIGEST_BYTES)}
+    return (group for group in groups if _group_digest(group) in recorded)
 
 
 def _bucket_count(hashes: np.ndarray) -> int:
@@ -95,6 +109,24 @@ def _cells(hashes: np.ndarray, cell_bits: int) -> np.ndarray:
 
 def _digest(*arrays: np.ndarray) -> str:
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:32]
+
+
+def _encode_mask(mask: np.ndarray) -> str:
+    return base64.b64encode(zlib.compress(np.packbits(mask).tobytes())).decode()
+
+
+def _decode_mask(text: str) -> np.ndarray:
+    bitmap = zlib.decompressobj().decompress(base64.b64decode(text), 1 << _MAX_CELL_BITS)
+    return np.unpackbits(np.frombuffer(bitmap, np.uint8)).astype(bool)
+
+
+def _check_is_not_edited_copy(signature: dict | None, split: Split, owner: str) -> None:
+    if signature and len(Signature(**signature).find_copies(split)):
+        raise _UnknownHoldoutError(
+            f"{split.origin} is a copy of the data that {owner} was trained on, but its examples were edited or "
+            "replaced, as by rounding, resizing or another augmentation, so the holdout cannot be identified; pass "
+            "the data as it was in training, or new data. To score training examples, give --split train"
+        )
 
 
 @dataclass(frozen=True)
@@ -135,8 +167,7 @@ class _Entry:
         entry = cls(method, columns, buckets, base64.b64encode(digests).decode(), disjoint, _location_digest(train))
         if held_cells is None:
             return entry
-        bitmap = base64.b64encode(zlib.compress(np.packbits(held_cells).tobytes())).decode()
-        return replace(entry, cell_bits=len(held_cells).bit_length() - 1, holdout=bitmap)
+        return replace(entry, cell_bits=len(held_cells).bit_length() - 1, holdout=_encode_mask(held_cells))
 
     def _hashes(self, split: Split) -> np.ndarray:
         return hash_examples(split, self.method, self.columns)
@@ -151,12 +182,6 @@ class _Entry:
             return split
         return split.subset(np.union1d(np.arange(limit // 2), spread_indices(len(split), limit // 2)))
 
-    def _recorded(self, groups: Iterable[Group]) -> Iterator[Group]:
-        """Yield those of the triples that are in the record."""
-        digests = base64.b64decode(self.groups)
-        recorded = {digests[start : start + _DIGEST_BYTES] for start in range(0, len(digests), _DIGEST_BYTES)}
-        return (group for group in groups if _group_digest(group) in recorded)
-
     def _bucket_groups(self, hashes: np.ndarray) -> Iterator[Group]:
         return islice(_groups_by_bucket(hashes, self.buckets, _MAX_SEARCHED_PER_BUCKET), _MAX_SEARCHED_GROUPS)
 
@@ -167,7 +192,7 @@ class _Entry:
             _consecutive_groups(hashes).tolist(),
             _consecutive_groups(_in_class_order(hashes, sample.labels())).tolist(),
         )
-        return self._recorded(candidates)
+        return _recorded(self.groups, candidates)
 
     def _overlaps(self, sample: Split) -> bool:
         return any(self._shared_groups(sample))
@@ -176,14 +201,6 @@ class _Entry:
         found = set(map(_group_digest, self._shared_groups(sample)))
         return len(found) * _DIGEST_BYTES >= _MIN_INTACT_GROUPS * len(base64.b64decode(self.groups))
 
-    def _check_is_not_edited_copy(self, split: Split, owner: str) -> None:
-        if self.signature and len(Signature(**self.signature).find_copies(split)):
-            raise _UnknownHoldoutError(
-                f"{split.origin} is a copy of the data that {owner} was trained on, but its examples were edited or "
-                "replaced, as by rounding, resizing or another augmentation, so the holdout cannot be identified; pass "
-                "the data as it was in training, or new data. To score training examples, give --split train"
-            )
-
     def _compare_with_training_split(self, split: Split, train: Split | None) -> np.ndarray | None:
         """Find examples that were copied or moved out of the training split, even if they are too few for a triple."""
         if train is None or not can_hash(train, self.method) or not self._overlaps(self._sample_to_search(train)):
@@ -191,13 +208,12 @@ class _Entry:
         hashes = self._hashes(split)
         is_copy = np.isin(hashes, self._hashes(train))
         groups = self._bucket_groups(np.concatenate([self._hashes(train), hashes]))
-        if not set(hashes[~is_copy].tolist()).isdisjoint(chain(*self._recorded(groups))):
+        if not set(hashes[~is_copy].tolist()).isdisjoint(chain(*_recorded(self.groups, groups))):
             return np.zeros(len(split), bool)  # some were moved, and the record cannot identify them all
         return ~is_copy if is_copy.any() else None
 
     def _held_cells(self) -> np.ndarray:
-        bitmap = zlib.decompressobj().decompress(base64.b64decode(self.holdout or ""), 1 << _MAX_CELL_BITS)
-        return np.unpackbits(np.frombuffer(bitmap, np.uint8)).astype(bool)
+        return _decode_mask(self.holdout or "")
 
     def is_valid(self) -> bool:
         base64.b64decode(self.groups, validate=True)
@@ -216,19 +232,143 @@ class _Entry:
 
     def find_held_out(self, split: Split, owner: str, read_train: ReadSplit) -> np.ndarray | None:
         if not can_hash(split, self.method):
-            self._check_is_not_edited_copy(split, owner)
+            _check_is_not_edited_copy(self.signature, split, owner)
             return None
         sample = self._sample_to_search(split)
         if _digest(np.unique(self._hashes(sample))) in self.disjoint:
             return None
         if not self._overlaps(sample):
-            self._check_is_not_edited_copy(split, owner)
+            _check_is_not_edited_copy(self.signature, split, owner)
             return self._compare_with_training_split(split, read_train())
         if self.holdout is None:
             return np.zeros(len(split), bool)
         if self.signature and self.signature["size"] == len(sample) and not self._is_mostly_intact(sample):
-            self._check_is_not_edited_copy(split, owner)  # an edit such as rounding leaves some examples unchanged
+            _check_is_not_edited_copy(
+                self.signature, split, owner
+            )  # an edit such as rounding leaves some examples unchanged
         return self._held_cells()[_cells(self._hashes(split), self.cell_bits)]
+
+
+def _run_digests(hashes: np.ndarray) -> np.ndarray:
+    """Return a digest of each run of consecutive examples that is too varied to recur by chance."""
+    if len(hashes) < _RUN_LENGTH:
+        return hashes[:0]
+    runs = np.lib.stride_tricks.sliding_window_view(hashes, _RUN_LENGTH)
+    weights = np.cumprod(np.full(_RUN_LENGTH, 0x9E3779B97F4A7C15, np.uint64))  # a polynomial hash, modulo 2 ** 64
+    changes = np.convolve(hashes[1:] != hashes[:-1], np.ones(_RUN_LENGTH - 1, int), "valid")
+    return (runs @ weights)[changes >= _RUN_LENGTH // 2]
+
+
+def _labelled_digest(hashes: np.ndarray, labels: np.ndarray) -> str:
+    """Return a digest of the examples and their labels that does not depend on their order."""
+    order = np.lexsort((labels, hashes))
+    return _digest(hashes[order], labels[order].astype("<i8"))
+
+
+@dataclass(frozen=True)
+class _DiscreteEntry:
+    """A training set in which independent examples are often equal, so that only the whole can be recognised."""
+
+    method: str
+    columns: Sequence[str] | None
+    location: str | None
+    size: int
+    holdouts: dict[str, str]
+    """The holdout's mask under a digest of the data in its own order, and again under one in sorted order."""
+    contents: Sequence[str]
+    """Digests of the sorted examples, without labels: all of them, and those that were trained on."""
+    runs: str
+    """Digests of runs of consecutive examples. They recognise a slice, or the data with examples added or removed."""
+    buckets: int
+    groups: str
+    recurrence: float
+    """The fraction of the distinct examples that occur more than once, smoothed so that it is never zero."""
+    signature: dict
+
+    @classmethod
+    def create(
+        cls, whole: Split, method: str, is_held: np.ndarray, trained: np.ndarray, signature: Signature
+    ) -> "_DiscreteEntry":
+        hashes = hash_examples(whole, method, whole.feature_names)
+        labels = whole.labels()
+        runs = []
+        for sequence in (hashes, hashes[trained], _in_class_order(hashes, labels)):
+            digests = _run_digests(sequence)
+            runs.append(digests[:: 1 + len(digests) // _MAX_RUNS])
+        buckets = _bucket_count(hashes)
+        counts = np.unique(hashes, return_counts=True)[1]
+        groups = sorted(map(_group_digest, _groups_by_bucket(hashes, buckets, _MAX_RECORDED_PER_BUCKET)))
+        return cls(
+            method=method,
+            columns=list(whole.feature_names) if whole.feature_names else None,
+            location=_location_digest(whole),
+            size=len(whole),
+            holdouts={
+                _digest(hashes): _encode_mask(is_held),
+                _labelled_digest(hashes, labels): _encode_mask(is_held[np.lexsort((labels, hashes))]),
+            },
+            contents=[_digest(np.sort(hashes)), _digest(np.sort(hashes[trained]))],
+            runs=base64.b64encode(np.unique(np.concatenate(runs)).astype("<u8").tobytes()).decode(),
+            buckets=buckets,
+            groups=base64.b64encode(b"".join(groups)).decode(),
+            recurrence=(1 + int((counts > 1).sum())) / (1 + len(counts)),
+            signature=asdict(signature),
+        )
+
+    def _runs(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.runs, validate=True), "<u8")
+
+    def is_valid(self) -> bool:
+        self._runs()
+        base64.b64decode(self.groups, validate=True)
+        if not isinstance(self.holdouts, dict) or not isinstance(self.contents, list):
+            return False
+        if not all(0 < self.size <= len(_decode_mask(mask)) for mask in self.holdouts.values()):
+            return False
+        are_in_range = isinstance(self.buckets, int) and 0 < self.buckets < 1 << 32 and 0 <= self.recurrence <= 1
+        return are_in_range and self.method in ("pixels", "files") and Signature(**self.signature).is_valid()
+
+    def has_size_of(self, split: Split) -> bool:
+        return True  # a holdout is found only in unchanged data
+
+    def _shares_more_than_chance(self, hashes: np.ndarray) -> bool:
+        """Return True if far more of the distinct training examples occur than would in independent data."""
+        recorded = len(base64.b64decode(self.groups)) // _DIGEST_BYTES
+        relative_size = len(np.unique(hashes)) / (_EXAMPLES_PER_BUCKET * self.buckets)
+        limit = _MIN_SHARED_EXAMPLES + _MARGIN_OVER_CHANCE * self.recurrence * relative_size
+        if limit >= min(1, relative_size) or self.buckets < _GROUP_SIZE:
+            return False
+        candidates = islice(_groups_by_bucket(hashes, self.buckets, _MAX_SEARCHED_PER_BUCKET), _MAX_SEARCHED_GROUPS)
+        return len(list(_recorded(self.groups, candidates))) > recorded * limit**_GROUP_SIZE
+
+    def overlaps(self, hashes: np.ndarray, labels: np.ndarray) -> bool:
+        """Return True if the examples are, or include part of, the recorded data."""
+        runs = np.concatenate([_run_digests(hashes), _run_digests(_in_class_order(hashes, labels))])
+        if _digest(np.sort(hashes)) in self.contents or np.isin(self._runs(), runs).any():
+            return True
+        return self._shares_more_than_chance(hashes)
+
+    def find_held_out(self, split: Split, owner: str, read_train: ReadSplit) -> np.ndarray | None:
+        if can_hash(split, self.method):
+            limit = len(split) if self.method == "files" else max(4 * self.size, max_examples_to_decode(split))
+            sample = split if len(split) <= limit else split.subset(np.arange(limit))
+            hashes = hash_examples(sample, self.method, self.columns)
+            labels = sample.labels()
+            if _digest(hashes) in self.holdouts:
+                return _decode_mask(self.holdouts[_digest(hashes)])[: len(split)]
+            sorted_mask = self.holdouts.get(_labelled_digest(hashes, labels))
+            if sorted_mask is not None:
+                mask = np.empty(len(split), bool)
+                mask[np.lexsort((labels, hashes))] = _decode_mask(sorted_mask)[: len(split)]
+                return mask
+            if self.overlaps(hashes, labels):
+                raise _UnknownHoldoutError(
+                    f"{owner} was trained on examples in {split.origin}, but the data has changed, and its values are "
+                    "too discrete to identify the holdout by; pass the data as it was in training, or only new "
+                    "examples. To score training examples, give --split train"
+                )
+        _check_is_not_edited_copy(self.signature, split, owner)
+        return None
 
 
 def _source_digest(source: str | None) -> str | None:
@@ -288,13 +428,22 @@ class _LegacyEntry:
         return None
 
 
-def _parse(record: TrainingRecord, owner: str) -> list[_Entry | _LegacyEntry]:
-    entries: list[_Entry | _LegacyEntry] = []
+_AnyEntry = _Entry | _DiscreteEntry | _LegacyEntry
+
+
+def _parse_entry(values: dict) -> _AnyEntry:
+    if values.get("method") == "position":
+        return _LegacyEntry(**values)
+    return _DiscreteEntry(**values) if "runs" in values else _Entry(**values)
+
+
+def _parse(record: TrainingRecord, owner: str) -> list[_AnyEntry]:
+    entries: list[_AnyEntry] = []
     problem = f"the training record of {owner} is damaged, or is from a newer release"
     for stored in record or ():
         values = {key: value for key, value in stored.items() if key != _TRAINED_FURTHER}
         try:
-            entry = _LegacyEntry(**values) if values.get("method") == "position" else _Entry(**values)
+            entry = _parse_entry(values)
             is_valid = entry.is_valid()
         except (TypeError, ValueError, zlib.error) as error:
             raise UsageError(f"{problem}: {error}") from error
@@ -433,6 +582,43 @@ def _has_edited_copies(other: Split | None, train: Split, signature: Signature, 
     return len(underlying.find_copies(replace(other, chosen=None, relabel=None))) > 0
 
 
+def _sample_holdout(hashes: np.ndarray, labels: np.ndarray, fraction: float) -> np.ndarray:
+    """Return the mask of a stratified random sample. Shuffling the data does not change what the sample contains."""
+    order = np.lexsort((labels, hashes))[np.random.default_rng(0).permutation(len(hashes))]
+    classes = indices_by_class(labels[order])
+    mask = np.zeros(len(hashes), bool)
+    for members, quota in zip(classes, _class_quotas(np.array(list(map(len, classes))), fraction), strict=True):
+        mask[order[members[:quota]]] = True
+    return mask
+
+
+def _divide_discrete(
+    whole: Split, validation: Split | None, fraction: float, subset_size: int | None, method: str, signature: Signature
+) -> tuple[Split, Split]:
+    """Divide data whose equal examples are independent, so that they may be on both sides and none is dropped."""
+    hashes = hash_examples(whole, method, whole.feature_names)
+    validation_hashes = _hash_if_possible(validation, method, whole.feature_names)
+    is_held = np.zeros(len(whole), bool)
+    if validation is None:
+        is_held = _sample_holdout(hashes, whole.labels(), fraction)
+        _check_can_divide(int((~is_held).sum()), int(is_held.sum()), whole)
+        validation = replace(_as_holdout(whole, is_held), divided_from=whole)
+    trained = np.flatnonzero(~is_held)
+    trained = trained[_fixed_subset(len(trained), subset_size or None)]
+    entry = _DiscreteEntry.create(whole, method, is_held, trained, signature)
+
+    if validation_hashes is not None:
+        if _digest(np.sort(validation_hashes)) in entry.contents:
+            validation = _without_training_examples(validation, np.ones(len(validation_hashes), bool))
+        elif entry.overlaps(validation_hashes, (validation.indexed() or validation).labels()):
+            raise UsageError(
+                "the validation data repeats part of the training data, whose values are too discrete to identify "
+                "the copies by; validate on other examples, or hold some out with --holdout"
+            )
+    train = whole if len(trained) == len(whole) else whole.subset(trained)
+    return replace(train, record=[asdict(entry)], digest=_digest(hashes)), validation
+
+
 def divide_by_content(
     train: Split, validation: Split | None, fraction: float, subset_size: int | None, test: Split | None = None
 ) -> tuple[Split, Split]:
@@ -451,6 +637,8 @@ def divide_by_content(
             "the validation data has edited copies of training examples, such as the same ones without augmentation; "
             "validate on other examples, or hold some out with --holdout"
         )
+    if is_discrete(train, hashes):
+        return _divide_discrete(train, validation, fraction, subset_size, method, signature)
     if _has_edited_copies(test, train, signature, method):
         test = None  # it must not be recorded as disjoint, so that evaluation refuses it
 
