@@ -11,10 +11,13 @@ from .certification import Proof, prove, search_radius
 from .data import DataConfig
 from .data.decoding import as_floats
 from .data.readers.arrays import as_tensor, from_arrays
+from .data.split import Split, spread_indices
 from .layers.domain import DomainLike, PerFeature
 from .loading import Model, load_model, read_description
 from .models import Description
 from .utils.errors import UsageError
+
+_IMAGES_TO_CHECK = 256
 
 
 def _select_features(values: object, names: Sequence[str], what: str) -> list:
@@ -57,6 +60,14 @@ def _read_inputs(values: Tensor | ArrayLike, description: Description) -> Tensor
     return as_floats(split.within(description.domain).items.inputs)
 
 
+def _check_units(inputs: Tensor, description: Description) -> None:
+    """Refuse images in [0, 1] if the model's domain is far wider, as `evaluate` does."""
+    if inputs.ndim == 4 and inputs.numel() and inputs.is_floating_point() and description.domain != [0, 1]:
+        images = inputs.detach()[spread_indices(len(inputs), _IMAGES_TO_CHECK)].float().cpu()
+        examples = [(image, 0) for image in images]
+        Split(examples, origin="the batch", shape=tuple(inputs.shape[1:]), is_scaled=False).within(description.domain)
+
+
 def _resolve(
     model: Model, images: Tensor | ArrayLike, domain: DomainLike | Literal["model"]
 ) -> tuple[nn.Module, Tensor, DomainLike, Description]:
@@ -68,6 +79,7 @@ def _resolve(
         if isinstance(domain, list | tuple | np.ndarray | Tensor):
             domain = [_align_with_features("each end of domain", end, images, description) for end in domain]
         return module, inputs, domain, description
+    _check_units(inputs, description)
     # A domain that is too narrow would give false certificates, so assume [0, 1] only for images.
     is_known = description.is_recorded or inputs.ndim == 4
     return module, inputs, description.domain if is_known else None, description
@@ -96,7 +108,8 @@ def certify(
             A pandas `Series` is matched to the features by name.
         domain: The lowest and highest value of an input, each a number or one for each feature, or None for no limits.
             The default is the domain that the model was trained with. If the model records none, it is [0, 1] for
-            images and unlimited for other inputs.
+            images and unlimited for other inputs. If the model's domain is far wider than [0, 1], such as (0, 255),
+            images that all lie in [0, 1] are refused as being in the wrong units, unless `domain` is given.
 
     Returns:
         A `Proof`, on the device of `images`.

@@ -1,9 +1,12 @@
 """The weights that ship inside the package, and the datasets that they were trained on.
 
 To add a tag, put `ARCHITECTURE.TAG.safetensors` in `weights/` and add a line to `PACKAGED_WEIGHTS`. If the file was
-written by `write_model` or `write_weights`, the tag is built with the `model_args` that the file records.
+written by `write_model` or `write_weights`, the tag is built with the `model_args` that the file records. The tag
+counts as trained on its dataset's whole training split, whose record `recipes/record_packaged_data.py` writes.
 """
 
+import json
+from functools import cache
 from typing import NamedTuple
 
 from ..utils.values import normalize_name
@@ -20,6 +23,12 @@ CLASS_NAMES = {
     "cifar10": ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
 }
 """The class names of each dataset, in the order of its labels."""
+PACKAGED_RECORDS = {
+    "mnist": ["mnist"],
+    "fashion-mnist": ["fashion-mnist", "fashion-mnist-sample"],
+    "cifar10": ["cifar10"],
+}
+"""The entries in the training record of each dataset. A tag holds only their names, so that importing reads no file."""
 
 
 class PackagedWeights(NamedTuple):
@@ -46,7 +55,10 @@ PACKAGED_WEIGHTS = {
 def _packaged_cfg(name: str, weights: PackagedWeights) -> Json:
     size = (3, 32, 32) if weights.dataset == "cifar10" else (1, 28, 28)
     names = CLASS_NAMES[weights.dataset]
-    description = Description(input_size=size, label_names=names, eps=weights.eps, dataset=weights.dataset)
+    record = [{"method": "packaged", "name": entry} for entry in PACKAGED_RECORDS[weights.dataset]]
+    description = Description(
+        input_size=size, label_names=names, eps=weights.eps, dataset=weights.dataset, training_data=record
+    )
     config = default_cfg(size, file=str(WEIGHTS_FOLDER / f"{name}.safetensors"), license="mit")
     if weights.members:
         config |= member_layer_names(weights.members)
@@ -59,6 +71,14 @@ def packaged_cfgs() -> dict[str, Json]:
     timm looks up only the architectures that a module registers, so every module can include all of the tags.
     """
     return {name: _packaged_cfg(name, weights) for name, weights in PACKAGED_WEIGHTS.items()}
+
+
+@cache
+def read_packaged_record(name: str) -> Json:
+    """Return the entry of a training record that ships with the package under this name."""
+    if not any(name in entries for entries in PACKAGED_RECORDS.values()):
+        raise ValueError(f"the package has no record of {name!r}")
+    return json.loads((WEIGHTS_FOLDER / f"{name}.json").read_text())
 
 
 def is_trained_on_fashion_mnist(description: Description) -> bool:

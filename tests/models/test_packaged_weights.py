@@ -1,6 +1,7 @@
 """The packaged weights are described, never change, and certify."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,13 @@ from helpers import evaluation_split
 from PIL import Image, ImageDraw
 from torchvision.transforms.functional import to_tensor
 
-from linf_plugins import UsageError, certify, evaluate
+from linf_plugins import UsageError, certify, evaluate, load_dataset, train
 from linf_plugins.data import eval_batches
 from linf_plugins.models import Description
+from linf_plugins.models.description import get_description, set_description
+from linf_plugins.models.pretrained import read_packaged_record
 
+TINY = "linf_dist_tiny.e01_fmnist"
 DIGESTS = {
     "linf_dist_tiny.e01_fmnist": "b1256eda122a2ed8",
     "linf_dist_mini.e01_fmnist_cpu": "65eee433625f986a",
@@ -43,7 +47,8 @@ def test_the_shipped_weights_are_described_and_never_change(name):
     config = timm.get_pretrained_cfg(name)
     description = Description.from_pretrained_cfg(config.to_dict())
     assert description.eps > 0
-    assert description.dataset
+    assert description.training_data[0]["name"] == description.dataset
+    assert all(read_packaged_record(entry["name"])["method"] == "pixels" for entry in description.training_data)
     assert len(description.label_names) == config.num_classes
     assert hashlib.sha256(Path(config.file).read_bytes()).hexdigest().startswith(DIGESTS[name])
 
@@ -129,3 +134,36 @@ def test_missing_packaged_weights_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(timm.models._registry._model_pretrained_cfgs[name], "file", str(tmp_path / "gone.safetensors"))
     with pytest.raises(FileNotFoundError, match=f"the weights file of {name} is missing"):
         evaluate(name, limit=1)
+
+
+def first_images(count, train):
+    dataset = load_dataset(train=train)
+    images, labels = zip(*(dataset[n] for n in range(count)), strict=True)
+    return torch.stack(images), torch.tensor(labels)
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_the_training_images_of_packaged_weights_are_scored_only_on_request(as_module):
+    model = timm.create_model(TINY, pretrained=True) if as_module else TINY
+    data = first_images(40, train=True)
+    with pytest.raises(UsageError, match="was trained on examples.*--split train"):
+        evaluate(model, data, attacks=[])
+    results = evaluate(model, data, attacks=[], split="train")
+    assert (results["split"], results["images"]) == ("train", 40)
+    assert evaluate(model, first_images(40, train=False), attacks=[])["images"] == 40
+
+
+def test_the_record_of_the_whole_dataset_recognises_the_sample():
+    model = timm.create_model(TINY, pretrained=True)
+    description = get_description(model)
+    set_description(model, replace(description, training_data=description.training_data[:1]))
+    with pytest.raises(UsageError, match="was trained on examples"):
+        evaluate(model, first_images(40, train=True), attacks=[])
+
+
+def test_fine_tuning_does_not_validate_on_the_training_images_of_packaged_weights():
+    data = first_images(100, train=True)
+    settings = {"pretrained": True, "epochs": 1, "attacks": [], "workers": 0}
+    with pytest.raises(UsageError, match="may have been trained on 10 of the 10 validation examples"):
+        train(TINY, data, **settings)
+    assert train(TINY, data, first_images(20, train=False), **settings).results["images"] == 20

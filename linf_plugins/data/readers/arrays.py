@@ -145,11 +145,22 @@ def from_arrays(values: Any, labels: object, config: DataConfig) -> Split:
     )
 
 
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, int | float | str | bytes) or getattr(value, "ndim", None) == 0
+
+
+def is_list_of_examples(data: object) -> bool:
+    """Return True for a sequence of `(input, label)` pairs. In a sequence of batches, the labels are not scalars."""
+    if not (isinstance(data, tuple | list) and data and isinstance(data[0], tuple | list) and len(data[0]) > 1):
+        return False
+    return _is_scalar(data[0][1]) and not _is_scalar(data[0][0])
+
+
 def read_pair(data: object, config: DataConfig) -> Split | None:
     """Read `(inputs, labels)` or a `TensorDataset`. Return None for anything else."""
     if type(data) is TensorDataset:
         data = data.tensors
-    if not isinstance(data, tuple | list) or len(data) != 2:
+    if not isinstance(data, tuple | list) or len(data) != 2 or is_list_of_examples(data):
         return None
     first, second = data
     is_two_batches = isinstance(second, tuple | list) and second and getattr(second[0], "ndim", 0) > 1

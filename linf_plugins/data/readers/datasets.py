@@ -25,7 +25,16 @@ from ...utils.logits import class_indices
 from ..classes import match_names
 from ..images import Picture, brightest_pixel, check_range_is_used, from_pillow, read_image
 from ..split import Arrays, Batch, DataConfig, Split, ValueRange, clamp_to_domain, spread_indices
-from .arrays import as_inputs, as_tensor, check_fits_float32, check_values, encode_labels, is_scaled, read_pair
+from .arrays import (
+    as_inputs,
+    as_tensor,
+    check_fits_float32,
+    check_values,
+    encode_labels,
+    is_list_of_examples,
+    is_scaled,
+    read_pair,
+)
 
 MapDataset = Any
 """A `Dataset` with a length. torch has no type for it."""
@@ -496,13 +505,13 @@ def _equivalent_dataset(loader: torch_data.DataLoader) -> MapDataset | None:
 
 
 def read_dataset(data: object, config: DataConfig) -> Split | None:
-    """Read a `Dataset`, a loader or an iterable of batches. Return None for anything else."""
+    """Read a `Dataset`, a list of examples, a loader or an iterable of batches. Return None for anything else."""
     if isinstance(data, torch_data.IterableDataset):
         data = torch_data.DataLoader(data, 64)
     elif isinstance(data, torch_data.DataLoader):
         dataset = _equivalent_dataset(data)
         data = data if dataset is None else dataset
-    if isinstance(data, torch_data.Dataset) and hasattr(data, "__len__"):
+    if is_list_of_examples(data) or (isinstance(data, torch_data.Dataset) and hasattr(data, "__len__")):
         return from_dataset(data, config)
     if not isinstance(data, Iterable) or isinstance(data, Tensor | np.ndarray | dict):
         return None
