@@ -28,6 +28,7 @@ from typing import Any
 
 import numpy as np
 
+from ..models.pretrained import read_packaged_record
 from ..utils.errors import UsageError
 from .hashing import Signature, can_hash, choose_hash_method, hash_examples, is_discrete, max_examples_to_decode
 from .split import WHOLE, Split, indices_by_class, spread_indices
@@ -443,6 +444,8 @@ def _parse(record: TrainingRecord, owner: str) -> list[_AnyEntry]:
     for stored in record or ():
         values = {key: value for key, value in stored.items() if key != _TRAINED_FURTHER}
         try:
+            if values.get("method") == "packaged":
+                values = read_packaged_record(str(values.get("name")))
             entry = _parse_entry(values)
             is_valid = entry.is_valid()
         except (TypeError, ValueError, zlib.error) as error:
