@@ -2,7 +2,7 @@
 
 To add a tag, put `ARCHITECTURE.TAG.safetensors` in `weights/` and add a line to `PACKAGED_WEIGHTS`. If the file was
 written by `write_model` or `write_weights`, the tag is built with the `model_args` that the file records. The tag
-counts as trained on its dataset's whole training split, whose record `recipes/record_packaged_data.py` writes.
+counts as trained on its dataset's whole training split, whose record `tests/models/write_packaged_records.py` writes.
 """
 
 import json

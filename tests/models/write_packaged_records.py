@@ -1,6 +1,6 @@
 """Write the training records of the packaged weights, by which evaluation recognises their training images.
 
-    python recipes/record_packaged_data.py DATA
+    python tests/models/write_packaged_records.py DATA
 
 DATA has the folders mnist, fashion-mnist and cifar10. Run this again if the way that images are hashed changes.
 """
