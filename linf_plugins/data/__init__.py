@@ -3,7 +3,7 @@
 from .augment import AugmentationConfig, idle_augmentations
 from .classes import count_classes_in, locate_class_map, match_classes, match_names, ordered_class_names
 from .decoding import native_shape, shape_for_a_new_model
-from .holdout import legacy_record, record_training, training_fingerprint
+from .holdout import record_training
 from .loaders import Shard, TrainLoader, eval_batches
 from .opening import (
     SplitConfig,
@@ -17,6 +17,7 @@ from .opening import (
 from .readers import corruptions
 from .readers.arrays import with_features
 from .readers.named import DATASETS
+from .records import legacy_record, training_fingerprint
 from .split import PYTHON_ONLY, Batch, DataConfig, Split, Splits
 
 __all__ = [

@@ -17,9 +17,9 @@ from ..utils.options import flag
 from ..utils.values import fraction, integer, is_path, one_of, string
 from . import holdout, readers
 from .classes import apply_class_map, check_training_classes, count_classes_in, locate_class_map, match_classes
-from .holdout import DEFAULT_HOLDOUT, TrainingRecord
 from .images import as_pillow
 from .readers.folders import check_folders_are_classes
+from .records import DEFAULT_HOLDOUT, TrainingRecord, describe_source
 from .split import TEST, TRAIN, VALIDATION, WHOLE, DataConfig, Split, Splits, check_pixel_max_applies, role_of
 
 _FOLDER_DATASETS = ("folder", "torch/folder", "torch/image_folder")
@@ -65,7 +65,7 @@ def open_data(data: object, config: DataConfig, **stream: Any) -> Splits:
     else:
         splits = readers.bundled_sample()
     if data is None:
-        splits = splits.then(partial(replace, source=holdout.describe_source(config.data_dir, config.dataset)))
+        splits = splits.then(partial(replace, source=describe_source(config.data_dir, config.dataset)))
     if config.class_map:
         splits = splits.then(partial(apply_class_map, path=locate_class_map(config.class_map, config.data_dir)))
     return splits

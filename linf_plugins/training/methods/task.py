@@ -10,7 +10,7 @@ from timm.task import ClassificationTask
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
-from ...data.holdout import without_holdouts
+from ...data.records import without_holdouts
 from ...loading import migrate_descriptions
 from ...models.description import revise_training_records
 from ...models.normalized import bare_model, unwrap_model
