@@ -33,6 +33,7 @@ from .models.description import (
     Json,
     add_normalization,
     adopt_description,
+    find_unapplied_normalization,
     get_description,
     get_pretrained_cfg,
     is_from_timm,
@@ -410,6 +411,18 @@ def _apply_overrides(description: Description, model: nn.Module, config: ModelCo
     return replace(description, input_size=size, **overrides)
 
 
+def _check_normalization_is_known(description: Description, model: nn.Module, config: ModelConfig, name: str) -> None:
+    """Refuse a wrapper, such as a moving average, around a model that was trained on normalised input."""
+    if description.is_recorded or config.mean or config.std:
+        return
+    part = find_unapplied_normalization(model)
+    if part:
+        raise UsageError(
+            f"{name} contains a model that was trained with mean {part.mean} and std {part.std}; give those as "
+            f"mean and std, or mean 0 and std 1 if {name} normalises its input itself"
+        )
+
+
 def open_model(
     source: Model,
     config: ModelConfig | None = None,
@@ -428,6 +441,7 @@ def open_model(
     description = _load_and_describe(model, saved, config, pretrained)
     if not (pretrained or checkpoint or isinstance(source, nn.Module)):  # new weights have seen no data
         description = replace(description, training_data=None)
+    _check_normalization_is_known(description, model, config, name)
     description = _apply_overrides(description, model, config, name)
 
     bare = bare_model(model)

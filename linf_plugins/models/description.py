@@ -15,7 +15,7 @@ from typing import Any, Self
 from timm.data import resolve_input_data_config
 from torch import nn
 
-from ..layers import Ensemble, Sequential
+from ..layers import Ensemble, Normalize, Sequential
 from ..layers.branches import shared_label_names
 from ..utils.errors import UsageError, as_usage_error
 from ..utils.options import Options, check_radius, flag
@@ -258,6 +258,14 @@ def _described_parts(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from _described_parts(child)
+
+
+def find_unapplied_normalization(wrapper: nn.Module) -> Description | None:
+    """Return the description of a trained part whose input normalisation the wrapper is not known to apply."""
+    if any(isinstance(module, Normalize) for module in wrapper.modules()):
+        return None
+    parts = map(get_description, _described_parts(wrapper))
+    return next((part for part in parts if part.is_recorded and part.needs_normalization), None)
 
 
 def _describe_wrapper(wrapper: nn.Module) -> Description:

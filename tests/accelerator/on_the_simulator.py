@@ -218,7 +218,8 @@ def test_class_folders_rows_and_a_module_that_goes_back_to_its_device():
     linf_plugins.train(net, (rows, rows[:, 0] > 0), device="sim", epochs=1, domain=None)
     assert net.head.weight.is_cpu
     net.to("sim")
-    assert linf_plugins.evaluate(net, (rows / 2, rows[:, 0] > 0), device="cpu", attacks=["pgd"])["images"] == 40
+    new_rows = torch.randn_like(rows)
+    assert linf_plugins.evaluate(net, (new_rows, new_rows[:, 0] > 0), device="cpu", attacks=["pgd"])["images"] == 40
     assert net.head.weight.device.type == "sim"
 
 

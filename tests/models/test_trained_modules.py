@@ -157,3 +157,14 @@ def test_the_models_own_data_needs_no_explanation(trained):
 def test_a_pyramid_without_an_attack_refuses_to_be_untargeted(variant):
     with pytest.raises(UsageError, match="does not accept --attack-targeted"):
         PyramidTask(plain(), targeted=False, **{variant: True})
+
+
+@pytest.mark.parametrize("wrap", [timm.utils.ModelEmaV3, torch.optim.swa_utils.AveragedModel, nn.Sequential])
+def test_a_wrapper_is_not_evaluated_without_the_normalisation_of_its_model(wrap):
+    model = plain()
+    trained = linf_plugins.train(model, DATA, mean=[0.4], std=[0.1], **TINY).model
+    expected = linf_plugins.evaluate(model, NEW_DATA, **QUICK)["clean"]
+    with pytest.raises(UsageError, match="trained with mean"):
+        linf_plugins.evaluate(wrap(model), NEW_DATA, **QUICK)
+    assert linf_plugins.evaluate(wrap(model), NEW_DATA, mean=[0.4], std=[0.1], **QUICK)["clean"] == expected
+    assert linf_plugins.evaluate(wrap(trained), NEW_DATA, **QUICK)["clean"] == expected
