@@ -147,11 +147,12 @@ def pairwise_operations() -> dict[str, Workload]:
         "SortNet, ten ranks": partial(cuda.sorted_forward, x, x, weight, x.new_empty(10)),
     }
     for suffix, mask in {"": None, ", masked": meta_matrix(dtype=torch.bool)}.items():
-        backward = partial(cuda.lp_backward, x, x, weight, mask, 8.0, Saved(Route.PEAK_SCALED, x, x))
         operations[f"ℓ∞ forward{suffix}"] = partial(cuda.linf_forward, x, weight, mask)
-        operations[f"ℓp forward{suffix}"] = partial(cuda.lp_forward, x, weight, mask, 8.0)
-        operations[f"ℓp backward, inputs{suffix}"] = partial(backward, NeedsGrad(x=True, weight=False))
-        operations[f"ℓp backward, weights{suffix}"] = partial(backward, NeedsGrad(x=False, weight=True))
+        for p in (8, 100):
+            backward = partial(cuda.lp_backward, x, x, weight, mask, p, Saved(Route.PEAK_SCALED, x, x))
+            operations[f"ℓp forward, p = {p}{suffix}"] = partial(cuda.lp_forward, x, weight, mask, p)
+            operations[f"ℓp backward, inputs, p = {p}{suffix}"] = partial(backward, NeedsGrad(x=True, weight=False))
+            operations[f"ℓp backward, weights, p = {p}{suffix}"] = partial(backward, NeedsGrad(x=False, weight=True))
     return operations
 
 

@@ -158,11 +158,13 @@ def triton_lp():
         compare(p, x, weight, torch.rand(x.shape) < 0.8 if n % 3 else None)
     for p in (2, 9, 100, 1000):  # the terms are close, so a wrong power changes the result at any p
         compare(p, 1 + torch.rand(2, 5) / p, torch.zeros(1, 5), None)
+    for others in (0.6, 0.7, 0.8):  # many terms far from the peak, where the polynomial for a large p is worst
+        compare(24, torch.tensor([[1.0] + 500 * [others]]), torch.zeros(1, 501), None)
     for p in (8, 38.5):  # two panels in each direction, and every sum is split
         x = torch.randn(69, 67).T
         weight = torch.randn(70, 69)
         compare(p, x, weight, torch.rand(x.shape) < 0.8)
-    for p in (1, 8, 8.5):
+    for p in (1, 8, 8.5, 24):
         same = torch.randn(1, 9, requires_grad=True)
         zero = lp_distance(same, same.detach(), p)
         zero.backward(torch.full((1, 1), 1e20))

@@ -1,7 +1,8 @@
 """The ℓp distance for a finite p, its gradients, and the direction of ℓp weight decay.
 
 The distance is computed as peak · (Σ (|x − w| / peak)^p)^(1/p), where the peak is the entry's largest term, so that no
-power overflows. Powers use the hardware's logarithm and exponential, so one compiled kernel serves every p.
+power overflows. A power is an exponential of a logarithm, and the hardware computes those at an eighth of the rate of
+other arithmetic. For a large p only terms near the peak matter, so a polynomial replaces the logarithm.
 """
 
 import math
@@ -41,8 +42,11 @@ from .tiles import (
     zero_tile,
 )
 
-_CHECKED_P = 38.5
-"""Every p runs the same code, so the first-use checks need only one."""
+_MIN_LARGE_P = 24
+"""From this p on, the polynomial changes a distance by less than one part in a million."""
+_CHECKED_SMALL_P = 8.5
+_CHECKED_LARGE_P = 38.5
+"""All large p run the same code, and so do all others, so the first-use checks need one of each."""
 _BLOCK = tl.constexpr(1024)
 _MIN_NORMAL = tl.constexpr(2.0**-126)
 _IS_NVIDIA = tl.constexpr(not (triton.knobs.runtime.interpret or torch.version.hip))
@@ -61,6 +65,21 @@ def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _large_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """Return base^exponent, for a base in [0, 1] and a large exponent.
+
+    The coefficients are a minimax fit of log2(1 − u) where (1 − u)^24 is not negligible. All are negative, so smaller
+    bases still give smaller powers.
+    """
+    u = 1 - base
+    series = tl.fma(u, exponent * -0.7422637, exponent * -0.1674022)
+    series = tl.fma(u, series, exponent * -0.5134915)
+    series = tl.fma(u, series, exponent * -0.7192521)
+    series = tl.fma(u, series, exponent * -1.442725)
+    return tl.exp2(u * series)
+
+
+@triton.jit
 def _signed_power(t: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     """Return sign(t) · |t|^exponent for an exponent of at least 0. The factor t supplies the sign, and 0 at t = 0."""
     return t * _power(tl.maximum(tl.abs(t), _MIN_NORMAL), exponent - 1)
@@ -75,7 +94,7 @@ def _reciprocal(peak: tl.tensor) -> tl.tensor:
 def sum_powers(
     x: tl.tensor, weight: tl.tensor, mask: tl.tensor, keys: tl.tensor, totals: tl.tensor, p: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, groups: tl.tensor, groups_per_part: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    LARGE_P: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write total[b, o] = Σᵢ |(x[b, i] − w[o, i]) / peak[b, o]|^p, where `keys` holds the peaks."""
     r, c = find_tile(rows, ROWS, COLUMNS)
@@ -91,7 +110,8 @@ def sum_powers(
         if mask is not None:
             kept = load_mask_group(mask, row_offset, r)
         for i in tl.static_range(GROUP):
-            updated = total + _power(tl.abs((xs[i] - ws[i]) * scale), p)
+            base = tl.abs(xs[i] - ws[i]) * scale
+            updated = total + (_large_power(base, p) if LARGE_P else _power(base, p))
             total = updated if mask is None else tl.where(kept[i], updated, total)
         row_offset += PANEL
         column_offset += PANEL
@@ -121,7 +141,7 @@ def _elementwise_grid(entries: Tensor) -> tuple[int]:
 
 
 def _forward_case(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> Case:
-    return pairwise_case(x, mask)._replace(p=_CHECKED_P)
+    return pairwise_case(x, mask)._replace(p=_CHECKED_LARGE_P if p >= _MIN_LARGE_P else _CHECKED_SMALL_P)
 
 
 @checked(check_lp_forward, _forward_case, reference.lp_forward)
@@ -132,7 +152,8 @@ def lp_forward(x: Tensor, weight: Tensor, mask: Tensor | None, p: float) -> tupl
     mask_panels = None if mask is None else to_panels(mask)
     keys = best_chunk_keys(plan, x_panels, None, weight_panels, mask_panels, ranks=1)
     totals = x.new_empty(plan.parts, plan.rows, plan.columns)
-    launch_pairwise(sum_powers, LARGE_TILE, plan, x_panels, weight_panels, mask_panels, keys, totals, float(p))
+    operands = (x_panels, weight_panels, mask_panels, keys)
+    launch_pairwise(sum_powers, LARGE_TILE, plan, *operands, totals, float(p), LARGE_P=p >= _MIN_LARGE_P)
 
     total = _sum_parts(totals)
     peak = torch.empty_like(total)
@@ -159,7 +180,7 @@ def fill_scales_and_gains(
 def sum_slopes(
     operand: tl.tensor, other: tl.tensor, mask: tl.tensor, scales: tl.tensor, gains: tl.tensor, grads: tl.tensor,
     p: tl.tensor, rows: tl.tensor, columns: tl.tensor, groups: tl.tensor, groups_per_part: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    LARGE_P: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write grad[r, i] = Σₙ gain[r, n] · sign(t) · |t|^(p − 1), with t = (operand[r, i] − other[n, i]) · scale[r, n].
 
@@ -179,7 +200,9 @@ def sum_slopes(
         if mask is not None:
             kept = load_mask_group(mask, column_offset, c)
         for n in tl.static_range(GROUP):
-            updated = tl.fma(_signed_power((values - others[n]) * scale[n], p - 1), gain[n], total)
+            t = (values - others[n]) * scale[n]
+            slope = t * _large_power(tl.abs(t), p - 2) if LARGE_P else _signed_power(t, p - 1)
+            updated = tl.fma(slope, gain[n], total)
             total = updated if mask is None else tl.where(kept[n], updated, total)
         row_offset += PANEL
         column_offset += PANEL
@@ -191,9 +214,8 @@ def _gradient(operand: Tensor, other: Tensor, other_mask: Tensor | None, scales_
     grads = operand.new_empty(plan.parts, *operand.shape)
     mask_panels = None if other_mask is None else to_panels(other_mask.T)
     scales, gains = to_panels(scales_and_gains)
-    launch_pairwise(
-        sum_slopes, MEDIUM_TILE, plan, aligned(operand), to_panels(other.T), mask_panels, scales, gains, grads, float(p)
-    )
+    operands = (aligned(operand), to_panels(other.T), mask_panels, scales, gains)
+    launch_pairwise(sum_slopes, MEDIUM_TILE, plan, *operands, grads, float(p), LARGE_P=p >= _MIN_LARGE_P)
     return _sum_parts(grads)
 
 
@@ -240,7 +262,7 @@ def fill_directions(weight: tl.tensor, result: tl.tensor, p: tl.tensor, inputs: 
 
 
 def _decay_case(weight: Tensor, p: float) -> Case:
-    return Case(weight.device, (0, 5, 1031), p=_CHECKED_P)
+    return Case(weight.device, (0, 5, 1031), p=_CHECKED_LARGE_P)
 
 
 @checked(check_decay_direction, _decay_case, reference.decay_direction)

@@ -151,7 +151,10 @@ def find_entries(r: tl.tuple, c: tl.tuple, rows: tl.tensor, columns: tl.tensor) 
     """Return the tile's offsets in a (rows, columns) matrix, and a mask of those that are inside it."""
     row = r[0] + r[1]
     column = c[0] + c[1]
-    return row.to(tl.int64) * columns + column, (row < rows) & (column < columns)
+    # Triton gives threads to the axes in order of contiguity, and its versions break ties differently. This hint ranks
+    # the threads down second. It cannot widen a load or store, because only the first in that order is vectorised.
+    offsets = tl.max_contiguous(row.to(tl.int64) * columns + column, [1, 1, 2, _THREADS_ACROSS])
+    return offsets, (row < rows) & (column < columns)
 
 
 @triton.jit
