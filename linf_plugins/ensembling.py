@@ -14,6 +14,7 @@ from .models.creation import create_model
 from .models.description import Description, Json, set_description, shared_description
 from .models.ensemble import EnsembleNet
 from .models.family import family_of
+from .models.recognition import remember_weights
 from .runs import check_new_folder, new_model_folder
 from .runs.saved_model import timm_config, write_model
 from .utils.errors import UsageError
@@ -102,6 +103,7 @@ def ensemble(
         model, description = _build_ensemble(members, median)
         if median:
             _centre_logits(model, training_inputs(members[0], data))
+    remember_weights(model, description)
     if folder:
         with new_model_folder(folder):
             write_model(folder, model, description)

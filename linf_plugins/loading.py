@@ -9,11 +9,9 @@
 """
 
 import hashlib
-import importlib
 import math
 import os
 import re
-import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from pathlib import Path
@@ -37,9 +35,11 @@ from .models.description import (
     get_description,
     get_pretrained_cfg,
     is_from_timm,
+    note_other_weights,
     set_description,
 )
 from .models.normalized import Normalized, bare_model, normalizes_input, unwrap_model
+from .models.recognition import recognize_weights, remember_weights
 from .runs import Run
 from .runs.saved_model import check_config_matches_weights, config_description, config_from_args, read_config
 from .runs.weights import Weights
@@ -48,6 +48,7 @@ from .utils.keywords import ModelSettings
 from .utils.logits import ClassLogits, count_classes
 from .utils.modules import choose_device, device_of
 from .utils.options import Options, as_flag, flag
+from .utils.system import import_user_module, search_working_directory
 from .utils.values import ListOf, integer, is_path, keywords, number, one_of, side
 
 Model = str | os.PathLike | nn.Module
@@ -90,6 +91,8 @@ class LoadedModel:
     """The files that were read, apart from those of `run`."""
     is_mid_training: bool = False
     """Whether the running means are still those of a relaxation."""
+    is_normalization_unknown: bool = False
+    """Whether the weights file may have been separated from the `config.json` that holds its mean and std."""
 
     @cached_property
     def on_pixels(self) -> nn.Module:
@@ -143,7 +146,7 @@ class LoadedModel:
 
     def described(self, **changes: Any) -> Self:
         """Return a copy with a changed description. The module is shared."""
-        return replace(self, description=replace(self.description, **changes))
+        return replace(self, description=self.description.with_changes(**changes))
 
     def sized_for(self, split: Split) -> Self:
         """Return a copy whose input size is known. The data's shape is used if the description fixes none."""
@@ -166,6 +169,11 @@ class LoadedModel:
             raise UsageError(
                 f"{self.files[0]} is from the middle of training, when its running means are not those of the exact "
                 "network; give model_best.pth.tar, or finish the run with linf train --resume"
+            )
+        if self.is_normalization_unknown:
+            raise UsageError(
+                f"{self.files[0]} does not say how its input was normalised; put it back beside its config.json, or "
+                "give --mean and --std (0 and 1 for none)"
             )
         for name, weight in self.model.named_parameters():
             if weight.isnan().any():
@@ -257,8 +265,8 @@ def _read_saved(source: Model, checkpoint: str | os.PathLike | None) -> _Saved:
     return _Saved(config, weights, folder, is_weights_file=own_file is not None)
 
 
-def migrate_descriptions(model: nn.Module) -> None:
-    """Update the description of each part of a module that timm loaded from a folder of an earlier format."""
+def recover_descriptions(model: nn.Module) -> None:
+    """Describe each part of a module that timm loaded from a folder of an earlier format, or has known weights."""
     for part in model.modules():
         cfg = get_pretrained_cfg(part)
         if cfg.get("source") != "local-dir":
@@ -268,6 +276,7 @@ def migrate_descriptions(model: nn.Module) -> None:
         config = _add_legacy_record(config, folder)
         if config and config.get("pretrained_cfg") is not cfg:
             adopt_description(part, config)
+    recognize_weights(model)
 
 
 def read_description(source: Model, checkpoint: str | os.PathLike | None = None) -> Description:
@@ -276,7 +285,7 @@ def read_description(source: Model, checkpoint: str | os.PathLike | None = None)
     if saved.config:
         return config_description(saved.config)
     if isinstance(source, nn.Module):
-        migrate_descriptions(source)
+        recover_descriptions(source)
         return get_description(source)
     name = os.fspath(source)
     if saved.weights or is_factory(source):
@@ -300,21 +309,13 @@ def _call_factory(name: str, config: ModelConfig) -> tuple[nn.Module, Path]:
     module_name, _, attribute = name.partition(":")
     kwargs = {"num_classes": config.num_classes} if config.num_classes else {}
     kwargs |= config.model_kwargs or {}
-    current_folder = os.fspath(Path.cwd())
-    sys.path.insert(0, current_folder)
+    module = import_user_module(module_name)
     try:
-        importlib.invalidate_caches()
-        try:
-            module = importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            raise UsageError(f"cannot import {module_name} for {name}: {error}") from error
-        try:
-            factory: object = reduce(getattr, attribute.split("."), module)
-        except AttributeError:
-            raise UsageError(f"{module_name} has nothing named {attribute}") from None
+        factory: object = reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise UsageError(f"{module_name} has nothing named {attribute}") from None
+    with search_working_directory():  # the factory may import its neighbours
         model = factory(**kwargs) if callable(factory) and not isinstance(factory, nn.Module) else factory
-    finally:
-        sys.path.remove(current_folder)
     if not isinstance(model, nn.Module):
         raise UsageError(f"{name} must return an nn.Module, but returns a {type(model).__name__}")
     return model, Path(getattr(module, "__file__", None) or module_name)
@@ -371,11 +372,14 @@ def _build(
 
 def _load_and_describe(model: nn.Module, saved: _Saved, config: ModelConfig, pretrained: bool) -> Description:
     bare = bare_model(model)
-    migrate_descriptions(bare)
+    recover_descriptions(bare)
     weights = saved.weights if pretrained else None
     normalization = weights.load_into(bare) if weights else {}
     if weights:
         weights.describe(bare, saved.config)
+        if not weights.config:  # a folder's description may belong to other weights than the checkpoint's
+            note_other_weights(bare)
+        recognize_weights(bare)
     elif saved.config:
         adopt_description(bare, saved.config)
     description = replace(get_description(model), **normalization)
@@ -392,6 +396,9 @@ def _load_and_describe(model: nn.Module, saved: _Saved, config: ModelConfig, pre
         )
     if normalization:
         set_description(bare, description)
+    has_own_description = (weights.config and not weights.is_mid_training) if weights else (pretrained and saved.config)
+    if has_own_description and description.is_recorded:
+        remember_weights(bare, description)
     return description
 
 
@@ -450,7 +457,10 @@ def open_model(
         return LoadedModel(name, bare, description, config, run, tuple(code_files))
     has_running_means = any(isinstance(layer, MeanShift) for layer in bare.modules())
     is_mid_training = saved.weights.is_mid_training and has_running_means
-    return LoadedModel(name, bare, description, config, run, (saved.weights.path, *code_files), is_mid_training)
+    knows_normalization = saved.config or description.is_recorded or config.mean or config.std
+    is_unknown = saved.weights.may_need_config and not (knows_normalization or normalizes_input(model))
+    files = (saved.weights.path, *code_files)
+    return LoadedModel(name, bare, description, config, run, files, is_mid_training, is_unknown)
 
 
 def load_model(

@@ -133,7 +133,8 @@ def predict(
                 raise UsageError(f"{loaded.name} returns NaN, so its predictions mean nothing")
             radii: Sequence[float | None] = [None] * len(batch)
             if not loaded.why_not_certifiable:
-                radii = search_radius(loaded.network, batch, RADIUS_TOLERANCE, description.domain).tolist()
+                domain = description.proof_domain(split.is_scaled)
+                radii = search_radius(loaded.network, batch, RADIUS_TOLERANCE, domain).tolist()
             for label, radius in zip(logits.argmax(1).tolist(), radii, strict=True):
                 results.append(Prediction(file=files[len(results)], prediction=names[label], radius=radius))
             progress.advance(task, len(batch))

@@ -10,25 +10,19 @@ from torch import Tensor, nn
 from .certification import Proof, prove, search_radius
 from .data import DataConfig
 from .data.decoding import as_floats
-from .data.readers.arrays import as_tensor, from_arrays
-from .data.split import Split, spread_indices
-from .layers.domain import DomainLike, PerFeature
+from .data.readers.arrays import as_tensor, find_columns, from_arrays
+from .data.split import IMAGES_TO_CHECK, check_image_units, spread_indices
+from .layers.domain import Domain, DomainLike, PerFeature
 from .loading import Model, load_model, read_description
 from .models import Description
 from .utils.errors import UsageError
-
-_IMAGES_TO_CHECK = 256
 
 
 def _select_features(values: object, names: Sequence[str], what: str) -> list:
     """Return the values of a `DataFrame`'s columns, or of a `Series`, in the order of `names`."""
     table: Any = values
-    keys = [str(key) for key in table.keys()]  # noqa: SIM118, because iterating over a Series yields its values
-    missing = [name for name in names if keys.count(name) != 1]
-    if missing:
-        raise UsageError(f"{what} must have exactly one column named {missing[0]!r}")
     # A list, so that a column of text labels does not leave the numbers as objects.
-    return np.asarray(table)[..., [keys.index(name) for name in names]].tolist()
+    return np.asarray(table)[..., find_columns(table.keys(), names, what)].tolist()
 
 
 def _align_with_features(name: str, value: PerFeature, images: object, description: Description) -> PerFeature:
@@ -46,43 +40,51 @@ def _align_with_features(name: str, value: PerFeature, images: object, descripti
     return value
 
 
-def _read_inputs(values: Tensor | ArrayLike, description: Description) -> Tensor:
-    """Convert an array or a `DataFrame` as `evaluate` does. Floats keep their precision, which the proof needs."""
+def _read_inputs(values: Tensor | ArrayLike, description: Description) -> tuple[Tensor, bool]:
+    """Convert an array or a `DataFrame` as `evaluate` does, and say whether it held integer pixels.
+
+    Floats keep their precision, which the proof needs.
+    """
     if isinstance(values, Tensor):
-        return values
+        return values, False
     if hasattr(values, "columns") and description.feature_names:
         values = _select_features(values, description.feature_names, "the DataFrame")
     inputs = as_tensor(values, "the inputs")
     has_model_shape = list(inputs.shape[1:]) == list(description.input_size or inputs.shape[1:])
     if inputs.ndim < 3 or (inputs.is_floating_point() and has_model_shape):
-        return inputs if inputs.is_floating_point() else inputs.double()
+        return inputs if inputs.is_floating_point() else inputs.double(), False
     split = from_arrays(values, np.zeros(len(inputs), int), DataConfig(pixel_max=description.pixel_max))
-    return as_floats(split.within(description.domain).items.inputs)
+    return as_floats(split.within(description.domain).items.inputs), split.is_scaled
 
 
-def _check_units(inputs: Tensor, description: Description) -> None:
-    """Refuse images in [0, 1] if the model's domain is far wider, as `evaluate` does."""
-    if inputs.ndim == 4 and inputs.numel() and inputs.is_floating_point() and description.domain != [0, 1]:
-        images = inputs.detach()[spread_indices(len(inputs), _IMAGES_TO_CHECK)].float().cpu()
-        examples = [(image, 0) for image in images]
-        Split(examples, origin="the batch", shape=tuple(inputs.shape[1:]), is_scaled=False).within(description.domain)
+def _check_units(images: Tensor, eps: PerFeature, description: Description) -> None:
+    """Refuse images or a radius that are not in the units of the model's domain, as `evaluate` does."""
+    if description.is_domain_assumed:  # the proof checks any other domain itself
+        Domain.of(description.domain, images).radius(eps, images)
+    if images.numel() and images.is_floating_point():
+        sample = (images[n].detach().float().cpu() for n in spread_indices(len(images), IMAGES_TO_CHECK))
+        check_image_units(sample, description.domain, "the batch")
 
 
 def _resolve(
-    model: Model, images: Tensor | ArrayLike, domain: DomainLike | Literal["model"]
-) -> tuple[nn.Module, Tensor, DomainLike, Description]:
-    """Return the module, the inputs, the domain to prove within, and the model's description."""
+    model: Model, images: Tensor | ArrayLike, eps: PerFeature | None, domain: DomainLike | Literal["model"]
+) -> tuple[nn.Module, Tensor, PerFeature, DomainLike]:
+    """Return the module, the inputs, the radius and the domain to prove within."""
     module = model if isinstance(model, nn.Module) else load_model(model)
     description = read_description(module)
-    inputs = _read_inputs(images, description)
-    if not (isinstance(domain, str) and domain == "model"):
-        if isinstance(domain, list | tuple | np.ndarray | Tensor):
-            domain = [_align_with_features("each end of domain", end, images, description) for end in domain]
-        return module, inputs, domain, description
-    _check_units(inputs, description)
-    # A domain that is too narrow would give false certificates, so assume [0, 1] only for images.
-    is_known = description.is_recorded or inputs.ndim == 4
-    return module, inputs, description.domain if is_known else None, description
+    inputs, has_integer_pixels = _read_inputs(images, description)
+    if eps is None:
+        eps = description.eps
+    if eps is None:
+        raise UsageError("the model does not record the radius that it was trained for; pass eps")
+    eps = _align_with_features("eps", eps, images, description)
+    if isinstance(domain, str) and domain == "model":
+        if inputs.ndim == 4:
+            _check_units(inputs, eps, description)
+        return module, inputs, eps, description.proof_domain(has_integer_pixels)
+    if isinstance(domain, list | tuple | np.ndarray | Tensor):
+        domain = [_align_with_features("each end of domain", end, images, description) for end in domain]
+    return module, inputs, eps, domain
 
 
 def certify(
@@ -107,8 +109,8 @@ def certify(
             in the shape of an input, such as (F,) or (C, 1, 1). With several, `radius` is raised only to the smallest.
             A pandas `Series` is matched to the features by name.
         domain: The lowest and highest value of an input, each a number or one for each feature, or None for no limits.
-            The default is the domain that the model was trained with. If the model records none, it is [0, 1] for
-            images and unlimited for other inputs. If the model's domain is far wider than [0, 1], such as (0, 255),
+            The default is the domain that the model was trained with. If the model records none, the proof assumes
+            no limits, except for integer pixels. If the model's domain is far wider than [0, 1], such as (0, 255),
             images that all lie in [0, 1] are refused as being in the wrong units, unless `domain` is given.
 
     Returns:
@@ -123,12 +125,7 @@ def certify(
         >>> bool((proof.radius[proof.certified] >= 0.1).all())
         True
     """
-    module, inputs, limits, description = _resolve(model, images, domain)
-    if eps is None:
-        eps = description.eps
-    if eps is None:
-        raise UsageError("the model does not record the radius that it was trained for; pass eps")
-    eps = _align_with_features("eps", eps, images, description)
+    module, inputs, eps, limits = _resolve(model, images, eps, domain)
     targets = None if labels is None else as_tensor(labels, "the labels")
     return prove(module, inputs, targets, eps, limits)
 
@@ -149,5 +146,5 @@ def certified_radius(
         >>> linf_plugins.certified_radius(model, torch.rand(2, 1, 28, 28), tolerance=1e-3).shape
         torch.Size([2])
     """
-    module, inputs, limits, _ = _resolve(model, images, domain)
+    module, inputs, _, limits = _resolve(model, images, 0.0, domain)
     return search_radius(module, inputs, tolerance, limits)

@@ -36,6 +36,7 @@ from .models.creation import create_model
 from .models.description import set_description
 from .models.linf_dist import DistanceNet
 from .models.pruned import PrunedNet
+from .models.recognition import remember_weights
 from .ops.operands import cpu_kernels_available
 from .ops.sparse import Terms, sparse_distance, sparse_distance_bounds
 from .runs import check_new_folder, new_model_folder
@@ -374,6 +375,7 @@ def prune(
     inherited = inherited_record(description.training_data, split)
     description = replace(description, eps=radius, training_data=[*inherited, *split.record] or None)
     set_description(pruned, description)
+    remember_weights(pruned, description)
     if folder:
         with new_model_folder(folder):
             write_model(folder, pruned, description)

@@ -91,10 +91,13 @@ def _match_by_number(split: Split, names: Sequence[str] | None, count: int) -> l
         is_same_numbering = split.is_numbered and _are_indices(names) and len(data_names) == count
         return list(range(count)) if is_same_numbering else None
     numbers = [int(name) for name in data_names]
+    if not names and numbers == list(range(1, count + 1)):  # the folders count from 1
+        return list(range(count))
     if max(numbers) >= count or len(set(numbers)) < len(numbers):
         return None
-    if split.is_numbered and numbers != list(range(len(numbers))):
-        return None  # ImageFolder puts "10" before "2", so the name and the label disagree
+    has_other_labels = split.is_numbered and numbers != list(range(len(numbers)))
+    if has_other_labels and (len(numbers) == count or not _are_indices(names)):
+        return None  # ImageFolder puts "10" before "2", and the model may follow either the names or the labels
     if _are_indices(names) or list(names or ()) in CLASS_NAMES.values():
         return numbers
     # The model has its own class order, and an incomplete set of numbered folders might count from 1.
@@ -105,6 +108,25 @@ def _match_by_number(split: Split, names: Sequence[str] | None, count: int) -> l
 def _relabel(split: Split, logits: Sequence[int], names: Sequence[str] | None, count: int) -> Split:
     data_names = dict(zip(logits, split.names or (), strict=True))
     return split.relabelled(logits, names or [data_names.get(n, str(n)) for n in range(count)])
+
+
+def _match_integer_labels(split: Split, names: Sequence[str], owner: str) -> Split:
+    """Match labels to classes whose names are numbers. They may be those numbers or the indices, but not both."""
+    numbers = [int(name) for name in names]
+    if not split.streamed and len(set(numbers)) == len(numbers):
+        labels = np.unique(split.labels()).tolist()
+        logits = {number: logit for logit, number in enumerate(numbers)}
+        are_names = all(label in logits for label in labels)
+        are_indices = labels[-1] < len(names)
+        if are_names and not are_indices and labels[-1] < _MAX_CLASSES:
+            return split.relabelled([logits.get(label, -1) for label in range(labels[-1] + 1)], names)
+        if are_indices and not are_names and numbers == sorted(numbers):
+            return replace(split, names=names)
+    raise UsageError(
+        f"the classes of {owner} are named {', '.join(names[:12])}, so the labels of {split.origin} may be either "
+        "those numbers or their indices; pass the labels as text, or give --class-map FILE with one label per line, "
+        "in the order of the logits"
+    )
 
 
 def _match_mapped_classes(split: Split, names: Sequence[str] | None, count: int, owner: str) -> Split:
@@ -138,14 +160,13 @@ def match_classes(split: Split, names: Sequence[str] | None, count: int, owner: 
 
     Classes are matched by name. They are matched by number where one side has no names and the other is numbered.
     """
+    if not split.names and split.wrapped_names and list(split.wrapped_names) == list(names or ()):
+        return replace(split, names=names)
     if not split.names and split.wrapped_names and _contradicts(split.wrapped_names, names, count):
         split = replace(split, names=split.wrapped_names)
     if not split.names:
         if names and not _are_indices(names) and all(name.isdecimal() for name in names):
-            raise UsageError(
-                f"the class names of {owner} are numbers in another order, {', '.join(names[:12])}, so the labels of "
-                f"{split.origin} are ambiguous; give --class-map FILE with those numbers, one per line"
-            )
+            return _match_integer_labels(split, names, owner)
         return replace(split, names=names)
     if split.is_mapped:
         return _match_mapped_classes(split, names, count, owner)

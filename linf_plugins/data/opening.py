@@ -1,7 +1,7 @@
 """Open a path, a named dataset or a Python object, and choose the splits to train and evaluate on."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from ..utils.values import fraction, integer, is_path, one_of, string
 from . import holdout, readers
 from .classes import apply_class_map, check_training_classes, count_classes_in, locate_class_map, match_classes
 from .images import as_pillow
+from .readers.arrays import with_features
 from .readers.folders import check_folders_are_classes
 from .records import DEFAULT_HOLDOUT, TrainingRecord, describe_source
 from .split import TEST, TRAIN, VALIDATION, WHOLE, DataConfig, Split, Splits, check_pixel_max_applies, role_of
@@ -128,16 +129,25 @@ def _open_for_training(config: SplitConfig, train_data: object, **stream: Any) -
 
 
 def training_splits(
-    config: SplitConfig, train_data: object = None, val_data: object = None, **stream: Any
+    config: SplitConfig,
+    train_data: object = None,
+    val_data: object = None,
+    read_feature_names: Callable[[], Sequence[str] | None] = lambda: None,
+    **stream: Any,
 ) -> list[Split]:
     """Return the training split and the validation split, with the same class numbering.
 
-    Pass both to `record_training` once the starting model is known.
+    Pass both to `record_training` once the starting model is known. `read_feature_names` returns that model's columns.
+    A table with the same columns is put in their order first, because the holdout depends on it.
     """
     splits, train = _open_for_training(config, train_data, **stream)
     if config.holdout_by == "content":  # an earlier release's run must still resume
         check_folders_are_classes(train)
     check_training_classes(train)
+    if train.feature_names and config.holdout_by == "content":
+        known = list(read_feature_names() or ())
+        if set(known) == set(train.feature_names):
+            train = with_features(train, known, "the model")
     return _divide(splits, train, config, val_data)
 
 

@@ -12,6 +12,9 @@ must not reveal whether a given example was trained on. An entry therefore lists
 In discrete data, equal examples need not be copies. Its entry recognises the dataset as a whole, and marks the holdout
 by position.
 
+No shared file could recognise a few scattered examples without revealing them. So the hashes of the examples are kept
+in the user's cache folder, where they recognise any part of the training set on the machine that trained the model.
+
 Runs of earlier releases held out examples by position. Their entry has the fingerprint of their data instead.
 """
 
@@ -20,6 +23,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, combinations, islice
 from pathlib import Path
@@ -29,6 +33,7 @@ import numpy as np
 
 from ..models.pretrained import read_packaged_record
 from ..utils.errors import UsageError
+from ..utils.files import cache_folder, write_bytes
 from .hashing import Signature, can_hash, hash_examples, max_examples_to_decode
 from .split import WHOLE, Split, spread_indices
 
@@ -162,9 +167,27 @@ class ContentEntry:
         columns = list(train.feature_names) if train.feature_names else None
         disjoint = [array_digest(np.unique(other)) for other in others if not np.isin(other, hashes).any()]
         entry = cls(method, columns, buckets, base64.b64encode(digests).decode(), disjoint, location_digest(train))
+        entry._remember_examples(hashes)
         if held_cells is None:
             return entry
         return replace(entry, cell_bits=len(held_cells).bit_length() - 1, holdout=_encode_mask(held_cells))
+
+    @property
+    def _examples_path(self) -> Path:
+        return cache_folder("examples") / hashlib.sha256(f"{self.method} {self.groups}".encode()).hexdigest()[:32]
+
+    def _remembered_examples(self) -> np.ndarray:
+        with suppress(OSError, ValueError):
+            return np.frombuffer(self._examples_path.read_bytes(), "<u8")
+        return np.empty(0, "<u8")
+
+    def _remember_examples(self, hashes: np.ndarray) -> None:
+        """Store the hashes in the cache folder. Nearly equal training sets may share a file, so none is removed."""
+        known = self._remembered_examples()
+        if self.groups and not np.isin(hashes, known).all():
+            with suppress(OSError):
+                self._examples_path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+                write_bytes(self._examples_path, np.union1d(known, hashes).astype("<u8").tobytes())
 
     def _hashes(self, split: Split) -> np.ndarray:
         return hash_examples(split, self.method, self.columns)
@@ -236,6 +259,9 @@ class ContentEntry:
             return None
         if not self._overlaps(sample):
             _check_is_not_edited_copy(self.signature, split, owner)
+            known = self._remembered_examples()
+            if np.isin(self._hashes(sample), known).any():
+                return ~np.isin(self._hashes(split), known)
             return self._compare_with_training_split(split, read_train())
         if self.holdout is None:
             return np.zeros(len(split), bool)

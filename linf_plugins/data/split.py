@@ -1,7 +1,7 @@
 """The interface of the readers: each accepts a `DataConfig` and returns `Splits`, whatever the data's format."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -35,6 +35,7 @@ _DEFAULT_WORKERS = min(4, usable_cores() // 2)
 _DOMAIN_TOLERANCE = 1e-5
 _MIN_WIDE_DOMAIN = 16
 """In a domain at least this wide, images that stay within [0, 1] are taken to be in the wrong units."""
+IMAGES_TO_CHECK = 256
 _MAX_LABELS_TO_PROBE = 512
 _SIGNIFICANCE = 1e-3
 
@@ -57,6 +58,22 @@ def clamp_to_domain(inputs: Tensor, domain: ValueRange) -> Tensor:
     """Clamp round-off in a batch of floats to the domain. Raise if a value lies further outside."""
     limits = Domain.of(domain, inputs, _DOMAIN_TOLERANCE)
     return inputs.clamp(limits.low.to(inputs), limits.high.to(inputs))
+
+
+def check_image_units(images: Iterable[Picture], domain: ValueRange, origin: str) -> None:
+    """Raise if the domain is far wider than [0, 1], but the images lie in [0, 1] without being all black."""
+    if domain is None or not _MIN_WIDE_DOMAIN <= domain[1] - domain[0] < np.inf:
+        return
+    is_black = True
+    for values in map(np.asarray, images):
+        if values.min() < 0 or values.max() > 1:
+            return
+        is_black = is_black and not values.any()
+    if not is_black:
+        raise UsageError(
+            f"the domain is [{domain[0]:g}, {domain[1]:g}], but the images of {origin} lie in [0, 1]; "
+            "scale them to the domain's units, or use the default domain"
+        )
 
 
 @dataclass(frozen=True)
@@ -164,25 +181,14 @@ class Split:
                 f"the domain has no limits, so the model's units are unknown, but the integer pixels of {self.origin} "
                 "are scaled to [0, 1] as they are read; pass floats in the model's units, or use the domain [0, 1]"
             )
-        if domain is not None and _MIN_WIDE_DOMAIN <= domain[1] - domain[0] < np.inf and self._has_unit_images():
-            raise UsageError(
-                f"the domain is [{domain[0]:g}, {domain[1]:g}], but the images of {self.origin} lie in [0, 1]; "
-                "scale them to the domain's units, or use the default domain"
-            )
+        if len(self.shape or ()) == 3:
+            check_image_units(self._sample_inputs(), domain, self.origin)
         return replace(self, items=self.items.within(domain)) if hasattr(self.items, "within") else self
 
-    def _has_unit_images(self) -> bool:
-        """Return True if the inputs are images, and a sample of them lies in [0, 1] without being all black."""
-        indexed = self.indexed() if len(self.shape or ()) == 3 else None
-        if indexed is None:
-            return False
-        is_black = True
-        for image, _ in indexed.examples(256):
-            values = np.asarray(image)
-            if values.min() < 0 or values.max() > 1:
-                return False
-            is_black = is_black and not values.any()
-        return not is_black
+    def _sample_inputs(self) -> Iterator[Picture]:
+        indexed = self.indexed()
+        if indexed is not None:
+            yield from (image for image, _ in indexed.examples(IMAGES_TO_CHECK))
 
     def relabelled(self, numbers: Sequence[int], names: Sequence[str] | None) -> "Split":
         """Return a split in which class n has the label `numbers[n]`."""

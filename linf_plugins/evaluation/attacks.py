@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ import torch
 from pyautoattack import AutoAttack
 from pyautoattack.square import SquareAttack
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from ..attacks import PyramidAttack, RelaxedPGD
 from ..attacks.base import avoid_limits
@@ -37,6 +39,8 @@ AttackFunction = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
 
 PGD_STEPS = 20
 RELAXED_STEPS = 100
+_LINEAR_NODES = ("AddmmBackward", "MmBackward", "ConvolutionBackward", "LinearBackward")
+_MAX_OUTPUT_NODES = 64
 _SEARCH_ROUNDS = 2
 _MAX_SEARCH_GROUPS = 400
 _RESERVED_NAMES = (
@@ -105,17 +109,83 @@ def _search_interval(images: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return avoid_limits((images - eps).clamp_min(0), (images + eps).clamp_max(1))
 
 
+class _SlopeEqualizer:
+    """Cancels, in the backward pass, any increasing function that a model applies to each of its logits.
+
+    Such a function, as a leaky ReLU is, changes no prediction. But its slope differs between the two logits of the
+    margin, so the gradient follows one of them and neglects the other.
+    """
+
+    def __init__(self) -> None:
+        self.is_enabled = False
+        self.has_unequal_slopes = False
+
+    def attach(self, logits: Tensor) -> None:
+        """Watch the gradient that reaches the last linear layer before `logits`."""
+        nodes: list[Node] = [logits.grad_fn] if logits.grad_fn else []
+        for node in islice(nodes, _MAX_OUTPUT_NODES):
+            if node.name().startswith(_LINEAR_NODES):
+                node.register_prehook(self._equalize)
+                return
+            nodes += [parent for parent, _ in node.next_functions if parent]
+
+    def _equalize(self, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        gradient = gradients[0]
+        if gradient is None or (gradient.flatten(1).count_nonzero(1) > 2).any():  # these outputs are not the logits
+            return None
+        rows = gradient.flatten(1)
+        self.has_unequal_slopes |= rows.shape[1] > 1 and bool((rows.sum(1).abs() > 0.05 * rows.abs().sum(1)).any())
+        return (gradient.sign(),) if self.is_enabled else None
+
+
 def pgd(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int = PGD_STEPS) -> Tensor:
     """Run PGD on the margin, and return the best step for each image.
 
     The sign of the margin's gradient does not depend on the scale of the logits. All images share one random start,
-    so a verdict does not depend on the order or the size of the batches.
+    so a verdict does not depend on the order or the size of the batches. If the model ends in an activation, the
+    survivors are attacked again along the gradient of the logits before it.
     """
     start = images + eps * (2 * torch.rand(images.shape[1:]).to(images) - 1)
-    return _pgd_from(start, model, images, labels, eps, steps)
+    equalizer = _SlopeEqualizer()
+    best, loss = _pgd_from(start, model, images, labels, eps, steps, equalizer)
+    rows = loss <= 0
+    if equalizer.has_unequal_slopes and rows.any():
+        equalizer.is_enabled = True
+        best[rows], loss[rows] = _pgd_from(start[rows], model, images[rows], labels[rows], eps, steps, equalizer)
+        rows = loss <= 0
+    if rows.any() and not has_relaxation(model):  # the gradients of distance layers are always sparse
+        best[rows] = _leave_flat_regions(model, images[rows], labels[rows], eps, best[rows])
+    return best
 
 
-def _pgd_from(start: Tensor, model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int) -> Tensor:
+def _leave_flat_regions(model: nn.Module, images: Tensor, labels: Tensor, eps: float, adversarial: Tensor) -> Tensor:
+    """Move the features that PGD left without a gradient to an end of their interval, if that lowers the margin.
+
+    A feature can be stranded in a flat region, as of a steep sigmoid. The gradients at the image and at both ends of
+    the interval show which way it should go.
+    """
+    reached, has_no_gradient = find_inputs_without_gradient(model, adversarial, labels)
+    if not has_no_gradient.any():
+        return adversarial
+    lower, upper = _search_interval(images, eps)
+    gradient = torch.stack([margin_gradient(model, point, labels)[1] for point in (lower, images, upper)]).sum(0)
+    proposed = upper.where(gradient > 0, lower).where(has_no_gradient & (gradient != 0), adversarial)
+    with torch.no_grad():
+        is_worse = negated_margin(model(proposed), labels) <= reached
+    proposed[is_worse] = adversarial[is_worse]
+    return proposed
+
+
+def _pgd_from(
+    start: Tensor,
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    eps: float,
+    steps: int = PGD_STEPS,
+    equalizer: _SlopeEqualizer | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the best step for each image, and its negated margin."""
     lower, upper = _search_interval(images, eps)
     step_size = eps * max(0.25, 2.5 / steps)  # fewer than ten steps must still be able to cross the ball
     current = start.clamp(lower, upper)
@@ -123,18 +193,21 @@ def _pgd_from(start: Tensor, model: nn.Module, images: Tensor, labels: Tensor, e
     best_loss = images.new_full(labels.shape, -torch.inf)
     unbroken = torch.arange(len(images), device=images.device)
     for step in range(steps + 1):
-        loss = negated_margin(model(current.requires_grad_(step < steps)), labels[unbroken])
+        logits = model(current.requires_grad_(step < steps))
+        loss = negated_margin(logits, labels[unbroken])
         is_better = loss.detach() > best_loss[unbroken]
         best[unbroken[is_better]] = current.detach()[is_better]
         best_loss[unbroken[is_better]] = loss.detach()[is_better]
         is_unbroken = loss.detach() <= 0
         if step == steps or not is_unbroken.any():
             break
+        if equalizer:
+            equalizer.attach(logits)
         (gradient,) = torch.autograd.grad(loss.sum(), current)
         moved = current.detach() + step_size * gradient.nan_to_num().sign()
         unbroken = unbroken[is_unbroken]
         current = moved[is_unbroken].clamp(lower[unbroken], upper[unbroken])
-    return best
+    return best, best_loss
 
 
 def margin_gradient(model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -176,9 +249,9 @@ def _pgd_with_search(model: nn.Module, images: Tensor, labels: Tensor, eps: floa
     """Alternate PGD with a search by finite differences over the features that have no gradient."""
     best = pgd(model, images, labels, eps)
     # A random start may lie in a flat region that the clean image is outside of.
-    from_clean = _pgd_from(images, model, images, labels, eps, PGD_STEPS)
+    from_clean, clean_loss = _pgd_from(images, model, images, labels, eps)
     with torch.no_grad():
-        is_better = negated_margin(model(from_clean), labels) > negated_margin(model(best), labels)
+        is_better = clean_loss > negated_margin(model(best), labels)
     best[is_better] = from_clean[is_better]
     for _ in range(_SEARCH_ROUNDS):
         loss, has_no_gradient = find_inputs_without_gradient(model, best, labels)
@@ -187,7 +260,7 @@ def _pgd_with_search(model: nn.Module, images: Tensor, labels: Tensor, eps: floa
             break
         interval = _search_interval(images[unbroken], eps)
         start = _flip_greedily(model, best[unbroken], labels[unbroken], has_no_gradient[unbroken], *interval)
-        best[unbroken] = _pgd_from(start, model, images[unbroken], labels[unbroken], eps, PGD_STEPS)
+        best[unbroken], _ = _pgd_from(start, model, images[unbroken], labels[unbroken], eps)
     return best
 
 

@@ -165,6 +165,11 @@ class Evaluation:
         is_grey_or_rgb = description.takes_images and (description.input_size or ())[0] in (1, 3)
         return is_grey_or_rgb and list(description.domain or ()) == [0, 1]
 
+    @cached_property
+    def proof_domain(self) -> Sequence[float] | None:
+        """The domain that certificates cover. It contains the one that attacks stay in."""
+        return self.loaded.description.proof_domain(self.source.is_scaled)
+
     @property
     def batch_size(self) -> int:
         return self.config.batch_size or (256 if self.has_small_images else 16)
@@ -360,8 +365,7 @@ class Evaluation:
             facts["audited"] = int(outcomes.verdicts["certified"].sum())
         if "certified" in outcomes.verdicts and batch:
             facts["spot_checked"] = outcomes.spot_checked
-            domain = loaded.description.domain
-            facts["proof_seconds_per_image"] = proof_seconds(self.model, *batch, outcomes.eps or 0.0, domain)
+            facts["proof_seconds_per_image"] = proof_seconds(self.model, *batch, outcomes.eps or 0.0, self.proof_domain)
         elif loaded.why_not_certifiable and (has_relaxation(loaded.model) or is_certifiable(loaded.model)):
             facts["no_proof"] = loaded.why_not_certifiable  # such a model was meant to be certified
             warnings.warn(f"{loaded.why_not_certifiable}. Its results have no certified accuracy", stacklevel=1)
@@ -413,7 +417,7 @@ class Evaluation:
             raise UsageError(f"{self.loaded.name} has no certificates, so it has no certified radius to plot")
         radii = []
         for images, labels in self.batches():
-            radius = search_radius(self.model, images, _RADIUS_TOLERANCE, self.loaded.description.domain)
+            radius = search_radius(self.model, images, _RADIUS_TOLERANCE, self.proof_domain)
             radii.append(radius.where(predict_classes(self.model, images) == labels, -1).cpu())
         certified = torch.cat(radii).numpy()
         self._spot_check_radii(certified)

@@ -150,7 +150,7 @@ class Measurement:
         """Record the verdicts before any attack. Return the predictions, and on the CPU which are certified."""
         tally = self.tally
         if self.certifies:
-            proof = prove(self.attacker.model, images, labels, self.attacker.eps, self.attacker.domain)
+            proof = prove(self.attacker.model, images, labels, self.attacker.eps, self.evaluation.proof_domain)
             predictions = proof.prediction
             is_certified = proof.certified.cpu()
             tally.radii += proof.radius.tolist()

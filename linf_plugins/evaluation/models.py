@@ -200,7 +200,7 @@ def training_split(loaded: LoadedModel, data: object) -> Split:
         config = SplitConfig.from_mapping(vars(_with_model_defaults(EvalConfig(), loaded)))
     if data is None and not (config.data_dir or config.dataset or is_trained_on_fashion_mnist(description)):
         raise UsageError(f"give --data-dir, with the data that {loaded.name} was trained on")
-    train, held_out = training_splits(config, data)
+    train, held_out = training_splits(config, data, None, lambda: description.feature_names)
     if config is not own and not train.streamed:
         # If the model has its own holdout in this data, leave that out, and not a newly drawn one.
         whole = held_out.divided_from or train

@@ -20,7 +20,7 @@ from ..layers.domain import Domain
 from ..layers.sequential import has_relaxation
 from ..utils.errors import UsageError
 from ..utils.logits import ClassLogits, class_logits, predict_classes
-from .attacks import Attacker, find_inputs_without_gradient, margin_gradient, pgd, relaxed_pgd, run_attack
+from .attacks import Attacker, find_inputs_without_gradient, pgd, relaxed_pgd, run_attack
 
 PROBE_IMAGES = 32
 _REPEATED_IMAGES = 8
@@ -29,8 +29,6 @@ _MAX_STUCK_FRACTION = 0.1
 _MAX_NARROWING_STEPS = 4
 _MIN_HIDDEN_EFFECT = 0.05
 """How far features without a gradient must move the margin, as a fraction of how far all features move it."""
-_MIN_STRANDED_EFFECT = 0.25
-"""How far one more step must move the margin, as a fraction of how far PGD moved it. Max pooling leaves less."""
 _MIN_PINNED_LOGITS = 4
 _CANDIDATES_PER_SPOT_CHECK = 4
 _MAX_PERMUTED_CLASSES = 2000
@@ -165,30 +163,13 @@ def _has_pinned_logits(model: nn.Module, images: Tensor, logits: Tensor, batch_s
     return pinned > _MAX_STUCK_FRACTION * len(images)
 
 
-def _pgd_was_stranded(attacker: Attacker, images: Tensor, labels: Tensor, adversarial: Tensor) -> bool:
-    """Return True if PGD left features of any image in a flat region, although the margin is far smaller elsewhere.
-
-    The features that have no gradient where PGD ended take one full step along their gradient at the clean image.
-    """
-    model = attacker.model
-    reached, has_no_gradient = find_inputs_without_gradient(model, adversarial, labels)
-    if not has_no_gradient.any():
-        return False
-    clean, gradient = margin_gradient(model, images, labels)
-    lower, upper = Domain.of(attacker.domain, images).ball(images, torch.tensor(attacker.eps, dtype=torch.float64))
-    proposed = upper.where(gradient > 0, lower).where(has_no_gradient & (gradient != 0), adversarial)
-    with torch.no_grad():
-        gain = negated_margin(model(proposed), labels) - reached
-    return bool((gain > _MIN_STRANDED_EFFECT * (reached - clean).abs()).any())
-
-
 def _attacks_to_back_up_pgd(
     attacker: Attacker, images: Tensor, logits: Tensor, batch_size: int, try_pgd: bool
 ) -> set[str]:
     """Return the attacks that are needed if PGD often fails for want of a useful gradient.
 
     Square is needed if PGD moves the margin no further than random corners of the ball do: with d features, a true
-    gradient moves it about √d times as far. The search is needed too if PGD strands features in flat regions.
+    gradient moves it about √d times as far.
     """
     model = attacker.model
     domain = Domain.of(attacker.domain, images)
@@ -211,12 +192,6 @@ def _attacks_to_back_up_pgd(
     adversarial = torch.cat([run_attack(pgd, model, *batch, attacker.eps, domain) for batch in batches])
     with torch.no_grad():
         reached = negated_margin(_logits_of(model, adversarial, batch_size), predictions)
-    survivors = (reached < 0).nonzero()[:, 0]
-    with smooth_gradients(model, p=8):  # the exact gradients of distance layers are one-hot
-        for rows in survivors.split(batch_size):
-            if len(rows) and _pgd_was_stranded(attacker, images[rows], predictions[rows], adversarial[rows]):
-                return {"search", "square"}
-
     factor = min(max(math.sqrt(images[0].numel()) / 8, 0.5), 2.0)
     is_stuck = (reached < 0) & (reached - margins <= factor * by_chance)
     return {"square"} if is_stuck.float().mean() > _MAX_STUCK_FRACTION else set()

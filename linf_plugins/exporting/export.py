@@ -131,7 +131,7 @@ def _write_benchmark(folder: Path, graph: bytes, evaluation: Evaluation, eps: fl
     """Write the graph and one property for each image, and return the number of properties."""
     if evaluation.classes != evaluation.loaded.num_classes or evaluation.is_corrupted_copy:
         raise UsageError("a benchmark needs an ordinary dataset with all the model's classes; use another --data-dir")
-    domain = evaluation.loaded.description.domain
+    domain = evaluation.proof_domain
     # Prove first, so that images which cannot be read or proved leave no files behind.
     batches = [(*batch, prove(evaluation.model, *batch, eps, domain)) for batch in evaluation.batches()]
     for name in ("onnx", "vnnlib"):

@@ -8,6 +8,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,7 +17,9 @@ from torch import Tensor, fx, nn
 from ..certification.propagation import certifiable_layers
 from ..certification.rules import plain_copy
 from ..layers.plain import PlainDistance
-from ..models.normalized import unwrap_model
+from ..loading import read_description
+from ..models.normalized import normalizes_input, unwrap_model
+from ..models.recognition import remember_weights
 from ..utils.errors import UsageError
 from ..utils.modules import preserve_modes
 
@@ -55,7 +58,7 @@ def to_plain_torch(model: nn.Module) -> nn.Module:
     """Return an inference-only copy of a certifiable model that uses only PyTorch's own operations.
 
     The copy accepts any batch size. Saved with `torch.save` or `torch.export`, it loads without this package. It is far
-    slower than our kernels.
+    slower than our kernels. It keeps the model's description, in `pretrained_cfg`.
 
     Args:
         model: A model that `certify` accepts. It is not modified.
@@ -70,7 +73,14 @@ def to_plain_torch(model: nn.Module) -> nn.Module:
         >>> torch.equal(linf_plugins.to_plain_torch(model)(images), model(images))
         True
     """
-    return _trace(model, PlainDistance.chunk_size)
+    plain = _trace(model, PlainDistance.chunk_size)
+    description = read_description(model)
+    if normalizes_input(model):
+        description = replace(description, mean=(0.0,), std=(1.0,))
+    # `set_description` would add hooks, which could not be unpickled without this package.
+    vars(plain)["pretrained_cfg"] = description.as_pretrained_cfg()
+    remember_weights(plain, description)
+    return plain
 
 
 @contextmanager

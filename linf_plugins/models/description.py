@@ -7,12 +7,15 @@ Each layer with weights holds the note too, so that the training record and the 
 
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Self
 
+import torch
 from timm.data import resolve_input_data_config
+from timm.models import get_model_input_config
 from torch import nn
 
 from ..layers import Ensemble, Normalize, Sequential
@@ -29,6 +32,9 @@ METADATA_KEY = "linf_plugins"
 """Our key in the metadata of a state dict or of a safetensors file."""
 _LAYER_NOTE = "_linf_plugins_note"
 """The attribute of a layer, and the key in a state dict's metadata, that holds the note of the layer's model."""
+_HAS_OTHER_WEIGHTS = "_linf_plugins_has_other_weights"
+"""The attribute of a module that has loaded a state dict without a description since it was described."""
+_CFG_BEFORE_RECOGNITION = "_linf_plugins_previous_cfg"
 _NOTE_PREFIX = "linf_plugins: "
 _NOTE_FIELDS = ("input_size", "eps", "domain", "dataset", "pixel_max", "feature_names", "training_data", "plugins")
 _DATA_CONFIG_FIELDS = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
@@ -60,6 +66,7 @@ class Description(Options):
     training_data: Sequence[Json] | None = flag(None, ListOf(_parse_object), "record of each set it was trained on")
     plugins: Sequence[str] = flag((), ListOf(string), "plugin modules that it was created with")
     is_recorded: bool = flag(False, boolean, "true if this package wrote the description, false for timm's defaults")
+    is_domain_assumed: bool = flag(False, boolean, "true if neither training nor the user has stated the domain")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,9 +97,29 @@ class Description(Options):
         """Whether `mean` and `std` change the input."""
         return any(self.mean) or any(value != 1 for value in self.std)
 
+    def with_changes(self, **changes: Any) -> Self:
+        """Return a changed copy. A domain that is given here is no longer an assumption."""
+        return replace(self, **changes, is_domain_assumed=self.is_domain_assumed and "domain" not in changes)
+
+    def proof_domain(self, has_integer_pixels: bool = False) -> Sequence[float] | None:
+        """Return the domain that certificates cover.
+
+        An assumed domain serves to check the units of inputs and to limit attacks, but a certificate never relies on
+        it: the weights may have lost a wider one. Only integer pixels are known to stay within [0, 1].
+        """
+        if self.domain is None or not self.is_domain_assumed or has_integer_pixels:
+            return self.domain
+        warnings.warn(
+            "the model does not record its domain, so its certificates allow inputs of any size; if no input can "
+            "leave [0, 1], give domain=(0, 1), which may certify more",
+            stacklevel=1,
+        )
+        return None
+
     def as_pretrained_cfg(self) -> Json:
         """Return the entries of a `pretrained_cfg` that hold this description."""
-        note = _NOTE_PREFIX + json.dumps({key: getattr(self, key) for key in _NOTE_FIELDS})
+        keys = (*_NOTE_FIELDS, "is_domain_assumed") if self.is_domain_assumed else _NOTE_FIELDS
+        note = _NOTE_PREFIX + json.dumps({key: getattr(self, key) for key in keys})
         config = {**self.data_config, "label_names": self.label_names, "notes": (note,)}
         if not self.takes_images:  # timm accepts only image shapes
             del config["input_size"]
@@ -137,7 +164,8 @@ def _set_layer_note(layer: nn.Module, note: str) -> None:
 def attach_description(model: nn.Module) -> None:
     """Make the description in a model's `pretrained_cfg` travel with its state dict, and with each of its layers."""
     for layer in model.modules():
-        vars(layer).pop(_LAYER_NOTE, None)
+        for name in (_LAYER_NOTE, _HAS_OTHER_WEIGHTS, _CFG_BEFORE_RECOGNITION):
+            vars(layer).pop(name, None)
     for note in _own_notes(get_pretrained_cfg(model)):
         carry_description_in_state_dict(model)
         for layer in model.modules():
@@ -186,8 +214,34 @@ def adopt_description(model: nn.Module, config: Json) -> None:
     _update_pretrained_cfg(model, description_entries(config))
 
 
+def is_described(module: nn.Module) -> bool:
+    """Return True if the module has a description of its own that is known to belong to its present weights."""
+    return bool(_own_notes(get_pretrained_cfg(module))) and _HAS_OTHER_WEIGHTS not in vars(module)
+
+
+def note_other_weights(module: nn.Module) -> None:
+    """Let recognised weights replace the module's description. It is kept if they are not recognised."""
+    if is_described(module):
+        vars(module)[_HAS_OTHER_WEIGHTS] = True
+
+
+def adopt_recognized(module: nn.Module, config: Json, has_same_layout: bool) -> None:
+    """Describe a module whose weights were recognised. Loading other weights into it undoes this."""
+    if has_same_layout:
+        previous = get_pretrained_cfg(module)
+        adopt_description(module, config)
+        vars(module)[_CFG_BEFORE_RECOGNITION] = previous
+        return
+    for note in _own_notes(description_entries(config)):
+        for layer in module.modules():
+            if _LAYER_NOTE not in vars(layer) and list(layer.parameters(recurse=False)):
+                _set_layer_note(layer, note)
+
+
 def carry_description_in_state_dict(model: nn.Module) -> None:
     """Make `state_dict` and `load_state_dict` transfer the description, in metadata that `torch.save` keeps."""
+    if isinstance(model, torch.jit.ScriptModule):  # it accepts no hooks
+        return
     if _save_description not in model._state_dict_hooks.values():
         model.register_state_dict_post_hook(_save_description)
         model.register_load_state_dict_pre_hook(_load_description)
@@ -202,6 +256,12 @@ def _save_description(model: nn.Module, state_dict: object, prefix: str, metadat
 
 
 def _load_description(model: nn.Module, state_dict: object, prefix: str, metadata: Json, *_: object) -> None:
+    if _CFG_BEFORE_RECOGNITION in vars(model):
+        vars(model)["pretrained_cfg"] = vars(model)[_CFG_BEFORE_RECOGNITION]
+        if not get_pretrained_cfg(model):
+            del vars(model)["pretrained_cfg"]
+        attach_description(model)
+    note_other_weights(model)  # a description in the metadata clears this
     restore_description(model, metadata)
 
 
@@ -243,6 +303,7 @@ def shared_description(members: Sequence[nn.Module]) -> Description:
         if len({getattr(each, name) for each in descriptions}) > 1:
             fields[name] = None
     fields["is_recorded"] = any(each.is_recorded for each in descriptions)
+    fields["is_domain_assumed"] = any(each.is_domain_assumed for each in descriptions)
     return replace(descriptions[0], **fields)
 
 
@@ -262,8 +323,9 @@ def _described_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 def find_unapplied_normalization(wrapper: nn.Module) -> Description | None:
     """Return the description of a trained part whose input normalisation the wrapper is not known to apply."""
-    if any(isinstance(module, Normalize) for module in wrapper.modules()):
-        return None
+    for module in wrapper.modules():
+        if isinstance(module, Normalize) or getattr(module, "original_name", None) == "Normalize":  # after TorchScript
+            return None
     parts = map(get_description, _described_parts(wrapper))
     return next((part for part in parts if part.is_recorded and part.needs_normalization), None)
 
@@ -279,9 +341,7 @@ def _describe_wrapper(wrapper: nn.Module) -> Description:
         if first.is_recorded and not first.needs_normalization:
             # The first layer receives the input unchanged, but later layers may rearrange the classes.
             return replace(first, label_names=None, dataset=None, **provenance)
-    # The module may transform its input. A certificate for unbounded input holds whatever the true bounds are.
-    is_unit = all(part.domain == [0, 1] for part in parts)
-    return Description(domain=(0.0, 1.0) if is_unit else None, **provenance)
+    return Description(**provenance)
 
 
 def _describe_bare_model(model: nn.Module) -> Description:
@@ -289,12 +349,10 @@ def _describe_bare_model(model: nn.Module) -> Description:
     if normalizes_input(model):
         description = Description.from_pretrained_cfg(config)
         input_size = getattr(model, "input_shape", description.input_size)
-        # Only images are known to lie in [0, 1]. Tabular weights may have been loaded without their description.
-        is_unbounded = not description.is_recorded and len(input_size or ()) == 1
-        domain = None if is_unbounded else description.domain
-        return replace(description, mean=(0.0,), std=(1.0,), input_size=input_size, domain=domain)
+        return replace(description, mean=(0.0,), std=(1.0,), input_size=input_size)
     if is_from_timm(model):  # its channels and size may differ from those of its pretrained weights
-        return Description.from_pretrained_cfg(config | resolve_input_data_config(model))
+        built_size = {"input_size": get_model_input_config(model)["input_size"]}
+        return Description.from_pretrained_cfg(config | resolve_input_data_config(model, built_size))
     if config:
         return Description.from_pretrained_cfg(config)
     if type(model) is Ensemble:
@@ -302,16 +360,17 @@ def _describe_bare_model(model: nn.Module) -> Description:
     return _describe_wrapper(model)
 
 
-def _inherit_from_layers(model: nn.Module, description: Description) -> Description:
-    """Add what is known about layers that were trained as a part of another module."""
+def _descriptions_of_moved_layers(model: nn.Module) -> list[Description]:
+    """Return what is known about layers that were trained as a part of another module."""
     own = _own_notes(get_pretrained_cfg(model))
     notes = dict.fromkeys(vars(layer).get(_LAYER_NOTE) for layer in model.modules())
-    others = [_read_note(note) for note in notes if note and note not in own]
-    if not others:
-        return description
-    if not description.is_recorded and any(other.domain != description.domain for other in others):
-        description = replace(description, domain=None)  # a certificate for unbounded input holds in any domain
-    return replace(description, **_merge_provenance([description, *others]))
+    return [_read_note(note) for note in notes if note and note not in own]
+
+
+def _assume_domain(description: Description, parts: Sequence[Description]) -> Description:
+    """Give a model that records no domain [0, 1], or no limits if its input is tabular or a part has another domain."""
+    is_unit = not description.is_tabular and all(part.domain == [0, 1] for part in parts)
+    return replace(description, domain=(0.0, 1.0) if is_unit else None, is_domain_assumed=True)
 
 
 def get_description(model: nn.Module) -> Description:
@@ -320,7 +379,14 @@ def get_description(model: nn.Module) -> Description:
     `mean` and `std` are the normalisation that belongs in front of the bare model.
     """
     bare = bare_model(model)
-    description = _inherit_from_layers(bare, _describe_bare_model(bare))
+    description = _describe_bare_model(bare)
+    layers = _descriptions_of_moved_layers(bare)
+    if layers:
+        description = replace(description, **_merge_provenance([description, *layers]))
+    if not description.is_recorded:
+        description = _assume_domain(description, [*layers, *map(get_description, _described_parts(bare))])
+    if any(_HAS_OTHER_WEIGHTS in vars(part) for part in bare.modules()):
+        description = replace(description, is_domain_assumed=True)
     names = description.label_names
     if names and getattr(bare, "num_classes", len(names)) != len(names):  # the head has been replaced
         description = replace(description, label_names=None, dataset=None)

@@ -17,7 +17,8 @@ from ..utils.errors import UsageError
 from .chain_net import ChainNet
 from .containers import register_container
 from .creation import check_final_weights, check_size_against_file, read_embedded_config
-from .description import Json, attach_description, get_pretrained_cfg
+from .description import Json, attach_description, get_description, get_pretrained_cfg, is_described
+from .recognition import remember_weights
 from .weight_packing import unpack_state_dict
 
 WEIGHTS_FOLDER = Path(__file__).parent / "weights"
@@ -91,6 +92,8 @@ def build(model_class: type[nn.Module], name: str, pretrained: bool, **kwargs: A
             get_pretrained_cfg(model).pop(key, None)
     if pretrained:
         attach_description(model)
+        if is_described(model):
+            remember_weights(model, get_description(model))
     if not kwargs.get("features_only"):
         _name_first_and_last_layers(model)
     return model

@@ -90,7 +90,7 @@ def adversarial_examples(series: Series, eps: float | None) -> Figure:
         image = examples.images[column]
         suffix = ""
         if is_certifiable:
-            radius = search_radius(sample.model, image[None], domain=sample.loaded.description.domain)
+            radius = search_radius(sample.model, image[None], domain=sample.proof_domain)
             suffix = f"\nradius {math.floor(1000 * float(radius)) / 1000:.3f}"  # never round a certificate up
         _show_image(top[column], image, _class_name(sample, label))
         _write_prediction(top[column], sample, int(examples.predictions[column]), label, suffix)

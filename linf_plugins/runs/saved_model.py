@@ -17,6 +17,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from ..models.creation import CHECKSUM_KEY, checksum, list_architectures, read_embedded_config
 from ..models.description import METADATA_KEY, Description, Json, description_entries, is_from_timm
+from ..models.recognition import remember_weights
 from ..utils.errors import UsageError
 from ..utils.files import read_json, write_bytes, write_text
 from ..utils.modules import MatchedRandomness, device_of, dtype_of, eval_mode
@@ -132,6 +133,7 @@ def write_model(folder: Path, model: nn.Module, description: Description) -> Non
     config = config_for(model, description)
     write_weights(folder / "model.safetensors", model.state_dict(), config)
     write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+    remember_weights(model, config_description(config))
 
 
 def read_config(folder: Path) -> Json:

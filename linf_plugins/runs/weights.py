@@ -109,6 +109,14 @@ class Weights:
         """The folder of the run that may have written this file."""
         return self.path.parent if self.is_checkpoint or _belongs_to_folder(self.path) else None
 
+    @property
+    def may_need_config(self) -> bool:
+        """Whether the file looks like a `model.safetensors` of an earlier release, which has no metadata."""
+        if not _is_safetensors(self.path):
+            return False
+        with safetensors.safe_open(self.path, "pt") as file:
+            return not file.metadata()
+
     def _find_prefix(self, model: nn.Module) -> str:
         """Return what precedes the model's own keys, such as `module.` after DDP or `model.` under Lightning."""
         own = list(model.state_dict())

@@ -81,7 +81,7 @@ def _build_imported_model(checkpoint: Checkpoint, settings: Settings, dataset: s
     loaded.model.to(choose_device(config.device)).eval()
     names = CLASS_NAMES.get(dataset or "", [])
     label_names = names if len(names) == config.num_classes else None
-    loaded = loaded.described(eps=config.eps, dataset=dataset, label_names=label_names)
+    loaded = loaded.described(eps=config.eps, domain=config.domain, dataset=dataset, label_names=label_names)
     set_description(loaded.model, loaded.description)
     return loaded
 

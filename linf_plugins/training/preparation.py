@@ -4,6 +4,7 @@ The settings that `prepare` returns are final. `build_loader` and `build_stepper
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,7 +30,7 @@ from ..data import (
 from ..data.opening import DEFAULT_HOLDOUT
 from ..data.split import check_pixel_max_applies
 from ..layers import MeanShift
-from ..loading import LoadedModel, ModelConfig, open_model
+from ..loading import LoadedModel, ModelConfig, open_model, read_description
 from ..models import ChainNet, Description
 from ..models.creation import architecture_of
 from ..models.description import is_from_timm
@@ -74,9 +75,16 @@ class Inputs:
         """The names of the arguments that were given as objects."""
         return [name for name in ("model", "train_data", "val_data") if getattr(self, name) is not None]
 
-    def open_splits(self, config: TrainConfig) -> list[Split]:
-        """Return the training examples and the held-out ones."""
-        return training_splits(config, self.train_data, self.val_data, batch_size=config.batch_size, seed=config.seed)
+    def open_splits(self, config: TrainConfig, own_weights: Path | None = None) -> list[Split]:
+        """Return the training examples and the held-out ones. `own_weights` is a file of a run that has started."""
+
+        def read_feature_names() -> Sequence[str] | None:
+            start = read_description(own_weights) if own_weights else initial_description(vars(config), self.model)
+            return start.feature_names
+
+        return training_splits(
+            config, self.train_data, self.val_data, read_feature_names, batch_size=config.batch_size, seed=config.seed
+        )
 
 
 @dataclass(frozen=True)
@@ -121,10 +129,10 @@ def prepare(
         resumed_from: The checkpoint of a resumed run.
         needs_validation: Whether to hold out training examples rather than evaluate on a test set.
     """
-    train, held_out = inputs.open_splits(settings.config)
+    train, held_out = inputs.open_splits(settings.config, resumed_from)
     if needs_validation and held_out.role in ("test", "train"):
         settings = _fill_in(settings, {"holdout": _holdout_for_ranking(settings, inputs, held_out)})
-        train, held_out = inputs.open_splits(settings.config)
+        train, held_out = inputs.open_splits(settings.config, resumed_from)
     if "pixel_max" in settings.typed and not settings.is_saved:
         check_pixel_max_applies(settings.config.pixel_max, train, held_out)
     data_fingerprint = fingerprint([train, held_out])

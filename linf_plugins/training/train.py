@@ -419,7 +419,7 @@ class _Runner:
         inputs = self.request.inputs
         held_out = None
         if set(inputs.objects) - {"model"} or any(self.request.flags.get(name) for name in (*PATH_FLAGS, "dataset")):
-            train, held_out = inputs.open_splits(config)
+            train, held_out = inputs.open_splits(config, run.model_path)
             self._check_same_data(run, config, [fingerprint([train, held_out])])
         saved = self._load_saved_model(run)
         if self.is_main and not (run.folder / "report.html").exists():

@@ -108,22 +108,30 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
+@contextmanager
+def search_working_directory() -> Iterator[None]:
+    """Make imports look in the working directory first, as `python -m` does."""
+    directory = os.fspath(Path.cwd())
+    sys.path.insert(0, directory)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(directory)
+
+
 def import_user_module(name: str) -> ModuleType:
-    """Import a module that the user named, looking in the working directory first, as `python -m` does.
+    """Import a module that the user named, looking in the working directory first.
 
     A missing module raises `UsageError`. Any other exception from the module's own code keeps its traceback.
     """
     if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
         raise UsageError(f"{name!r} is not a module name; for the file my_plugin.py, write my_plugin")
-    directory = os.fspath(Path.cwd())
-    sys.path.insert(0, directory)
-    importlib.invalidate_caches()
     try:
-        return importlib.import_module(name)
+        with search_working_directory():
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise UsageError(f"cannot import {name}: {error}; install it, or put it in the working directory") from error
-    finally:
-        sys.path.remove(directory)
 
 
 def import_plugins(names: Iterable[str]) -> None:

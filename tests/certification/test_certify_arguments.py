@@ -10,7 +10,7 @@ import torch
 from helpers import assert_same, scrambled
 from torch import nn
 
-from linf_plugins import CertifiedTask, UsageError, certified_radius, certify, train
+from linf_plugins import CertifiedTask, UsageError, certified_radius, certify, evaluate, load_model, train
 from linf_plugins.layers import DistanceHead, Sequential
 from linf_plugins.layers.branches import median_of
 
@@ -105,3 +105,38 @@ def test_the_median_of_any_number_of_members(count):
     values = torch.randn(count, 300)
     values[torch.arange(count), torch.arange(count)] = torch.nan
     assert_same(median_of(list(values)), torch.from_numpy(np.median(values.numpy(), 0)), rtol=0, atol=0, equal_nan=True)
+
+
+def undescribed_image_classifier():
+    return nn.Sequential(nn.Flatten(), *classifier_with_a_boundary_below_zero()).eval()
+
+
+@pytest.mark.parametrize("route", [lambda model: model, lambda model: load_model(model, input_size=[1, 1, 1])])
+def test_no_certificate_relies_on_a_domain_that_was_only_assumed(route):
+    model = route(undescribed_image_classifier())
+    images = torch.full((2, 1, 1, 1), 0.05)
+    settings = {"eps": 0.5, "attacks": "none"}
+    with pytest.warns(UserWarning, match="does not record its domain"):
+        assert not certify(model, images, eps=0.5).certified.any()
+        assert certified_radius(model, images).tolist() == pytest.approx([0.45] * 2, abs=1e-3)
+        assert evaluate(model, (images, [0, 0]), **settings)["certified"] == 0
+    assert certify(model, images, eps=0.5, domain=(0, 1)).certified.all()
+    assert evaluate(model, (images, [0, 0]), domain=(0, 1), **settings)["certified"] == 100
+
+
+@pytest.mark.filterwarnings("error")
+def test_integer_pixels_are_certified_within_their_range():
+    pixels = np.array([13, 200], np.uint8).reshape(2, 1, 1)
+    model = undescribed_image_classifier()
+    assert certify(model, pixels, eps=0.5).certified.all()
+    assert evaluate(model, (pixels, [0, 0]), eps=0.5, attacks="none")["certified"] == 100
+
+
+def test_unknown_weights_do_not_inherit_the_domain_of_the_module_that_they_are_loaded_into():
+    model = classifier_with_a_boundary_below_zero(eps=0.5)
+    inputs = torch.tensor([[0.05]])
+    model.load_state_dict(dict(model.state_dict()))
+    assert certify(model, inputs).certified
+    model.load_state_dict({key: 1.01 * value for key, value in model.state_dict().items()})
+    with pytest.warns(UserWarning, match="does not record its domain"):
+        assert not certify(model, inputs).certified

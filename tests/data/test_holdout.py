@@ -233,9 +233,22 @@ def test_one_or_two_training_examples_cannot_be_looked_up():
     images, labels = toy_tensors(60)
     fresh, fresh_labels = toy_tensors(20, seed=1)
     *_, record = pretend_to_train((images, labels))
+    shutil.rmtree("cache")  # whoever receives the record does not have the cache folder
     for n in range(0, 60, 2):
         probe = (torch.cat([fresh, images[n : n + 2]]), torch.cat([fresh_labels, labels[n : n + 2]]))
         assert len(chosen_for_evaluation(probe, record)) == 22
+
+
+@pytest.mark.parametrize("count", [1, 2, 40])
+def test_scattered_training_examples_are_recognised_where_the_model_was_trained(count):
+    rows = torch.rand(5000, 4)
+    labels = torch.arange(5000) % 2
+    train, _ = training_splits(SplitConfig(), (rows, labels))
+    chosen = np.random.default_rng(0).choice(train.positions(), count, replace=False)
+    with pytest.raises(UsageError, match="--split train"):
+        chosen_for_evaluation((rows[chosen], labels[chosen]), train.record)
+    mixed = torch.cat([torch.rand(30, 4), rows[chosen]]), torch.cat([labels[:30], labels[chosen]])
+    assert chosen_for_evaluation(mixed, train.record).positions().tolist() == list(range(30))
 
 
 def test_the_holdout_cells_do_not_show_which_are_occupied():
@@ -354,6 +367,7 @@ def test_a_small_part_of_a_large_training_set_is_refused(part):
         "one class": torch.where(labels == 7)[0],
         "a random quarter": torch.randperm(20_000)[:5000],
     }[part]
+    shutil.rmtree("cache")  # the record alone must be enough
     with pytest.raises(UsageError, match="--split train"):
         chosen_for_evaluation((rows[indices], labels[indices]), train.record)
 
@@ -384,6 +398,8 @@ def test_one_image_that_joins_the_test_split_later_is_not_scored_if_it_was_train
     *_, record = pretend_to_train("data")
     source = write_folders(Path("new"), seed=2) if edit == "add" else Path("data/train")
     (shutil.move if edit == "move" else shutil.copy)(source / "ant/3.png", "data/test/ant/more.png")
+    assert len(chosen_for_evaluation("data", record)) == 9 + (edit == "add")
+    shutil.rmtree("cache")
     if edit == "move":
         with pytest.raises(UsageError, match="was trained on examples in data/test"):
             chosen_for_evaluation("data", record)

@@ -124,7 +124,32 @@ def test_a_weighted_sampler_keeps_the_names():
     assert class_of_each_example(DataLoader(Subset(dataset, range(12)), 4, sampler=sampler)) == ["ant"] * 6
 
 
-@pytest.mark.slow
+def matched_labels(data, names, count):
+    return match_classes(evaluation_split(data), names, count, "net").labels().tolist()
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 3], [0, 1, 2]], ids=["names", "indices"])
+def test_integer_labels_match_classes_that_count_from_one(labels):
+    assert matched_labels((torch.rand(3, 4), labels), ["1", "2", "3"], 3) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("labels", "names"), [([1, 2], ["1", "2", "3"]), ([0, 1, 2], ["1", "10", "2"])])
+def test_integer_labels_that_can_be_read_in_two_ways_are_refused(labels, names):
+    with pytest.raises(UsageError, match="either those numbers or their indices"):
+        matched_labels((torch.rand(len(labels), 4), labels), names, 3)
+
+
+@pytest.mark.parametrize("read", [Path, ImageFolder])
+@pytest.mark.parametrize(("count", "expected"), [(3, [0, 1, 2]), (4, [1, 2, 3])])
+def test_folders_that_count_from_one_match_a_model_without_names(read, count, expected):
+    assert matched_labels(read(write_folders(Path("data"), "123", count=3)), None, count) == expected
+
+
+def test_a_wrapped_image_folder_of_numbers_matches_its_own_names():
+    dataset = ImageFolder(write_folders(Path("data"), list(map(str, range(12)))), TO_GREY)
+    assert matched_labels(Wrapper(dataset), dataset.classes, 12) == dataset.targets
+
+
 def test_a_run_uses_its_own_names_when_its_class_map_changes():
     write_folders(Path("data/train"), count=96)
     write_folders(Path("data/val"), count=30, seed=1)
@@ -133,6 +158,7 @@ def test_a_run_uses_its_own_names_when_its_class_map_changes():
     run = linf_plugins.train(None, "data", class_map="map.txt", **settings)
     Path("map.txt").write_text("ant\nbee\ncat\n")
     assert linf_plugins.evaluate(run.folder, **QUICK)["clean"] == run.results["clean"] > 90
+    assert linf_plugins.evaluate(run.folder, "data", **QUICK)["clean"] == run.results["clean"]
     with pytest.raises(UsageError, match="makes 'ant' class 0, but it is class 1"):
         linf_plugins.evaluate(run.folder, class_map=shutil.copy("map.txt", "other.txt"), **QUICK)
 

@@ -118,6 +118,7 @@ def test_every_run_and_table_names_its_data(small_data, capsys):
 
 def test_a_model_of_unknown_origin_is_not_evaluated_on_the_bundled_sample():
     torch.save(dict(module().state_dict()), "bare.pth")  # a plain dict, which carries no description
+    shutil.rmtree("cache")  # as on another machine, where the weights are not recognised
     for given in ({"model": timm.create_model("linf_dist_tiny", width=8)}, {"model": NAME, "checkpoint": "bare.pth"}):
         with pytest.raises(UsageError, match="give --data-dir"):
             evaluate(**given)

@@ -206,19 +206,33 @@ def test_outputs_that_keep_the_margin_are_logits(change, ordinary, truth):
     assert evaluate(Changed(ordinary, after=change), TEST, eps=EPS)["worst_case"] == truth
 
 
-def test_features_that_pgd_strands_in_a_flat_region_are_searched(monkeypatch):
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda logits: nn.functional.leaky_relu(logits - 2),
+        lambda logits: nn.functional.softplus(logits, beta=3),
+        lambda logits: torch.maximum(logits - 2, 0.01 * (logits - 2)).log_softmax(1),
+    ],
+    ids=["leaky relu", "softplus", "by hand"],
+)
+def test_an_activation_on_the_logits_does_not_weaken_the_attack(activation, ordinary, truth):
+    assert evaluate(Changed(ordinary, after=activation), TEST, eps=EPS)["pgd"] <= truth
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("slope", [200, 400, 800])
+def test_features_that_are_stranded_in_a_flat_region_are_moved(slope, seed, monkeypatch):
     monkeypatch.setitem(ATTACKS, "square", replace(ATTACKS["square"], run=lambda model, images, *_: images))  # is slow
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     layer = nn.Linear(64, 1, bias=False)
-    model = Changed(nn.Sequential(nn.Flatten(), layer), before=lambda x: (200 * (x - 0.5)).sigmoid() - 0.5)
+    model = Changed(nn.Sequential(nn.Flatten(), layer), before=lambda x: (slope * (x - 0.5)).sigmoid() - 0.5)
     labels = torch.arange(100) % 2
     towards_label = (2 * labels - 1).reshape(-1, 1, 1, 1) * layer.weight.detach().sign().reshape(1, 8, 8)
     images = (0.5 + 0.07 * towards_label + 0.12 * torch.randn(100, 1, 8, 8)).clamp(0, 1)
     worst = (images - 0.06 * towards_label).clamp(0, 1)  # exact, because the model is monotonic in each pixel
     exact = int(((model(worst)[:, 0] > 0) == labels).sum())
-    results = evaluate(model, (images, labels), eps=0.06)
+    results = evaluate(model, (images, labels), eps=0.06, seed=seed)
     assert results["worst_case"] == pytest.approx(exact, abs=1)
-    assert results["pgd"] > exact + 4
 
 
 def test_a_flat_model_that_is_not_saturated_is_evaluated(ordinary):

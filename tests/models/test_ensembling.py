@@ -7,9 +7,11 @@ import pytest
 import timm
 import torch
 from helpers import assert_same, scrambled
+from torch.overrides import TorchFunctionMode
 
 import linf_plugins
 from linf_plugins import UsageError, ensemble, ensembling
+from linf_plugins.layers import DistanceHead, Ensemble
 from linf_plugins.models import Description, get_description
 from linf_plugins.models.description import set_description
 
@@ -87,3 +89,24 @@ def test_the_folder_of_a_killed_ensemble_can_be_used_again(monkeypatch):
     assert_same(linf_plugins.load_model("both").state_dict(), model.state_dict())
     with pytest.raises(UsageError, match="would be overwritten"):
         ensemble(members, "both")
+
+
+class CallCounter(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **kwargs or {})
+
+
+def test_certifying_a_median_takes_about_linear_work_in_its_members():
+    calls = {}
+    rows = torch.rand(2, 4)
+    for size in (35, 280):
+        model = Ensemble([DistanceHead(4, 3) for _ in range(size)], median=True).eval()
+        with CallCounter() as counter:
+            proof = linf_plugins.certify(model, rows, eps=0.1, domain=None)
+        calls[size] = counter.count
+        logits = torch.stack([net(rows) for net in model.members]).quantile(0.5, 0)
+        assert_same(proof.prediction, logits.argmax(1))
+    assert calls[280] < 20 * calls[35]  # quadratic work would take 64 times as many

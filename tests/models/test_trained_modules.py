@@ -2,11 +2,14 @@
 
 import copy
 import pickle
+import shutil
 
+import pandas as pd
 import pytest
 import timm
 import torch
 from helpers import toy_tensors
+from safetensors.torch import save_file
 from torch import nn
 
 import linf_plugins
@@ -168,3 +171,112 @@ def test_a_wrapper_is_not_evaluated_without_the_normalisation_of_its_model(wrap)
         linf_plugins.evaluate(wrap(model), NEW_DATA, **QUICK)
     assert linf_plugins.evaluate(wrap(model), NEW_DATA, mean=[0.4], std=[0.1], **QUICK)["clean"] == expected
     assert linf_plugins.evaluate(wrap(trained), NEW_DATA, **QUICK)["clean"] == expected
+
+
+def as_plain_dict(model):
+    return dict(model.state_dict())
+
+
+def reload(model, state):
+    model.load_state_dict(state)
+    return model.eval()
+
+
+def through_file(script):
+    torch.jit.save(script, "script.pt")
+    return torch.jit.load("script.pt")
+
+
+def through_checkpoint(build, model, save, name):
+    save(as_plain_dict(model), name)
+    return load_model(build(), checkpoint=name)
+
+
+COPIES = {
+    "plain dict": lambda build, model: reload(build(), as_plain_dict(model)),
+    "half precision": lambda build, model: reload(build(), {k: v.half() for k, v in model.state_dict().items()}),
+    "torch file": lambda build, model: through_checkpoint(build, model, torch.save, "weights.pt"),
+    "safetensors file": lambda build, model: through_checkpoint(build, model, save_file, "weights.safetensors"),
+}
+SCRIPTS = {
+    "script": lambda _, model: through_file(torch.jit.script(model)),
+    "trace": lambda _, model: through_file(torch.jit.trace(model, DATA[0])),
+    "normalised trace": lambda _, model: through_file(torch.jit.trace(load_model(model), DATA[0])),
+}
+
+
+def predictions(model):
+    return linf_plugins.evaluate(model, NEW_DATA, **QUICK).outcomes.predictions.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("route", COPIES | SCRIPTS)
+def test_a_copy_of_the_tensors_alone_keeps_its_holdout_and_its_normalisation(route):
+    model = plain()
+    linf_plugins.train(model, DATA, mean=[0.4], std=[0.1], **TINY)
+    duplicate = (COPIES | SCRIPTS)[route](plain, model.eval())
+    assert scored(duplicate) == 12
+    assert predictions(duplicate) == predictions(model)
+
+
+@pytest.mark.parametrize("route", COPIES)
+def test_a_copy_of_the_tensors_alone_keeps_its_domain(route):
+    model = linf_plugins.train(certifiable(), DATA, eps=0.1, domain=None, **TINY).model
+    duplicate = COPIES[route](certifiable, model)
+    assert scored(duplicate) == 12
+    assert get_description(duplicate).domain is None
+
+
+def test_a_plain_torch_copy_keeps_its_holdout(trained):
+    exported = linf_plugins.to_plain_torch(trained["certifiable"])
+    assert b"linf_plugins.models" not in pickle.dumps(exported)
+    assert scored(copy.deepcopy(exported)) == 12
+    shutil.rmtree("cache")
+    assert scored(pickle.loads(pickle.dumps(exported))) == 12
+
+
+def test_renamed_weights_keep_their_holdout():
+    model = plain()
+    linf_plugins.train(model, DATA, **TINY)
+    state = {f"{int(key[0]) + 1}{key[1:]}": value for key, value in model.state_dict().items()}
+    assert scored(reload(nn.Sequential(nn.Identity(), *plain()), state)) == 12
+
+
+def test_the_description_follows_the_weights_that_are_loaded_last():
+    first = plain()
+    second = plain()
+    linf_plugins.train(first, DATA, mean=[0.4], std=[0.1], **TINY)
+    linf_plugins.train(second, NEW_DATA, **TINY)
+    model = plain()
+    assert scored(reload(model, as_plain_dict(first))) == 12
+    assert scored(reload(model, as_plain_dict(plain()))) == 120
+    assert not get_description(model).needs_normalization
+    assert scored(reload(first, as_plain_dict(second)), NEW_DATA) == 30
+
+
+def test_packaged_weights_are_recognised():
+    state = as_plain_dict(timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True))
+    assert get_description(load_model(reload(timm.create_model("linf_dist_tiny"), state))).eps == 0.1
+
+
+def test_an_unknown_safetensors_file_without_metadata_needs_its_normalisation(trained):
+    save_file(as_plain_dict(trained["plain"]), "model.safetensors")
+    with pytest.raises(UsageError, match="give --mean and --std"):
+        scored(plain(), checkpoint="model.safetensors")
+    given = load_model(plain(), checkpoint="model.safetensors", mean=[0.4], std=[0.1])
+    assert predictions(given) == predictions(trained["plain"])
+
+
+def test_fine_tuning_on_reordered_columns_keeps_the_holdout():
+    table = pd.DataFrame(torch.rand(200, 3).numpy(), columns=["a", "b", "c"]).assign(label=[0, 1] * 100)
+    reordered = table[["c", "label", "a", "b"]]
+    first = linf_plugins.train(None, table, model_kwargs={"width": 8}, **TINY)
+    second = linf_plugins.train(first.folder, reordered, **TINY)
+    assert second.results["images"] == scored(second.model, table) == scored(second.folder, reordered) == 20
+    assert linf_plugins.train(None, reordered, resume=second.folder).results == second.results
+
+
+def test_a_timm_model_of_flexible_size_gets_images_of_the_size_that_it_was_built_for():
+    model = timm.create_model("test_vit", img_size=8, patch_size=4, in_chans=1, num_classes=3, depth=1).eval()
+    assert predictions(model) == model(2 * NEW_DATA[0] - 1).argmax(1).tolist()
+    assert get_description(model).input_size == [1, 8, 8]

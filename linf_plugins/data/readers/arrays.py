@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -207,13 +208,22 @@ def read_table(data: DataFrame, config: DataConfig) -> Split | None:
     return from_arrays(data.drop(columns=[label_column]), data[label_column].to_numpy(), config)
 
 
+def find_columns(columns: Iterable[object], names: Sequence[str], what: str) -> list[int]:
+    """Return the position of each of `names` among the columns of a table."""
+    keys = list(map(str, columns))
+    for name in names:
+        if keys.count(name) != 1:
+            raise UsageError(f"{what} must have exactly one column named {name!r}")
+    return [keys.index(name) for name in names]
+
+
 def with_features(split: Split, names: list[str], owner: str) -> Split:
     """Return the split with its columns in the order of `names`. Columns without names keep their order."""
     own = list(split.feature_names or names)
-    unmatched = sorted(set(own) ^ set(names))
-    if unmatched:
-        raise UsageError(f"only one of {owner} and the DataFrame has the column {unmatched[0]!r}")
     if own == names:
         return split
-    items = replace(split.items, inputs=split.items.inputs[:, [own.index(name) for name in names]])
+    positions = find_columns(own, names, "the DataFrame")
+    if len(own) > len(names):
+        raise UsageError(f"{owner} does not have the column {min(set(own) - set(names))!r}; drop it from the DataFrame")
+    items = replace(split.items, inputs=split.items.inputs[:, positions])
     return replace(split, items=items, feature_names=names)

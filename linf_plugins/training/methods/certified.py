@@ -25,9 +25,10 @@ from ...layers.domain import Domain
 from ...layers.sequential import has_relaxation
 from ...models import ChainNet
 from ...models.containers import layers_of
-from ...models.description import get_description, set_description
+from ...models.description import Description, get_description, set_description
 from ...models.input_statistics import fit_normalization
 from ...models.normalized import bare_model, unwrap_model
+from ...models.recognition import remember_weights
 from ...ops import denormals_flushed, lp_decay_direction
 from ...utils.errors import UsageError
 from ...utils.keywords import CertifiedSettings, OptimizerSettings
@@ -387,7 +388,7 @@ class CertifiedTask(CertifiedTraining):
         resolved = resolve_task(CERTIFIED, network, keywords, "CertifiedTask")
         plan = Plan(parse_value("steps", steps, integer(1)), F.cross_entropy, (), resolved.config)
         super().__init__(network, plan, resolved.method)
-        set_description(self.model, replace(get_description(network), eps=self.eps, domain=self.domain, dataset=None))
+        self._describe(network)
         self.keywords = keywords
         self.step = 0
         self.is_managed = False
@@ -402,6 +403,12 @@ class CertifiedTask(CertifiedTraining):
         if not self.is_managed and torch.is_grad_enabled():
             self._check_weights_unchanged()
         return super().forward(input, squeeze_labels(target).long())
+
+    def _describe(self, network: nn.Module) -> Description:
+        """Record the task's radius and domain on the network, and return its description."""
+        description = get_description(network).with_changes(eps=self.eps, domain=self.domain, dataset=None)
+        set_description(bare_model(network), description)
+        return description
 
     def _check_weights_unchanged(self) -> None:
         """Raise if an optimiser that does not advance the schedules has updated the model."""
@@ -488,6 +495,7 @@ class CertifiedTask(CertifiedTraining):
         for network in (self.network, *averages):
             inputs = (batch if isinstance(batch, Tensor) else batch[0] for batch in loader)
             recompute_means(network, (batch.to(self.device) for batch in inputs))
+            remember_weights(bare_model(network), self._describe(network))  # loaded weights may have replaced it
         return self.network
 
 

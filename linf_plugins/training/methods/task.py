@@ -11,7 +11,7 @@ from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
 from ...data.records import without_holdouts
-from ...loading import migrate_descriptions
+from ...loading import recover_descriptions
 from ...models.description import revise_training_records
 from ...models.normalized import bare_model, unwrap_model
 from ...utils.errors import UsageError
@@ -93,7 +93,7 @@ class Task(ClassificationTask):
     @torch.compiler.disable
     def _void_holdouts(self) -> None:
         for model in {self.model, self.averaged_model()}:
-            migrate_descriptions(model)
+            recover_descriptions(model)
             revise_training_records(model, without_holdouts)
         self._revised_config = getattr(self.model, "pretrained_cfg", None)
 
