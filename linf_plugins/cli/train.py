@@ -65,6 +65,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     # The help of the method and of the model's flags describes their defaults in words.
     default_run = resolve(None, {}).as_dict() | {"method": None}
+    lse_run = resolve(None, {"relaxation": "lse"}).as_dict()  # the only kind of run that has a temperature
+    default_run |= {name: lse_run[name] for name in ("temperature_start", "temperature_end")}
     for title, config in _GROUPS.items():
         entries = [entry for entry in fields(config) if entry.name != "seed"]
         defaults = {} if config is StartConfig else default_run

@@ -1,4 +1,15 @@
-"""Read the checkpoints that the papers' own code saves, and copy their weights into this package's models."""
+"""Read the checkpoints that the papers' own code saves, and copy their weights into this package's models.
+
+| Part                     | Keys of the ICML 2021 code            | Keys of the ICLR 2022 and SortNet code |
+| ------------------------ | ------------------------------------- | -------------------------------------- |
+| Hidden layers            | `feature.fc.N.weight`                 | `fc_dist.N.weight`                     |
+| Their running means      | `feature.fc.N.normalize.running_mean` | `fc_dist.N.mean_shift.running_mean`    |
+| A plain net's last layer | `feature.fc_last.weight` and `.bias`  | The last `fc_dist.N.weight`, `.bias`   |
+| A hybrid's MLP           | `predictor.fc1.*`, `predictor.fc2.*`  | `fc_linear.*`, `fc_final.*`            |
+| The loss's learned scale |                                       | `scalar`                               |
+
+Keys may be nested under `state_dict` and prefixed with `module.`. The scale is recorded as `loss_scale` in the results.
+"""
 
 import pickle
 import re

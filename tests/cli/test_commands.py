@@ -81,6 +81,7 @@ def test_help_starts_with_examples_and_shows_the_defaults_that_a_run_uses(distan
     lr = yaml.safe_load((distance_run / "args.yaml").read_text())["lr"]
     assert f"learning rate (default: {lr:g}; for timm's models 0.001)" in text
     assert "(default: 3/255)" in text
+    assert "initial temperature (default: 2)" in text  # as under --relaxation lse
 
 
 def test_main_tunes_the_allocator_only_when_it_is_the_program(monkeypatch):
