@@ -531,12 +531,24 @@ def evaluate(
         eps: The radius, or a list of radii to evaluate at in turn. Defaults to the model's own.
         checkpoint: A file of weights to load into the model.
         json: A file to write the results to.
-        per_image: A CSV file to write each image's label, prediction, radius and verdicts to.
+        per_image: A CSV file for each image's `index`, `file`, `label`, `prediction`, `radius` and verdicts (0 or 1).
         **settings: Any other flag of `linf eval`, such as `attacks=["autoattack"]` or `limit=1000`.
 
     Returns:
-        A dict with the keys of `results.json`: `worst_case`, `clean`, `certified` and each attack as percentages, and
-        the same under `balanced` and for each class under `per_class`. If `eps` is a list, one such dict per radius.
+        A dict with the keys of `results.json`, or one such dict for each radius if `eps` is a list.
+
+            - `format_version`, `eps`, `images` and `settings` are always present. `eps` is None without a radius.
+            - `dataset`, `split`, `classes` and `masked_logits` describe the data, and how many logits counted.
+            - `clean`, `certified`, `worst_case` and the name of each attack hold whichever percentages were measured.
+            - `per_class` has each class's `images` and figures, `balanced` their mean, and `confusion` each true
+              class's predictions.
+            - `pgd_steps`, `pgd_restarts`, `gradients_mislead` and `autoattack_skipped` say how the attacks ran.
+            - `spot_checked` and `audited` count the certified images that were attacked.
+            - `proof_seconds_per_image` is the time to certify an image, after compiling.
+            - `corrupted`, `mce`, `corruptions` and `corruption_source` hold the mean, mCE, each corruption by severity,
+              and "stored" or "on the fly".
+            - A run with an adversary adds its training accuracy, `train_clean`, and any `advice`. A row of a
+              comparison adds `test_sets`, with each named set's `score` and `images`.
 
     Raises:
         BrokenCertificate: If an attack changes a certified prediction.

@@ -150,6 +150,7 @@ def test_a_wrapped_image_folder_of_numbers_matches_its_own_names():
     assert matched_labels(Wrapper(dataset), dataset.classes, 12) == dataset.targets
 
 
+@pytest.mark.slow
 def test_a_run_uses_its_own_names_when_its_class_map_changes():
     write_folders(Path("data/train"), count=96)
     write_folders(Path("data/val"), count=30, seed=1)

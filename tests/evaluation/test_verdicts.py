@@ -83,8 +83,8 @@ def test_pgd_takes_its_steps_and_restarts():
     steps = []
     net.register_forward_pre_hook(lambda _, args: steps.append(args[0].clone()) if args[0].requires_grad else None)
     evaluate(net, (images, net(images).argmax(1)), eps=1e-5, attacks="pgd", pgd_steps=3, pgd_restarts=2)
-    assert len(steps) == 22 + 6  # the probe takes the first 22
-    assert not torch.equal(steps[-6], steps[-3])
+    assert len(steps) == 22 + 2 * 4  # the probe takes 22, and each restart one more to look for stranded features
+    assert not torch.equal(steps[-8], steps[-4])
 
 
 def test_autoattack_logs_nothing_about_zero_gradients(caplog):
