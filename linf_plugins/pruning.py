@@ -248,7 +248,7 @@ def _model_args(circuit: _Circuit) -> dict[str, Any]:
     return args | _stem_args(net)
 
 
-def _create_model(source: nn.Module, circuits: Sequence[_Circuit]) -> nn.Module:
+def _create_model(source: nn.Module, circuits: Sequence[_Circuit], half: bool) -> nn.Module:
     """Return a timm model that computes the circuits, and combines them as `source` does."""
     first = circuits[0].net
     shared: dict[str, Any] = {"num_classes": first.num_classes}
@@ -263,6 +263,9 @@ def _create_model(source: nn.Module, circuits: Sequence[_Circuit]) -> nn.Module:
     for net, circuit in zip(_nets_of(model), circuits, strict=True):
         for name in ("normalize", "pre_logits", "head") if circuit.is_hybrid else ("normalize",):
             net.get_submodule(name).load_state_dict(circuit.net.get_submodule(name).state_dict())
+        for dense in net.modules():
+            if isinstance(dense, Dense):
+                dense.weight.copy_(_rounded(dense.weight, half))
         for (target, _), layer in zip(_distance_layers(net), circuit.layers, strict=True):
             target.load_state_dict({**layer.terms._asdict(), "bias": layer.bias})
     return model.eval()
@@ -301,7 +304,6 @@ def _check_prunable(loaded: LoadedModel) -> None:
         raise UsageError(f"{refusal}: some of its weights are infinite or NaN")
 
 
-@torch.no_grad()
 def prune(
     model: Model,
     data: object = None,
@@ -345,7 +347,7 @@ def prune(
     if not cpu_kernels_available():
         raise UsageError("pruning needs Numba, which cannot be loaded here")
 
-    with load_models([model], checkpoint, EvalConfig(device="cpu")) as (loaded,):
+    with load_models([model], checkpoint, EvalConfig(device="cpu")) as (loaded,), torch.no_grad():
         _check_prunable(loaded)
         description = loaded.description
         radius = description.eps if eps is None else parse_value("eps", eps, number())
@@ -370,7 +372,7 @@ def prune(
                 _prune_round(circuits, combine, boxes())
         for circuit in circuits:
             _remove_unread_neurons(circuit.layers)
-        pruned = _create_model(loaded.model, circuits)
+        pruned = _create_model(loaded.model, circuits, half)
 
     inherited = inherited_record(description.training_data, split)
     description = replace(description, eps=radius, training_data=[*inherited, *split.record] or None)

@@ -105,6 +105,13 @@ def test_half_precision_files_hold_exactly_the_returned_net():
     assert_same(list(linf_plugins.load_model("small").parameters()), list(pruned.parameters()))
 
 
+def test_half_precision_also_rounds_the_mlp_of_a_hybrid():
+    hybrid = net("linf_dist_hybrid_tiny")
+    pruned = prune_on_all(hybrid, toy_tensors(30)[0], half=True)
+    assert_same(pruned.head.weight, hybrid.head.weight.half().float())
+    assert not torch.equal(pruned.head.weight, hybrid.head.weight)
+
+
 @pytest.mark.slow
 def test_tabular_input_keeps_its_domain():
     rows = 5 * torch.randn(60, 6)
