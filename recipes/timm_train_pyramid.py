@@ -25,6 +25,7 @@ FLAGS = {
     "attack-alpha": "alpha",
     "attack-steps": "steps",
     "attack-strength": "strength",
+    "attack-fraction": "fraction",
 }
 """Each flag, and the argument of PyramidTask that it sets."""
 HOOKS = ("main", "resolve_data_config", "ClassificationTask", "train_one_epoch")

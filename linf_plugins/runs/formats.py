@@ -24,7 +24,7 @@ _V1_DEFAULTS = {"head_lr": 1.0, "balance_classes": False}
 _V1_OBJECT_KEYS = {"model": "model", "dataset": "train_data", "val_data_dir": "val_data"}
 """The settings in which version 1 named a Python object, and the matching arguments of `train`."""
 _V1_ADVERSARIES = ("pixel", "pyramid", "universal-pyramid", "random-pixel", "random-pyramid")
-_V2_DEFAULTS = {"holdout_by": "position"}
+_V2_DEFAULTS = {"holdout_by": "position", "attack_fraction": 1.0, "freeze_layers": 0}
 """How version 2 behaved, for the settings that version 3 added."""
 
 

@@ -44,6 +44,9 @@ class StartConfig(ModelConfig):
     model: str | None = flag(None, string, "a timm name, or a run folder to fine-tune; by default linf_dist_tiny")
     pretrained: bool = flag(False, boolean, "start from the named model's weights; on by default for a run folder")
     initial_checkpoint: str | None = flag(None, string, "start from the weights in this file")
+    freeze_layers: int = flag(
+        0, integer(-1000), "do not train the first N layers, as --layer-decay counts them; -1 trains only the head"
+    )
     gp: str | None = flag(None, string, "the type of global pooling")
     drop: float = flag(0.0, fraction, "the dropout rate before the classifier")
     drop_path: float | None = flag(None, fraction, "the stochastic depth rate")

@@ -1,13 +1,14 @@
-"""The settings of the optimiser and its schedule, and the timm optimiser that they describe."""
+"""The settings of the optimiser and its schedule, the timm optimiser that they describe, and frozen layers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from timm.models import group_parameters
 from timm.optim import create_optimizer_v2
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..utils.errors import as_usage_error
+from ..utils.errors import UsageError, as_usage_error
 from ..utils.options import Options, Values, flag
 from ..utils.values import ListOf, boolean, fraction, keywords, number, one_of, string
 
@@ -81,6 +82,32 @@ def create_optimizer(parameters: nn.Module | list[Values], config: OptimizerConf
     kwargs |= config.opt_kwargs or {}
     with as_usage_error(f"cannot create --opt {config.opt}", IndexError):
         return create_optimizer_v2(parameters, config.opt, config.lr, config.weight_decay, config.momentum, **kwargs)
+
+
+def freeze_layers(model: nn.Module, count: int) -> None:
+    """Stop training the first `count` layers of timm's `group_matcher`. A negative count is from the end.
+
+    Their BatchNorm layers are put in evaluation mode, so they keep the statistics that their weights were trained with.
+    timm's `freeze` would replace those layers instead, and the checkpoints would no longer fit the stock model.
+    """
+    if not hasattr(model, "group_matcher"):
+        raise UsageError("--freeze-layers needs a model with timm's group_matcher(); use requires_grad_(False) instead")
+    layers = list(group_parameters(model, model.group_matcher(coarse=False)).values())  # type: ignore[operator]
+    if abs(count) >= len(layers):
+        raise UsageError(
+            f"--freeze-layers must be from {1 - len(layers)} to {len(layers) - 1}, "
+            f"because the model has {len(layers)} layers, including its stem and its head"
+        )
+    frozen = {name for layer in layers[:count] for name in layer}
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
+    for prefix, module in model.named_modules():
+        # A normalisation layer without weights of its own follows the block that contains it.
+        block = prefix if list(module.parameters()) else prefix.rpartition(".")[0]
+        if hasattr(module, "running_mean") and frozen.issuperset(
+            dict(model.get_submodule(block).named_parameters(block))
+        ):
+            module.eval()
 
 
 def with_scaled_rate(groups: list[Values], parameters: Iterable[Tensor], scale: float) -> list[Values]:

@@ -41,7 +41,7 @@ from ..utils.errors import UsageError
 from ..utils.options import Values, as_flag
 from .config import TrainConfig
 from .methods.task import METHODS, Plan
-from .optimizers import create_optimizer
+from .optimizers import create_optimizer, freeze_layers
 from .settings import Settings, check_settings, complete_method, initial_description
 from .stepper import Stepper, ema_decay_cap
 
@@ -282,6 +282,8 @@ def _check_model_suits_settings(settings: Settings, loaded: LoadedModel, shard: 
     has_mean_shift = any(isinstance(layer, MeanShift) for layer in loaded.model.modules())
     if has_mean_shift and config.batch_size * shard.world_size == 1:
         raise UsageError("the mean shift turns a batch of one into zeros; give a --batch-size of 2 or more")
+    if config.freeze_layers and (has_mean_shift or config.method == "certified"):
+        raise UsageError("--freeze-layers is for ordinary models, but this model is trained for certificates")
     if config.grad_checkpointing and not hasattr(loaded.model, "set_grad_checkpointing"):
         raise UsageError("--grad-checkpointing needs a model with timm's set_grad_checkpointing()")
     if config.torchcompile and config.torchcompile not in torch.compiler.list_backends(exclude_tags=()):
@@ -348,6 +350,8 @@ def build_model(settings: Settings, module: nn.Module | None = None, resumed_fro
     kwargs = {_MODEL_ARGUMENTS[name]: getattr(config, name) for name in arguments}
     model_config = ModelConfig.from_mapping(vars(config))
     has_weights = config.pretrained or bool(config.initial_checkpoint) or module is not None
+    if config.freeze_layers and not has_weights:
+        raise UsageError("--freeze-layers would keep random weights; add --pretrained or --initial-checkpoint")
 
     # Our families normalise inside the model. A new one is built with a preset's statistics, and a trained one keeps
     # its own. If the user typed others, they stay in the config, and `open_model` refuses them.
@@ -404,9 +408,12 @@ def build_stepper(settings: Settings, loaded: LoadedModel, steps: int = 1, world
         model.set_grad_checkpointing()
     if config.sync_bn and world_size > 1:
         convert_sync_batchnorm(model)
+    on_pixels = loaded.on_pixels.train()
+    if config.freeze_layers:
+        freeze_layers(model, config.freeze_layers)
 
     plan = Plan(steps, settings.classification.create_criterion(), tuple(loaded.description.input_size or ()), config)
-    task = METHODS[str(config.method)].create(loaded.on_pixels.train(), plan, settings.method)
+    task = METHODS[str(config.method)].create(on_pixels, plan, settings.method)
     task.has_known_data = True
     optimizer = create_optimizer(task.parameter_groups(config.weight_decay), config, fused=is_certifiable(model))
     if config.model_ema:

@@ -3,7 +3,7 @@
 Settings come in layers, and a later layer overrides an earlier one:
 
 1. the default of each field, in `config.py` or in the method's config class;
-2. the tuned defaults of the model's family;
+2. the tuned defaults of the model's family, or those for fine-tuning an ordinary model;
 3. the description that came with the initial weights;
 4. the preset, after its own `base`;
 5. the user's flags or keywords.
@@ -73,6 +73,8 @@ _CERTIFIED_DEFAULTS = {
     "warmup-fraction": 0,
     "smoothing": 0,
 }
+_FINE_TUNING_DEFAULTS = {"epochs": 10, "lr": 2e-4, "warmup-fraction": 0.1, "adversarial-weight": 0.1}
+"""The defaults of an ordinary model that starts from trained weights."""
 
 
 @dataclass(frozen=True)
@@ -388,6 +390,9 @@ def _default_layers(preset: Preset, explicit: Values, module: nn.Module | None) 
     else:
         defaults = _defaults_for_module(module)
     layers = [layer for content in defaults for layer in _parse_layers(content, "the family's defaults")]
+    has_weights = explicit.get("pretrained") or explicit.get("initial_checkpoint")
+    if has_weights and _CERTIFIED_DEFAULTS not in defaults:
+        layers += _parse_layers(_FINE_TUNING_DEFAULTS, "the defaults for fine-tuning")
     if module is None and not name:
         layers += [_Layer({"model": DEFAULT_MODEL}, "train")] if preset else _read_preset(DEFAULT_PRESET)
 

@@ -24,7 +24,7 @@ from ..runs.run import source_digest
 from ..runs.saved_model import config_description, write_model
 from ..utils.errors import UsageError
 from ..utils.keywords import TrainSettings
-from ..utils.modules import device_of, on_device
+from ..utils.modules import device_of, on_device, preserve_requires_grad
 from ..utils.options import Values
 from ..utils.system import import_plugins, silence_progress
 from ..utils.values import ListOf, is_path, parse_value, string
@@ -271,7 +271,10 @@ class _Runner:
         """Finish a job. A module is returned to the device that it came from, and any other model to the CPU."""
         module = self.request.inputs.model
         home = torch.device("cpu") if module is None else device_of(module)
-        with nullcontext() if module is None else on_device(module, self.device):
+        with ExitStack() as stack:
+            if module is not None:
+                stack.enter_context(on_device(module, self.device))
+                stack.enter_context(preserve_requires_grad(module))
             trained = self._reopen(job, job.run) if job.run and job.is_finished else self._train(job)
         trained.model.to(home)
         return trained

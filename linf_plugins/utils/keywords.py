@@ -171,6 +171,7 @@ class TrainSettings(CertifiedSettings, ImportSettings, total=False):
     amp_dtype: str
     attack_alpha: float | None
     attack_cooldown: float
+    attack_fraction: float
     attack_steps: int | None
     attack_strength: float
     attack_targeted: bool
@@ -204,6 +205,7 @@ class TrainSettings(CertifiedSettings, ImportSettings, total=False):
     drop_path: float | None
     epochs: int
     eval_metric: str | None
+    freeze_layers: int
     gaussian_blur_prob: float
     gp: str | None
     grad_accum_steps: int

@@ -13,16 +13,24 @@ from .errors import UsageError
 
 
 @contextmanager
-def freeze_parameters(model: nn.Module) -> Iterator[None]:
-    """Turn off `requires_grad` temporarily, so that a backward pass computes and stores no weight gradients."""
+def preserve_requires_grad(model: nn.Module) -> Iterator[None]:
+    """On exit, unfreeze the parameters that were frozen within this context."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for parameter in trained:
-        parameter.requires_grad_(False)
     try:
         yield
     finally:
         for parameter in trained:
-            parameter.requires_grad_(True)
+            parameter.requires_grad = True
+
+
+@contextmanager
+def freeze_parameters(model: nn.Module) -> Iterator[None]:
+    """Turn off `requires_grad` temporarily, so that a backward pass computes and stores no weight gradients."""
+    with preserve_requires_grad(model):
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.requires_grad_(False)
+        yield
 
 
 @contextmanager

@@ -80,12 +80,16 @@ def masks_of_two_steps(**settings):
     for _ in range(2):
         stepper.backward([same])
     assert all(module.training for module in model.modules())
-    return torch.stack([torch.cat(masks) for masks in passes]).chunk(2)
+    masks = [torch.cat(masks) for masks in passes]
+    steps = masks[: len(masks) // 2], masks[len(masks) // 2 :]
+    # With a fraction, a step starts with the pass over the images that are not attacked.
+    return [torch.stack(step[1:] if "attack_fraction" in settings else step) for step in steps]
 
 
 @pytest.mark.parametrize(("adversary", "passes"), [("pyramid", 4), ("pixel", 4), ("universal-pyramid", 2)])
-def test_masks_are_equal_within_a_step_and_differ_between_steps(adversary, passes):
-    first, second = masks_of_two_steps(adversary=adversary)
+@pytest.mark.parametrize("options", [{}, {"attack_fraction": 0.25}])
+def test_masks_are_equal_within_a_step_and_differ_between_steps(adversary, passes, options):
+    first, second = masks_of_two_steps(adversary=adversary, **options)
     assert len(first) == passes and first[0].float().mean() > 0.2
     assert (first == first[0]).all() and (second == second[0]).all() and (first[0] != second[0]).any()
 
@@ -106,6 +110,33 @@ def test_the_gradient_is_that_of_clean_plus_weighted_adversarial(options):
     attack.set_mode_targeted_random(quiet=True)
     (F.cross_entropy(twin(images), labels) + 0.5 * F.cross_entropy(twin(attack(images, labels)), labels)).backward()
     assert_same(gradients(model), gradients(twin), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("fraction", "size", "count"), [(0.5, 8, 4), (0.3, 10, 3), (0.01, 8, 2), (0.9, 8, 8), (0.5, 1, 1)]
+)
+def test_a_fraction_attacks_the_start_of_the_batch_and_keeps_the_whole_clean_loss(fraction, size, count):
+    model = tiny_vit(num_classes=2).double()
+    twin = copy.deepcopy(model)
+    images, labels = batch(size, classes=2)
+    images = images.double()
+    levels = {"scales": (4, 2, 1), "multipliers": (20, 10, 1), "eps": 6 / 255, "alpha": 1 / 255, "steps": 3}
+    result = PyramidTask(model, fraction=fraction, weight=0.5, **levels)(images, labels)
+    result["loss"].backward()
+
+    attack = PyramidAttack(twin, **levels)
+    attack.set_mode_targeted_random(quiet=True)
+    adversarial = attack(images[:count], labels[:count])
+    (F.cross_entropy(twin(images), labels) + 0.5 * F.cross_entropy(twin(adversarial), labels[:count])).backward()
+    assert_same(result["output"], twin(images), rtol=1e-6, atol=1e-9)
+    assert_same(gradients(model), gradients(twin), rtol=1e-6, atol=1e-9)
+
+
+def test_the_two_parts_of_a_batch_have_different_masks():
+    images, labels = batch(1)
+    task = PyramidTask(tiny_vit(**DROPS), fraction=0.5)
+    attacked, others = task(images.expand(8, -1, -1, -1), labels.expand(8))["output"].chunk(2)
+    assert not torch.equal(attacked, others)
 
 
 @pytest.mark.parametrize("adversary", ["pyramid", "universal-pyramid"])

@@ -58,6 +58,7 @@ class AdversaryConfig(MethodConfig):
     )
     attack_steps: int | None = flag(None, integer(0), "the number of attack steps; by default 5, or below 128 pixels 1")
     attack_targeted: bool = flag(True, boolean, "attack toward a random class; otherwise away from the true one")
+    attack_fraction: float = flag(1.0, number(0.001, 1), "the fraction of each batch that is attacked")
     attack_strength: float = flag(1.0, number(), "a factor on the whole perturbation")
     attack_warmup: float = flag(0.0, fraction, "the fraction of the run over which the strength grows from 0")
     attack_cooldown: float = flag(0.0, fraction, "the final fraction of the run, over which the strength falls to 0")
@@ -230,16 +231,23 @@ class AdversarialTask(Task):
             yield self._branch_loss("clean", self.logits(images), target)
             return
         self._fit_pyramid(images)
-        objective = self._attack_objective(labels, self.classes)
+        count = _count_attacked(self.config.attack_fraction, len(images))
+        objective = self._attack_objective(labels[:count], self.classes)
+        # Replaying the generators reproduces the masks only for a batch of the same shape. So the images that are not
+        # attacked get a forward pass of their own, which also keeps them out of the attack's backward pass.
+        others = self.logits(images[count:]) if count < len(images) else None
         masks = MatchedRandomness(images.device)
 
-        clean = images.detach().requires_grad_(self._can_reuse_clean_pass())
-        logits = self.logits(clean)
+        clean = images[:count].detach().requires_grad_(self._can_reuse_clean_pass())
+        logits = self.logits(clean) if others is None else extract_logits(self._local_module()(clean))
         gradient = torch.autograd.grad(objective(logits), clean, retain_graph=True)[0] if clean.requires_grad else None
+        if others is not None:
+            logits = torch.cat([logits, others])
+            self.reported["output"] = logits
         yield self._branch_loss("clean", logits, target)
-        del logits, clean
+        del logits, others, clean
 
-        adversarial = self._perturb(images, objective, masks, gradient)
+        adversarial = self._perturb(images[:count], objective, masks, gradient)
         del gradient
         # DistributedDataParallel must see one forward pass for each backward pass.
         module = self._local_module() if one_backward else self.trainable_module
@@ -248,7 +256,7 @@ class AdversarialTask(Task):
         checkpointing = without_checkpointing(self.model) if one_backward and needs_context else nullcontext()
         with self._adversarial_pass(masks), checkpointing:
             logits = extract_logits(module(adversarial))
-            yield self.config.adversarial_weight * self._branch_loss("adversarial", logits, target)
+            yield self.config.adversarial_weight * self._branch_loss("adversarial", logits, target[:count])
 
     def _branch_loss(self, branch: str, logits: Tensor, target: Tensor) -> Tensor:
         """Return the loss of one branch, and report it together with the branch's accuracy."""
@@ -349,6 +357,12 @@ class AdversarialTask(Task):
         self.calls = int(state.get("calls", 0))
 
 
+def _count_attacked(fraction: float, batch_size: int) -> int:
+    """Return the number of images to attack. Neither part of the batch is a single image, which BatchNorm refuses."""
+    count = max(2, round(fraction * batch_size))
+    return count if batch_size - count >= 2 else batch_size
+
+
 def _criterion_target(target: Tensor) -> Tensor:
     """Flatten a column of class indices. A column of floats is left alone, because a loss on one logit expects it."""
     return target if target.is_floating_point() else squeeze_labels(target)
@@ -378,6 +392,8 @@ class PyramidTask(AdversarialTask):
         alpha: The attack's step size. By default 0.5/255, or for small images `eps / steps`.
         steps: The attack's number of steps. By default five, or for small images one.
         weight: λ, the weight of the adversarial loss. At 0, the adversarial branch is skipped.
+        fraction: The fraction of each batch to attack, from its start. Those images get a clean forward pass of their
+            own, so BatchNorm normalises the two parts of the batch separately.
         matched: Whether every pass has the same dropout masks. If not, only the clean pass has any.
         universal: Learn one pyramid for all images from the step's own gradient, with no attack steps.
         random: Add noise of the attack's size instead of attacking, as the paper's control does.
@@ -411,6 +427,7 @@ class PyramidTask(AdversarialTask):
         alpha: float | None = None,
         steps: int | None = None,
         weight: float = 1.0,
+        fraction: float = 1.0,
         matched: bool = True,
         universal: bool = False,
         random: bool = False,
@@ -435,6 +452,7 @@ class PyramidTask(AdversarialTask):
             "attack_alpha": alpha,
             "attack_steps": steps,
             "adversarial_weight": weight,
+            "attack_fraction": fraction,
             "matched_dropout": matched,
             "attack_strength": strength,
             "attack_warmup": warmup,

@@ -14,3 +14,4 @@ warmup-fraction: 0.025
 aa: null
 color-jitter: 0
 mixup: 0
+adversarial-weight: 1

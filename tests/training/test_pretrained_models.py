@@ -1,0 +1,69 @@
+"""Fine-tuning an ordinary model: its defaults, and frozen layers."""
+
+import copy
+
+import pytest
+import timm
+import torch
+from helpers import assert_same, tiny_resnet, tiny_vit
+from timm.models._hub import save_for_hf
+from torch import nn
+
+from linf_plugins import UsageError, train
+
+QUICK = {"epochs": 2, "batch_size": 8, "workers": 0, "no_aug": True, "input_size": [3, 8, 8], "seed": 0}
+
+
+def data(count=16, seed=0):
+    return torch.rand(count, 3, 8, 8, generator=torch.Generator().manual_seed(seed)), torch.arange(count) % 5
+
+
+def changed_keys(before, after):
+    return {name for name, value in before.state_dict().items() if not torch.equal(value, after.state_dict()[name])}
+
+
+@pytest.mark.parametrize(
+    ("create", "count", "trained"),
+    [
+        (tiny_vit, 2, ("blocks.1", "norm", "head")),
+        (tiny_vit, -1, ("head",)),
+        (tiny_resnet, 3, ("layer3", "layer4", "fc")),
+    ],
+)
+def test_frozen_layers_keep_their_weights_and_statistics(create, count, trained):
+    model = create()
+    before = copy.deepcopy(model)
+    train(model, data(), data(seed=1), freeze_layers=count, model_ema=True, adversary="pyramid", **QUICK)
+    assert changed_keys(before, model) == {name for name in model.state_dict() if name.startswith(trained)}
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.slow
+def test_a_run_with_frozen_layers_resumes_exactly():
+    save_for_hf(tiny_resnet(), "start", safe_serialization=True)
+    options = {"freeze_layers": 2, "model_ema": True, "layer_decay": 0.8, "adversary": "pyramid", **QUICK}
+    arguments = ("local-dir:start", data(), data(seed=1))
+    whole = train(*arguments, attack_fraction=0.5, **options)
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(*arguments, attack_fraction=0.5, experiment="stopped", callback=stop, **options)
+    resumed = train(None, *arguments[1:], resume="runs/stopped")
+    assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("create", "options", "message"),
+    [
+        (tiny_vit, {"freeze_layers": 4}, "from -3 to 3"),
+        (tiny_vit, {"freeze_layers": -4}, "from -3 to 3"),
+        (lambda: "test_resnet", {"freeze_layers": 1}, "would keep random weights"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 5), nn.GELU()), {"freeze_layers": 1}, "group_matcher"),
+        (lambda: timm.create_model("linf_dist_tiny", in_chans=3, img_size=8), {"freeze_layers": 1}, "ordinary models"),
+    ],
+)
+def test_layers_that_cannot_be_frozen_are_refused(create, options, message):
+    with pytest.raises(UsageError, match=message):
+        train(create(), data(), data(seed=1), **QUICK | options)
