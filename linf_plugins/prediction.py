@@ -75,7 +75,6 @@ def _image_files(sources: Sequence[object]) -> list[str]:
     return files
 
 
-@torch.no_grad()
 def predict(
     model: Model,
     images: str | os.PathLike | Sequence[str | os.PathLike],
@@ -115,7 +114,11 @@ def predict(
         raise UsageError(f"{path} is not a CSV file, and would be overwritten; give --csv a name that ends in .csv")
     files = _image_files(as_list(images))
     results: list[Prediction] = []
-    with load_models([model], checkpoint, config) as (loaded,), progress_bar(status_console()) as progress:
+    with (
+        load_models([model], checkpoint, config) as (loaded,),
+        torch.no_grad(),
+        progress_bar(status_console()) as progress,
+    ):
         check_outputs([path], [*loaded.files, *files])
         if loaded.description.input_size and not loaded.description.takes_images:
             raise UsageError(f"{loaded.name} takes tabular input, not images; use linf_plugins.certify in Python")

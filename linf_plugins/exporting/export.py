@@ -156,7 +156,6 @@ def _write_benchmark(folder: Path, graph: bytes, evaluation: Evaluation, eps: fl
     return len(verdicts)
 
 
-@torch.no_grad()
 def export(
     model: Model,
     onnx: str | os.PathLike | None = None,
@@ -210,7 +209,7 @@ def export(
         raise UsageError(f"exporting needs the onnx extra: pip install {' '.join(missing)}")
 
     config = EvalConfig(model_kwargs=model_kwargs, device="cpu", limit=DEFAULT_PROPERTIES if limit is None else limit)
-    with load_models([model], checkpoint, config) as (loaded,):
+    with load_models([model], checkpoint, config) as (loaded,), torch.no_grad():
         check_outputs([path], [*loaded.files, data])
         network = loaded.on_pixels.eval()
         exportable_layers(network)
