@@ -41,6 +41,9 @@ PGD_STEPS = 20
 RELAXED_STEPS = 100
 _LINEAR_NODES = ("AddmmBackward", "MmBackward", "ConvolutionBackward", "LinearBackward")
 _MAX_OUTPUT_NODES = 64
+_TRIAL_IMAGES = 32
+_MIN_TRIAL_GAIN = 0.01
+"""As a fraction of the median margin."""
 _SEARCH_ROUNDS = 2
 _MAX_SEARCH_GROUPS = 400
 _RESERVED_NAMES = (
@@ -162,18 +165,27 @@ def _leave_flat_regions(model: nn.Module, images: Tensor, labels: Tensor, eps: f
     """Move the features that PGD left without a gradient to an end of their interval, if that lowers the margin.
 
     A feature can be stranded in a flat region, as of a steep sigmoid. The gradients at the image and at both ends of
-    the interval show which way it should go.
+    the interval show which way it should go. To save time, the other images are tried only if one of the first gains.
     """
-    reached, has_no_gradient = find_inputs_without_gradient(model, adversarial, labels)
-    if not has_no_gradient.any():
-        return adversarial
     lower, upper = _search_interval(images, eps)
-    gradient = torch.stack([margin_gradient(model, point, labels)[1] for point in (lower, images, upper)]).sum(0)
-    proposed = upper.where(gradient > 0, lower).where(has_no_gradient & (gradient != 0), adversarial)
-    with torch.no_grad():
-        is_worse = negated_margin(model(proposed), labels) <= reached
-    proposed[is_worse] = adversarial[is_worse]
-    return proposed
+    best = adversarial.clone()
+    rows = torch.arange(len(images), device=images.device)
+    for part in rows.tensor_split([_TRIAL_IMAGES]):
+        if not len(part):
+            break
+        reached, has_no_gradient = find_inputs_without_gradient(model, adversarial[part], labels[part])
+        if not has_no_gradient.any():
+            break
+        gradients = [margin_gradient(model, point[part], labels[part])[1] for point in (lower, images, upper)]
+        gradient = torch.stack(gradients).sum(0)
+        ends = upper[part].where(gradient > 0, lower[part])
+        proposed = ends.where(has_no_gradient & (gradient != 0), adversarial[part])
+        with torch.no_grad():
+            gain = negated_margin(model(proposed), labels[part]) - reached
+        best[part[gain > 0]] = proposed[gain > 0]
+        if not (gain > _MIN_TRIAL_GAIN * reached.abs().median()).any():
+            break
+    return best
 
 
 def _pgd_from(
