@@ -146,7 +146,7 @@ def test_no_point_at_the_edge_of_a_claimed_radius_changes_the_prediction(device,
     torch.manual_seed(seed)
     model, image = scrambled(name, std=0.3).to(device), torch.rand(1, 1, 2, 2).to(device)
     prediction = model(image).argmax(1)
-    for radius in (certify(model, image, prediction, 0.01).radius, certified_radius(model, image, 1e-8)):
+    for radius in (certify(model, image, prediction, 0.01, domain=(0, 1)).radius, certified_radius(model, image, 1e-8)):
         assert (model(within(image, radius)).argmax(1) == prediction).all()
 
 
@@ -155,8 +155,8 @@ def test_a_net_with_batch_norm_is_proved_by_intervals_alone(seed):
     torch.manual_seed(seed)
     model, image = scrambled("linf_dist_tiny", centring="batch-norm"), torch.rand(1, 1, 2, 2)
     prediction = model(image).argmax(1)
-    assert certify(model, image, prediction, 0).radius == 0
-    assert (model(within(image, certified_radius(model, image, 1e-8))).argmax(1) == prediction).all()
+    assert certify(model, image, prediction, 0, domain=(0, 1)).radius == 0
+    assert (model(within(image, certified_radius(model, image, 1e-8, domain=(0, 1)))).argmax(1) == prediction).all()
 
 
 def test_sortnet_holds_at_a_radius_that_is_the_true_one():
@@ -167,7 +167,7 @@ def test_sortnet_holds_at_a_radius_that_is_the_true_one():
         ends = model.forward_features(torch.tensor([0.0, 1.0]).reshape(2, 1, 1, 1))
         model.head.weight.copy_(ends + torch.tensor([[-1.0], [1.0]]) * torch.rand(12))
     images = 0.55 + 0.4 * torch.rand(2000, 1, 1, 1)
-    for radius in (certify(model, images, [1] * 2000, 0).radius, certified_radius(model, images, 1e-8)):
+    for radius in (certify(model, images, [1] * 2000, 0, domain=(0, 1)).radius, certified_radius(model, images, 1e-8)):
         assert (model(images - radius.view_as(images)).argmax(1) == 1).all()
         assert (radius > images.flatten() - 0.5 - 1e-4).all()
 
@@ -190,7 +190,7 @@ def test_rounding_breaks_half_the_margin_but_not_the_proof(device):
         ones, logits = torch.ones(2000, dtype=torch.long), model(images)
         half_margin = ((logits[:, 1] - logits[:, 0]) / 2 * std).view_as(images)
         naive_failures += (model(images - half_margin).argmax(1) != 1).sum()
-        for radius in (certify(model, images, ones, 0).radius, certified_radius(model, images, 1e-8)):
+        for radius in (certify(model, images, ones, 0, domain=(0, 1)).radius, certified_radius(model, images, 1e-8)):
             assert (model(images - radius.view_as(images)).argmax(1) == 1).all()
             assert (radius > images.flatten() - 0.5 - 1e-3).all()
     assert naive_failures > 1000
@@ -199,7 +199,7 @@ def test_rounding_breaks_half_the_margin_but_not_the_proof(device):
 def test_certified_at_the_very_edge_is_never_wrong():
     model, eps = two_centres(0.0, 1.0, 0.3081, bias=3), 0.1
     images = (0.6 + 2**-24 * torch.arange(-50, 50)).reshape(-1, 1, 1, 1)
-    proof = certify(model, images, torch.ones(100, dtype=torch.long), eps)
+    proof = certify(model, images, torch.ones(100, dtype=torch.long), eps, domain=(0, 1))
     assert 30 < proof.certified.sum() < 50
     assert (model(images - eps).argmax(1)[proof.certified] == 1).all()
     assert (proof.radius[proof.certified].double() >= eps).all()
@@ -207,24 +207,24 @@ def test_certified_at_the_very_edge_is_never_wrong():
 
 def test_radius_is_half_the_margin_in_pixel_units():
     model, image = two_centres(0.0, 1.0, std=0.25), torch.full((1, 1, 1, 1), 0.475)  # the margin is 0.2
-    proof = certify(model, image, torch.tensor([0]), 0.1)
+    proof = certify(model, image, torch.tensor([0]), 0.1, domain=(0, 1))
     assert 0.02499 < proof.radius < 0.025 and not proof.certified
 
 
 def test_intervals_raise_the_radius_to_eps():
     model, image = two_centres(0.6, -0.8, std=1), torch.full((1, 1, 1, 1), 0.05)  # no pixel lies below 0
-    assert certify(model, image, torch.tensor([0]), 0).radius < 0.15
-    assert certify(model, image, torch.tensor([0]), 0.5).radius == 0.5
+    assert certify(model, image, torch.tensor([0]), 0, domain=(0, 1)).radius < 0.15
+    assert certify(model, image, torch.tensor([0]), 0.5, domain=(0, 1)).radius == 0.5
 
 
 def test_wrong_tied_and_nan_predictions_are_not_certified():
     model = two_centres(0.0, 1.0, std=1)
     images = torch.tensor([0.1, 0.1, 0.5]).reshape(3, 1, 1, 1)
-    proof = certify(model, images, torch.tensor([0, 1, 0]), 0)
+    proof = certify(model, images, torch.tensor([0, 1, 0]), 0, domain=(0, 1))
     assert proof.certified.tolist() == [True, False, False] and proof.radius[1] > 0.39 and proof.radius[2] == 0
     model.head.weight.data[1] = math.nan
     for label in (0, 1):
-        proof = certify(model, images, torch.full((3,), label), 0)
+        proof = certify(model, images, torch.full((3,), label), 0, domain=(0, 1))
         assert not proof.certified.any() and not proof.radius.any()
 
 
@@ -242,12 +242,12 @@ def test_the_box_holds_what_float32_attacks_reach(eps, seed):
 def test_autocast_low_precision_products_and_inference_mode_change_no_proof(device, name):
     model, images = scrambled(name).to(device), torch.rand(30, 1, 2, 2, device=device)
     labels = model(images).argmax(1)
-    plain = certify(model, images, labels, 0.002)
+    plain = certify(model, images, labels, 0.002, domain=(0, 1))
     assert plain.certified.any()
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast(device), torch.inference_mode():
-            assert_same(certify(with_normalization(model), images, labels, 0.002), plain)
+            assert_same(certify(with_normalization(model), images, labels, 0.002, domain=(0, 1)), plain)
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -255,12 +255,12 @@ def test_autocast_low_precision_products_and_inference_mode_change_no_proof(devi
 @each_family
 def test_a_subset_of_classes_and_an_empty_batch(name):
     model, images = nn.Sequential(scrambled(name), ClassSubset([2, 1])).eval(), torch.rand(8, 1, 2, 2)
-    prediction, radius = model(images).argmax(1), certified_radius(model, images)
+    prediction, radius = model(images).argmax(1), certified_radius(model, images, domain=(0, 1))
     assert radius.all()
     assert all(
         (model(within(*pair)).argmax(1) == label).all() for *pair, label in zip(images, radius, prediction, strict=True)
     )
-    assert certify(model, images[:0], prediction[:0], 0.1).radius.shape == (0,)
+    assert certify(model, images[:0], prediction[:0], 0.1, domain=(0, 1)).radius.shape == (0,)
 
 
 class Doubled(MeanShift):
@@ -284,7 +284,7 @@ class Doubled(MeanShift):
 def test_models_without_a_proof_are_refused(change, message):
     change(model := scrambled("linf_dist_tiny"))
     with pytest.raises(ValueError, match=message):
-        certify(model, torch.rand(1, 1, 2, 2), torch.tensor([0]), 0.1)
+        certify(model, torch.rand(1, 1, 2, 2), torch.tensor([0]), 0.1, domain=(0, 1))
 
 
 @pytest.mark.parametrize(
@@ -303,13 +303,13 @@ def test_models_without_a_proof_are_refused(change, message):
 )
 def test_bad_input_is_refused(images, labels, eps, message):
     with pytest.raises(ValueError, match=message):
-        certify(scrambled("linf_dist_tiny"), images, labels, eps)
+        certify(scrambled("linf_dist_tiny"), images, labels, eps, domain=(0, 1))
 
 
 def test_a_proof_takes_only_so_many_images_at_a_time(monkeypatch):
     model, images = scrambled("linf_dist_conv_tiny", img_size=32, width=1, head_width=2), torch.rand(100, 1, 32, 32)
     sizes, unfold = [], nn.functional.unfold
     monkeypatch.setattr(nn.functional, "unfold", lambda x, *a, **k: sizes.append(len(x)) or unfold(x, *a, **k))
-    proof = certify(model, images, [0] * 100, 0.01)
+    proof = certify(model, images, [0] * 100, 0.01, domain=(0, 1))
     assert max(sizes) == 32
-    assert_same([part[-3:] for part in proof], list(certify(model, images[-3:], [0] * 3, 0.01)))
+    assert_same([part[-3:] for part in proof], list(certify(model, images[-3:], [0] * 3, 0.01, domain=(0, 1))))
