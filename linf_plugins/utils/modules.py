@@ -1,7 +1,7 @@
 """Inspect a module, and change its mode, device or random state temporarily."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -47,8 +47,14 @@ def preserve_modes(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Put a model in evaluation mode temporarily."""
-    with preserve_modes(model):
-        model.eval()
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(preserve_modes(model))
+            model.eval()
+        except (AttributeError, NotImplementedError) as error:
+            raise UsageError(
+                f"the model has no evaluation mode ({error}); pass the module from before torch.export or jit.freeze"
+            ) from error
         yield
 
 

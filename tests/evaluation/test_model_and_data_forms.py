@@ -202,3 +202,19 @@ def test_a_lightning_checkpoint_is_loaded():
     assert (
         figures(tiny_vit(), (images, labels), checkpoint="a.ckpt")[1] == 100 > figures(tiny_vit(), (images, labels))[1]
     )
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, images: torch.export.export(model, (images,)).module(),
+        lambda model, images: torch.jit.freeze(torch.jit.script(model)),
+    ],
+    ids=["exported", "frozen"],
+)
+def test_a_module_without_an_evaluation_mode_is_refused(convert):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 3)).eval()
+    images = torch.rand(6, 3, 4, 4)
+    with pytest.raises(UsageError, match="has no evaluation mode"):
+        evaluate(convert(model, images), (images, torch.arange(6) % 3))
