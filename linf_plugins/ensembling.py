@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .evaluation import EvalConfig, load_models, training_inputs
+from .data import eval_batches
+from .data.holdout import extend_record
+from .evaluation import EvalConfig, load_models, training_split
 from .layers import DistanceHead, SparseDistanceHead
 from .loading import LoadedModel, Model
 from .models.creation import create_model
@@ -19,6 +21,8 @@ from .runs import check_new_folder, new_model_folder
 from .runs.saved_model import timm_config, write_model
 from .utils.errors import UsageError
 from .utils.values import boolean, parse_value
+
+BATCH_SIZE = 1000
 
 
 def _member_args(loaded: LoadedModel) -> Json:
@@ -48,7 +52,6 @@ def _build_ensemble(members: Sequence[LoadedModel], median: bool) -> tuple[Ensem
     model = create_model("linf_ensemble", members=member_args, median=median, num_classes=counts[0], **shape)
     for loaded, member in zip(members, model.members, strict=True):
         member.load_state_dict(loaded.model.state_dict())
-    set_description(model, description)
     return model.eval(), description
 
 
@@ -78,7 +81,7 @@ def ensemble(
         output: A new folder to save the ensemble in, for `evaluate` and `timm.create_model("local-dir:...")`.
         median: Take the median of each class's logit, which certifies more. It needs at least three plain ℓ∞-dist nets.
         data: For a median, the training data on which the members' logits are centred, in any form that `train`
-            accepts. The default is the first run's data.
+            accepts. The default is the first run's data. The ensemble counts as trained on it.
 
     Returns:
         A `linf_ensemble` on the CPU, in evaluation mode, with its own copy of the weights.
@@ -102,7 +105,10 @@ def ensemble(
     with load_models(models, None, EvalConfig(device="cpu")) as members:
         model, description = _build_ensemble(members, median)
         if median:
-            _centre_logits(model, training_inputs(members[0], data))
+            split = training_split(members[0], data)
+            _centre_logits(model, (inputs for inputs, _ in eval_batches(split, description.data_config, BATCH_SIZE)))
+            description = description.with_changes(training_data=extend_record(description.training_data, split))
+    set_description(model, description)
     remember_weights(model, description)
     if folder:
         with new_model_folder(folder):

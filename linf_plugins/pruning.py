@@ -24,9 +24,8 @@ from torch import Tensor, nn
 from .certification import Interval
 from .certification.propagation import propagate_layers
 from .data import eval_batches
-from .data.holdout import inherited_record
-from .evaluation import EvalConfig, load_models
-from .evaluation.models import training_split
+from .data.holdout import extend_record
+from .evaluation import EvalConfig, load_models, training_split
 from .layers import Concat, Dense, Distance, DistanceHead, Ensemble, MeanShift, Pool, SparseDistance, SparseDistanceHead
 from .layers.domain import Domain
 from .loading import LoadedModel, Model
@@ -374,8 +373,7 @@ def prune(
             _remove_unread_neurons(circuit.layers)
         pruned = _create_model(loaded.model, circuits, half)
 
-    inherited = inherited_record(description.training_data, split)
-    description = replace(description, eps=radius, training_data=[*inherited, *split.record] or None)
+    description = replace(description, eps=radius, training_data=extend_record(description.training_data, split))
     set_description(pruned, description)
     remember_weights(pruned, description)
     if folder:

@@ -12,10 +12,9 @@ import numpy as np
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.data.readers.class_map import load_class_map
 
-from ..models.pretrained import CLASS_NAMES
+from ..utils.class_names import are_indices, class_key, has_standard_order
 from ..utils.errors import UsageError, as_usage_error
 from ..utils.files import check_size, read_text
-from ..utils.values import class_key
 from .split import Split
 
 _MAX_CLASS_MAP_MEBIBYTES = 4
@@ -79,16 +78,11 @@ def _aliases(names: Sequence[str] | None, count: int) -> list[list[str]]:
     return [[name] for name in names or ()]
 
 
-def _are_indices(names: Sequence[str] | None) -> bool:
-    """Return True if there are no names, or if they only repeat the class indices."""
-    return not names or list(names) == [str(n) for n in range(len(names))]
-
-
 def _match_by_number(split: Split, names: Sequence[str] | None, count: int) -> list[int] | None:
     """Return the logit of each class where numbers identify it, or None if that would be a guess."""
     data_names = split.names or []
     if not all(name.isdecimal() for name in data_names):
-        is_same_numbering = split.is_numbered and _are_indices(names) and len(data_names) == count
+        is_same_numbering = split.is_numbered and are_indices(names) and len(data_names) == count
         return list(range(count)) if is_same_numbering else None
     numbers = [int(name) for name in data_names]
     if not names and numbers == list(range(1, count + 1)):  # the folders count from 1
@@ -96,9 +90,9 @@ def _match_by_number(split: Split, names: Sequence[str] | None, count: int) -> l
     if max(numbers) >= count or len(set(numbers)) < len(numbers):
         return None
     has_other_labels = split.is_numbered and numbers != list(range(len(numbers)))
-    if has_other_labels and (len(numbers) == count or not _are_indices(names)):
+    if has_other_labels and (len(numbers) == count or not are_indices(names)):
         return None  # ImageFolder puts "10" before "2", and the model may follow either the names or the labels
-    if _are_indices(names) or list(names or ()) in CLASS_NAMES.values():
+    if has_standard_order(names):
         return numbers
     # The model has its own class order, and an incomplete set of numbered folders might count from 1.
     is_complete = len(numbers) == count or split.is_numbered
@@ -117,10 +111,10 @@ def _match_integer_labels(split: Split, names: Sequence[str], owner: str) -> Spl
         labels = np.unique(split.labels()).tolist()
         logits = {number: logit for logit, number in enumerate(numbers)}
         are_names = all(label in logits for label in labels)
-        are_indices = labels[-1] < len(names)
-        if are_names and not are_indices and labels[-1] < _MAX_CLASSES:
+        fit_as_indices = labels[-1] < len(names)
+        if are_names and not fit_as_indices and labels[-1] < _MAX_CLASSES:
             return split.relabelled([logits.get(label, -1) for label in range(labels[-1] + 1)], names)
-        if are_indices and not are_names and numbers == sorted(numbers):
+        if fit_as_indices and not are_names and numbers == sorted(numbers):
             return replace(split, names=names)
     raise UsageError(
         f"the classes of {owner} are named {', '.join(names[:12])}, so the labels of {split.origin} may be either "
@@ -131,7 +125,7 @@ def _match_integer_labels(split: Split, names: Sequence[str], owner: str) -> Spl
 
 def _match_mapped_classes(split: Split, names: Sequence[str] | None, count: int, owner: str) -> Split:
     """Keep the numbering of a class map, unless it contradicts the names that the model has."""
-    if _are_indices(names):
+    if are_indices(names):
         return split
     mapped_names = split.names or ()
     matches = match_names(mapped_names, names or ())
@@ -165,7 +159,7 @@ def match_classes(split: Split, names: Sequence[str] | None, count: int, owner: 
     if not split.names and split.wrapped_names and _contradicts(split.wrapped_names, names, count):
         split = replace(split, names=split.wrapped_names)
     if not split.names:
-        if names and not _are_indices(names) and all(name.isdecimal() for name in names):
+        if names and not are_indices(names) and all(name.isdecimal() for name in names):
             return _match_integer_labels(split, names, owner)
         return replace(split, names=names)
     if split.is_mapped:

@@ -316,10 +316,15 @@ def _exclude_seen_examples(train: Split, held_out: Split, record: Sequence[dict]
     return _as_holdout(held_out, mask)
 
 
-def inherited_record(record: TrainingRecord, train: Split) -> list[dict]:
+def _inherited_record(record: TrainingRecord, train: Split) -> list[dict]:
     """Return the entries of `record` that training on `train` does not add again."""
     own = {training_fingerprint([entry]) for entry in train.record}
     return [entry for entry in record or () if training_fingerprint([entry]) not in own]
+
+
+def extend_record(record: TrainingRecord, train: Split) -> TrainingRecord:
+    """Return the record of a model that has also been fitted to `train`."""
+    return [*_inherited_record(record, train), *train.record] or None
 
 
 def record_training(train: Split, held_out: Split, record: TrainingRecord, owner: str) -> tuple[Split, list[dict]]:
@@ -327,5 +332,5 @@ def record_training(train: Split, held_out: Split, record: TrainingRecord, owner
 
     The splits come from `training_splits`. Examples that the starting model was trained on leave the validation split.
     """
-    inherited = inherited_record(record, train)
+    inherited = _inherited_record(record, train)
     return _exclude_seen_examples(train, held_out, inherited, owner), [*inherited, *train.record]

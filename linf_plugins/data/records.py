@@ -30,6 +30,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from ..models.pretrained import read_packaged_record
 from ..utils.errors import UsageError
@@ -56,6 +57,8 @@ _RUN_LENGTH = 32
 _MAX_RUNS = 256
 _MIN_SHARED_EXAMPLES = 0.3
 _MARGIN_OVER_CHANCE = 3
+_MIN_EXCESS_OF_RARE_EXAMPLES = 2
+_MAX_P_VALUE = 1e-4
 TRAINED_FURTHER = "trained_further"
 """The key that marks an entry if the model was later trained on unknown data, which may have included the holdout."""
 
@@ -122,6 +125,22 @@ def _decode_mask(text: str) -> np.ndarray:
     return np.unpackbits(np.frombuffer(bitmap, np.uint8)).astype(bool)
 
 
+def _cache_path(key: str) -> Path:
+    return cache_folder("examples") / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _read_cached_hashes(key: str) -> np.ndarray:
+    with suppress(OSError, ValueError):
+        return np.frombuffer(_cache_path(key).read_bytes(), "<u8")
+    return np.empty(0, "<u8")
+
+
+def _write_cached_hashes(key: str, hashes: np.ndarray) -> None:
+    with suppress(OSError):
+        _cache_path(key).parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        write_bytes(_cache_path(key), hashes.astype("<u8").tobytes())
+
+
 def _check_is_not_edited_copy(signature: dict | None, split: Split, owner: str) -> None:
     if signature and len(Signature(**signature).find_copies(split)):
         raise UnknownHoldoutError(
@@ -173,21 +192,14 @@ class ContentEntry:
         return replace(entry, cell_bits=len(held_cells).bit_length() - 1, holdout=_encode_mask(held_cells))
 
     @property
-    def _examples_path(self) -> Path:
-        return cache_folder("examples") / hashlib.sha256(f"{self.method} {self.groups}".encode()).hexdigest()[:32]
-
-    def _remembered_examples(self) -> np.ndarray:
-        with suppress(OSError, ValueError):
-            return np.frombuffer(self._examples_path.read_bytes(), "<u8")
-        return np.empty(0, "<u8")
+    def _cache_key(self) -> str:
+        return f"{self.method} {self.groups}"
 
     def _remember_examples(self, hashes: np.ndarray) -> None:
         """Store the hashes in the cache folder. Nearly equal training sets may share a file, so none is removed."""
-        known = self._remembered_examples()
+        known = _read_cached_hashes(self._cache_key)
         if self.groups and not np.isin(hashes, known).all():
-            with suppress(OSError):
-                self._examples_path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-                write_bytes(self._examples_path, np.union1d(known, hashes).astype("<u8").tobytes())
+            _write_cached_hashes(self._cache_key, np.union1d(known, hashes))
 
     def _hashes(self, split: Split) -> np.ndarray:
         return hash_examples(split, self.method, self.columns)
@@ -259,16 +271,15 @@ class ContentEntry:
             return None
         if not self._overlaps(sample):
             _check_is_not_edited_copy(self.signature, split, owner)
-            known = self._remembered_examples()
+            known = _read_cached_hashes(self._cache_key)
             if np.isin(self._hashes(sample), known).any():
                 return ~np.isin(self._hashes(split), known)
             return self._compare_with_training_split(split, read_train())
         if self.holdout is None:
             return np.zeros(len(split), bool)
         if self.signature and self.signature["size"] == len(sample) and not self._is_mostly_intact(sample):
-            _check_is_not_edited_copy(
-                self.signature, split, owner
-            )  # an edit such as rounding leaves some examples unchanged
+            # An edit such as rounding leaves some examples unchanged.
+            _check_is_not_edited_copy(self.signature, split, owner)
         return self._held_cells()[cell_indices(self._hashes(split), self.cell_bits)]
 
 
@@ -286,6 +297,21 @@ def _labelled_digest(hashes: np.ndarray, labels: np.ndarray) -> str:
     """Return a digest of the examples and their labels that does not depend on their order."""
     order = np.lexsort((labels, hashes))
     return array_digest(hashes[order], labels[order].astype("<i8"))
+
+
+def _repeats_rare_examples(hashes: np.ndarray, trained: np.ndarray) -> bool:
+    """Return True if far more of the examples that were trained on only once recur than would in independent data.
+
+    By the Good–Turing estimate, a new example equals one of those with probability 2 · pairs / len(trained), where
+    `pairs` counts the examples that were trained on twice. Both counts are random, so a binomial test compares them.
+    """
+    distinct, counts = np.unique(trained, return_counts=True)
+    matches = int(np.isin(distinct[counts == 1], hashes).sum())
+    pairs = int((counts == 2).sum())
+    if matches * len(trained) <= _MIN_EXCESS_OF_RARE_EXAMPLES * 2 * pairs * len(hashes):
+        return False
+    chance = len(hashes) / (len(hashes) + len(trained) / 2)
+    return bool(special.bdtrc(matches - 1, matches + pairs, chance) < _MAX_P_VALUE)
 
 
 @dataclass(frozen=True)
@@ -321,6 +347,8 @@ class DiscreteEntry:
         buckets = _bucket_count(hashes)
         counts = np.unique(hashes, return_counts=True)[1]
         groups = sorted(map(_group_digest, _groups_by_bucket(hashes, buckets, _MAX_RECORDED_PER_BUCKET)))
+        trained_digest = array_digest(np.sort(hashes[trained]))
+        _write_cached_hashes(trained_digest, hashes[trained])
         return cls(
             method=method,
             columns=list(whole.feature_names) if whole.feature_names else None,
@@ -330,7 +358,7 @@ class DiscreteEntry:
                 array_digest(hashes): _encode_mask(is_held),
                 _labelled_digest(hashes, labels): _encode_mask(is_held[np.lexsort((labels, hashes))]),
             },
-            contents=[array_digest(np.sort(hashes)), array_digest(np.sort(hashes[trained]))],
+            contents=[array_digest(np.sort(hashes)), trained_digest],
             runs=base64.b64encode(np.unique(np.concatenate(runs)).astype("<u8").tobytes()).decode(),
             buckets=buckets,
             groups=base64.b64encode(b"".join(groups)).decode(),
@@ -345,6 +373,8 @@ class DiscreteEntry:
         self._runs()
         base64.b64decode(self.groups, validate=True)
         if not isinstance(self.holdouts, dict) or not isinstance(self.contents, list):
+            return False
+        if [type(digest) for digest in self.contents] != [str, str]:
             return False
         if not all(0 < self.size <= len(_decode_mask(mask)) for mask in self.holdouts.values()):
             return False
@@ -369,7 +399,8 @@ class DiscreteEntry:
         runs = np.concatenate([_run_digests(hashes), _run_digests(_in_class_order(hashes, labels))])
         if array_digest(np.sort(hashes)) in self.contents or np.isin(self._runs(), runs).any():
             return True
-        return self._shares_more_than_chance(hashes)
+        trained = _read_cached_hashes(self.contents[-1])
+        return self._shares_more_than_chance(hashes) or _repeats_rare_examples(hashes, trained)
 
     def find_held_out(self, split: Split, owner: str, read_train: ReadSplit) -> np.ndarray | None:
         if can_hash(split, self.method):

@@ -4,7 +4,7 @@ from .attacks import ATTACKS
 from .config import EvalConfig, attack_names
 from .cost import costs
 from .evaluator import Evaluation, evaluate
-from .models import input_paths, load_models, training_inputs
+from .models import input_paths, load_models, training_split
 from .probes import BrokenCertificate
 from .results import (
     AdversarialExamples,
@@ -43,5 +43,5 @@ __all__ = [
     "notes_on",
     "prepare_sets",
     "radius_text",
-    "training_inputs",
+    "training_split",
 ]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..data import (
     DataConfig,
@@ -14,7 +14,6 @@ from ..data import (
     SplitConfig,
     Splits,
     corruptions,
-    eval_batches,
     evaluation_split,
     locate_class_map,
     open_data,
@@ -208,8 +207,3 @@ def training_split(loaded: LoadedModel, data: object) -> Split:
         if len(trained_on) < len(whole):
             train = replace(trained_on, record=())
     return prepare_inputs(loaded, train)
-
-
-def training_inputs(loaded: LoadedModel, data: object) -> Iterator[Tensor]:
-    """Yield batches of the inputs in `training_split`."""
-    return (inputs for inputs, _ in eval_batches(training_split(loaded, data), loaded.description.data_config, 1000))

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from ..utils.class_names import class_key, has_standard_order
 from ..utils.errors import UsageError
-from ..utils.values import boolean, class_key, parse_value
+from ..utils.values import boolean, parse_value
 from .sequential import run_layers
 from .tracing import exact_if_traced, refuse_torchscript
 
@@ -67,13 +68,23 @@ def _check_shapes(layer: nn.Module, outputs: Sequence[Tensor]) -> None:
         raise UsageError(f"the branches of {type(layer).__name__} must agree in shape, but give {sorted(shapes)}")
 
 
+def _label_names_in(member: nn.Module) -> list[list[str]]:
+    configs = (getattr(part, "pretrained_cfg", {}) for part in member.modules())
+    return [list(config["label_names"]) for config in configs if config.get("label_names")]
+
+
 def shared_label_names(members: Iterable[nn.Module]) -> list[str] | None:
     """Return the members' class names, if any member has them. Raise unless all have them in the same order."""
-    configs = (getattr(part, "pretrained_cfg", {}) for member in members for part in member.modules())
-    named = [list(config["label_names"]) for config in configs if config.get("label_names")]
+    by_member = [_label_names_in(member) for member in members]
+    named = [names for found in by_member for names in found]
     for names in named:
         if list(map(class_key, names)) != list(map(class_key, named[0])):
             raise UsageError(f"an ensemble's members have different classes, or orders of them: {named[0]} and {names}")
+    if named and not all(by_member) and not has_standard_order(named[0]):
+        raise UsageError(
+            f"only some of an ensemble's members name their classes, so the others may not have the order {named[0]}; "
+            "train them all on the same labels, or give the others label_names in config.json or pretrained_cfg"
+        )
     return named[0] if named else None
 
 

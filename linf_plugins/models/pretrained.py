@@ -9,20 +9,12 @@ import json
 from functools import cache
 from typing import NamedTuple
 
+from ..utils.class_names import CLASS_NAMES
 from ..utils.values import normalize_name
 from .description import Description, Json
 from .family import WEIGHTS_FOLDER, default_cfg, member_layer_names
 
 SAMPLE_NAME = "Fashion-MNIST sample"
-CLASS_NAMES = {
-    "mnist": list("0123456789"),
-    "fashion-mnist": [
-        *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-        *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
-    ],
-    "cifar10": ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
-}
-"""The class names of each dataset, in the order of its labels."""
 PACKAGED_RECORDS = {
     "mnist": ["mnist"],
     "fashion-mnist": ["fashion-mnist", "fashion-mnist-sample"],

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from ..models.description import Description, Json
 from ..models.family import get_family
-from ..models.pretrained import CLASS_NAMES, SAMPLE_NAME
+from ..models.pretrained import SAMPLE_NAME
 from ..utils import files
+from ..utils.class_names import CLASS_NAMES
 from ..utils.errors import UsageError
 
 FORMAT_VERSION = 3

@@ -9,11 +9,11 @@ from ..evaluation import EvalConfig, Evaluation, Results
 from ..loading import LoadedModel
 from ..models.authors import Checkpoint
 from ..models.description import set_description
-from ..models.pretrained import CLASS_NAMES
 from ..report import write_model_card, write_run_page
 from ..runs import Record, Run, check_unused, claim
 from ..runs.outputs import mark_incomplete
 from ..runs.saved_model import write_model
+from ..utils.class_names import CLASS_NAMES
 from ..utils.errors import UsageError
 from ..utils.keywords import ImportSettings
 from ..utils.modules import choose_device

@@ -43,16 +43,6 @@ def normalize_name(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def class_key(name: str) -> str:
-    """Return a key that is equal for two spellings of one class name, such as `T-shirt/top` and `t_shirt_top`.
-
-    Case and the separators between words are ignored. Signs and symbols are kept, as in `HER2+`, `C#` and `1.5`.
-    """
-    key = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
-    key = re.sub(r"(?<=[^\W\d])(, | - |[-/,.'])(?=[^\W\d])|(?<=[^\W\d])-(?=\d)|(?<=\d)-(?=[^\W\d])", "", key)
-    return re.sub(r"(?<!\d) | (?!\d)", "", key)
-
-
 def is_path(value: object) -> TypeGuard[str | os.PathLike]:
     return isinstance(value, str | os.PathLike)
 

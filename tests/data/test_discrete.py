@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_iris
+from sklearn.model_selection import train_test_split
 
 from linf_plugins import UsageError
 from linf_plugins.data import DataConfig, SplitConfig, evaluation_split, open_data, training_splits
@@ -87,6 +89,20 @@ def test_a_shuffled_part_is_refused_where_coincidences_are_few():
     part = np.random.default_rng(1).permutation(1000)[:700]
     with pytest.raises(UsageError, match="--split train"):
         scored((inputs[part], labels[part]), train)
+
+
+@pytest.mark.parametrize("table", ["iris", "survey"])
+def test_the_test_part_of_a_second_random_split_is_refused(table):
+    generator = np.random.default_rng(0)
+    survey = generator.integers(0, 5, (400, 6)).astype(float), generator.integers(0, 2, 400)
+    data = load_iris(return_X_y=True) if table == "iris" else survey
+    train_inputs, test_inputs, train_labels, test_labels = train_test_split(*data, random_state=0)
+    train, _ = training_splits(SplitConfig(), (train_inputs, train_labels), (test_inputs, test_labels))
+    assert len(scored((test_inputs, test_labels), train)) == len(test_labels)
+    for seed in range(1, 6):
+        _, inputs, _, labels = train_test_split(*data, random_state=seed)
+        with pytest.raises(UsageError, match="--split train"):
+            scored((inputs, labels), train)
 
 
 @pytest.mark.parametrize("features", [1, 2, 30])

@@ -2,15 +2,12 @@
 
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
-import torch
 from helpers import assert_same, toy_tensors, write_folders
 from torch import nn
 
-from linf_plugins import evaluate, train
-from linf_plugins.evaluation import EvalConfig, Evaluation, load_models, training_inputs
+from linf_plugins import evaluate
+from linf_plugins.evaluation import EvalConfig, Evaluation, load_models
 from linf_plugins.evaluation.attacks import Attacker
 
 NAME = "linf_dist_tiny.e01_fmnist"
@@ -75,12 +72,3 @@ def test_image_ids_follow_the_images_of_a_shuffled_stream():
     ids = ids_of(iter([(images, labels)]))
     assert ids_of(iter([(images.flip(0), labels.flip(0))])) == ids[::-1]
     assert len(set(ids_of(iter([(images, labels)] * 2)))) == 20
-
-
-def test_training_inputs_match_a_tables_columns_by_name():
-    table = pd.DataFrame(np.random.default_rng(0).random((40, 2)), columns=["mass", "noise"])
-    table["label"] = np.arange(40) % 2
-    run = train(None, table, eps=0.01, model_kwargs={"width": 8}, epochs=1, attacks=[])
-    with load_models([run.folder], None, EvalConfig()) as (loaded,):
-        rows = torch.cat(list(training_inputs(loaded, table[["noise", "label", "mass"]])))
-    assert np.isin(rows[:, 0], table["mass"].astype(np.float32)).all()

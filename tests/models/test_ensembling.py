@@ -53,12 +53,25 @@ def test_training_records_and_plugins_are_merged():
     ("first", "second", "message"),
     [
         ({"label_names": ["HER2+", "HER2-", "x"]}, {"label_names": ["HER2-", "HER2+", "x"]}, "different classes"),
+        ({"label_names": ["one", "two", "zero"]}, {}, "only some of an ensemble's members name"),
         ({"domain": None}, {}, "different inputs: domain"),
     ],
 )
 def test_members_that_disagree_are_refused(first, second, message):
     with pytest.raises(UsageError, match=message):
         ensemble([member(**first), member(**second)])
+
+
+def test_a_member_without_names_joins_one_whose_names_are_in_a_standard_order():
+    unnamed = timm.create_model("linf_dist_tiny", width=8)
+    both = ensemble([unnamed, "linf_dist_tiny.e01_fmnist"])
+    assert both.pretrained_cfg["label_names"][1] == "Trouser"
+
+
+def test_a_median_counts_as_trained_on_the_data_that_centred_it():
+    data = torch.rand(60, 1, 2, 2), torch.arange(60) % 3
+    median = ensemble([member(), member(), member()], median=True, data=data)
+    assert linf_plugins.evaluate(median, data, eps=0.01, attacks=[])["images"] == 6
 
 
 def test_a_median_matches_a_tables_columns_by_name():

@@ -7,7 +7,7 @@ from helpers import error_of, linf, scrambled, toy_images
 from PIL import Image
 
 import linf_plugins
-from linf_plugins.models.pretrained import CLASS_NAMES
+from linf_plugins.utils.class_names import CLASS_NAMES
 
 MODEL = "linf_dist_tiny.e01_fmnist"
 

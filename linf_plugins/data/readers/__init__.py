@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...models.pretrained import CLASS_NAMES, SAMPLE_NAME
+from ...models.pretrained import SAMPLE_NAME
+from ...utils.class_names import CLASS_NAMES
 from ...utils.errors import UsageError
 from ..split import SPLIT_NAMES, WHOLE, DataConfig, Splits
 from . import arrays, corruptions, datasets, files, folders, named
