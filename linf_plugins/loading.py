@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from .certification.propagation import why_not_certifiable
 from .data import Split, legacy_record, native_shape
+from .data.records import without_holdouts
 from .layers import MeanShift
 from .models.creation import architecture_of, check_registered, create_model, has_fixed_size, read_hub_config
 from .models.description import (
@@ -36,10 +37,11 @@ from .models.description import (
     get_pretrained_cfg,
     is_from_timm,
     note_other_weights,
+    revise_training_records,
     set_description,
 )
 from .models.normalized import Normalized, bare_model, normalizes_input, unwrap_model
-from .models.recognition import recognize_weights, remember_weights
+from .models.recognition import has_changed_weights, recognize_weights, remember_weights
 from .runs import Run
 from .runs.saved_model import check_config_matches_weights, config_description, config_from_args, read_config
 from .runs.weights import Weights
@@ -266,7 +268,10 @@ def _read_saved(source: Model, checkpoint: str | os.PathLike | None) -> _Saved:
 
 
 def recover_descriptions(model: nn.Module) -> None:
-    """Describe each part of a module that timm loaded from a folder of an earlier format, or has known weights."""
+    """Describe each part of a module that timm loaded from a folder of an earlier format, or has known weights.
+
+    Weights that have changed since they were described may have been trained on anything, so they lose their holdouts.
+    """
     for part in model.modules():
         cfg = get_pretrained_cfg(part)
         if cfg.get("source") != "local-dir":
@@ -277,6 +282,8 @@ def recover_descriptions(model: nn.Module) -> None:
         if config and config.get("pretrained_cfg") is not cfg:
             adopt_description(part, config)
     recognize_weights(model)
+    if has_changed_weights(model):
+        revise_training_records(model, without_holdouts)
 
 
 def read_description(source: Model, checkpoint: str | os.PathLike | None = None) -> Description:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from .images import MAX_8_BIT, Picture
-from .split import Arrays, Split, indices_by_class
+from .split import Arrays, Split, indices_by_class, spread_indices
 
 _MAX_DECODED_EXAMPLES = 10_000
 _MAX_DECODED_VALUES = 256 << 20
@@ -30,6 +30,7 @@ _CHUNK_BYTES = 4 << 10
 _CHUNKS_PER_FILE = 8
 _VALUES_PER_BATCH = 4 << 20
 _PROBED_EXAMPLES = 16
+_AUGMENTED_EXAMPLES = 64
 _SIGNATURE_EXAMPLES = 256
 _MIN_SIGNATURE_EXAMPLES_PER_CLASS = 32
 _MAX_UNLISTED_LABELS = 1024
@@ -102,14 +103,18 @@ def _preserve_random_state() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def _seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 def _read_originals(split: Split, positions: np.ndarray, reseed: bool) -> Iterator[np.ndarray]:
     """Yield the inputs before any transform. `reseed` makes random augmentation inside a `Dataset` repeatable."""
     read = getattr(split.items, "read_original", lambda position: split.items[position][0])
     for position in positions.tolist():
         if reseed:
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
+            _seed_generators(0)
         yield _channels_first(read(position))
 
 
@@ -124,6 +129,28 @@ def _has_stable_content(split: Split) -> bool:
     hashes = _hash_items(split, positions, reseed=True)
     are_distinct = 2 * len(set(hashes)) > len(hashes)
     return hashes == _hash_items(split, positions, reseed=are_distinct)
+
+
+def describe_transform(split: Split) -> str:
+    """Return text that is equal for two versions of a `Dataset` only if they augment its examples alike.
+
+    It is a hash of some augmented examples. If those cannot be repeated, it is the printed form of the `transform`.
+    """
+
+    def hash_augmented() -> bytes:
+        hashes = []
+        for seed, position in enumerate(split.positions(spread_indices(len(split), _AUGMENTED_EXAMPLES)).tolist()):
+            _seed_generators(seed)
+            hashes.append(_hash_input(_channels_first(split.items[position][0])))
+        return _hash(b"".join(hashes))
+
+    if split.is_fixed or split.streamed:
+        return ""
+    with _preserve_random_state():
+        digest = hash_augmented()
+        if digest == hash_augmented():
+            return digest.hex()
+    return str(getattr(getattr(split.items, "dataset", None), "transform", ""))
 
 
 def _hash_parts(split: Split) -> list[bytes]:

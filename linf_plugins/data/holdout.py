@@ -247,9 +247,9 @@ def _find_held_out(
     for mask, stored in zip(masks, record or (), strict=True):
         if mask is not None and stored.get(TRAINED_FURTHER):
             raise UnknownHoldoutError(
-                f"{owner} was trained on examples in {split.origin}, and then by a task outside train(), on data that "
-                "may have included their holdout; use other data for evaluation and validation, or give --split train "
-                "to score the training examples"
+                f"{owner} was trained on examples in {split.origin}, and its weights then changed outside train(), "
+                "perhaps by training on the holdout; use other data for evaluation and validation, such as "
+                "load_dataset(train=False) if you did not train on that, or give --split train"
             )
     found = [mask for mask in masks if mask is not None]
     return np.logical_and.reduce(found) if found else None

@@ -138,15 +138,18 @@ def training_splits(
     """Return the training split and the validation split, with the same class numbering.
 
     Pass both to `record_training` once the starting model is known. `read_feature_names` returns that model's columns.
-    A table with the same columns is put in their order first, because the holdout depends on it.
+    A table with the same columns is put in their order first, because the holdout depends on it. Columns without names
+    are taken to be the model's, as they are in evaluation.
     """
     splits, train = _open_for_training(config, train_data, **stream)
     if config.holdout_by == "content":  # an earlier release's run must still resume
         check_folders_are_classes(train)
     check_training_classes(train)
-    if train.feature_names and config.holdout_by == "content":
+    if len(train.shape or ()) == 1 and config.holdout_by == "content":
         known = list(read_feature_names() or ())
-        if set(known) == set(train.feature_names):
+        if not train.feature_names and train.shape == (len(known),):
+            train = replace(train, feature_names=known)
+        elif known and set(known) == set(train.feature_names or ()):
             train = with_features(train, known, "the model")
     return _divide(splits, train, config, val_data)
 

@@ -34,6 +34,8 @@ _LAYER_NOTE = "_linf_plugins_note"
 """The attribute of a layer, and the key in a state dict's metadata, that holds the note of the layer's model."""
 _HAS_OTHER_WEIGHTS = "_linf_plugins_has_other_weights"
 """The attribute of a module that has loaded a state dict without a description since it was described."""
+WEIGHT_DIGESTS = "_linf_plugins_weight_digests"
+"""The attribute of a layer, and the key in a state dict's metadata, that identifies the weights its note is about."""
 _CFG_BEFORE_RECOGNITION = "_linf_plugins_previous_cfg"
 _NOTE_PREFIX = "linf_plugins: "
 _NOTE_FIELDS = ("input_size", "eps", "domain", "dataset", "pixel_max", "feature_names", "training_data", "plugins")
@@ -158,13 +160,14 @@ def _update_pretrained_cfg(model: nn.Module, entries: Json) -> None:
 
 def _set_layer_note(layer: nn.Module, note: str) -> None:
     vars(layer)[_LAYER_NOTE] = note
+    vars(layer).pop(WEIGHT_DIGESTS, None)
     carry_description_in_state_dict(layer)
 
 
 def attach_description(model: nn.Module) -> None:
     """Make the description in a model's `pretrained_cfg` travel with its state dict, and with each of its layers."""
     for layer in model.modules():
-        for name in (_LAYER_NOTE, _HAS_OTHER_WEIGHTS, _CFG_BEFORE_RECOGNITION):
+        for name in (_LAYER_NOTE, WEIGHT_DIGESTS, _HAS_OTHER_WEIGHTS, _CFG_BEFORE_RECOGNITION):
             vars(layer).pop(name, None)
     for note in _own_notes(get_pretrained_cfg(model)):
         carry_description_in_state_dict(model)
@@ -251,8 +254,9 @@ def _save_description(model: nn.Module, state_dict: object, prefix: str, metadat
     config = get_pretrained_cfg(model)
     if _own_notes(config):
         metadata[METADATA_KEY] = {"pretrained_cfg": description_entries({"pretrained_cfg": config})}
-    if _LAYER_NOTE in vars(model):
-        metadata[_LAYER_NOTE] = vars(model)[_LAYER_NOTE]
+    for name in (_LAYER_NOTE, WEIGHT_DIGESTS):
+        if name in vars(model):
+            metadata[name] = vars(model)[name]
 
 
 def _load_description(model: nn.Module, state_dict: object, prefix: str, metadata: Json, *_: object) -> None:
@@ -271,6 +275,8 @@ def restore_description(module: nn.Module, metadata: Json) -> None:
         adopt_description(module, metadata[METADATA_KEY])
     if _LAYER_NOTE in metadata:
         _set_layer_note(module, metadata[_LAYER_NOTE])
+    if WEIGHT_DIGESTS in metadata:
+        vars(module)[WEIGHT_DIGESTS] = metadata[WEIGHT_DIGESTS]
 
 
 def _merge_provenance(descriptions: Iterable[Description]) -> Json:

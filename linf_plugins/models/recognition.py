@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..utils.files import cache_folder, write_text
-from .description import Description, adopt_recognized, is_described
+from .description import WEIGHT_DIGESTS, Description, adopt_recognized, is_described
 
 _SAMPLED_VALUES = 1024
 _PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)
@@ -28,9 +28,9 @@ def _digest(parts: Iterable[bytes]) -> str:
     return hashlib.blake2b(b"\n".join(parts), digest_size=12).hexdigest()
 
 
-def _weights_of(module: nn.Module) -> list[Tensor]:
+def _weights_of(module: nn.Module, recurse: bool = True) -> list[Tensor]:
     """Return the parameters whose values can be read."""
-    weights = (weight for weight in module.parameters() if type(weight) in (nn.Parameter, Tensor))
+    weights = (weight for weight in module.parameters(recurse) if type(weight) in (nn.Parameter, Tensor))
     return [weight for weight in weights if weight.is_floating_point() and not (weight.is_meta or weight.is_sparse)]
 
 
@@ -45,11 +45,24 @@ def _layout_digest(module: nn.Module) -> str:
     return _digest(f"{name} {getattr(part, 'original_name', type(part).__name__)}".encode() for name, part in parts)
 
 
+def _layer_digest(layer: nn.Module, precision: torch.dtype) -> str:
+    return _digest(_sample(weight, precision) for weight in _weights_of(layer, recurse=False))
+
+
+def has_changed_weights(model: nn.Module) -> bool:
+    """Return True if any layer's weights have changed since `remember_weights`, as they do in a user's own loop."""
+    layers = [layer for layer in model.modules() if WEIGHT_DIGESTS in vars(layer)]
+    return any(_layer_digest(layer, torch.float32) not in vars(layer)[WEIGHT_DIGESTS] for layer in layers)
+
+
 def remember_weights(model: nn.Module, description: Description) -> None:
     """Store the description of a bare model whose weights are final. An unwritable cache folder is ignored."""
     weights = _weights_of(model)
     if not weights:
         return
+    for layer in model.modules():
+        if _weights_of(layer, recurse=False):
+            vars(layer)[WEIGHT_DIGESTS] = [_layer_digest(layer, precision) for precision in _PRECISIONS]
     digests = [_digest(sorted(_sample(weight, precision) for weight in weights)) for precision in _PRECISIONS]
     path = cache_folder("descriptions") / f"{'-'.join([_layout_digest(model), *digests])}.json"
     entries = description.as_pretrained_cfg()

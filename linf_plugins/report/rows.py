@@ -84,7 +84,11 @@ def _experiment(loaded: LoadedModel) -> _Experiment | None:
     if record.plugin_digests:
         settings["plugin_source"] = [digest for _, digest in sorted(record.plugin_digests.items())]
     is_unknown_data = bool(set(record.in_python) - {"model"})
-    fingerprints = [record.data_fingerprint, training_fingerprint(loaded.description.training_data)]
+    fingerprints = [
+        record.data_fingerprint,
+        record.objects_digest,
+        training_fingerprint(loaded.description.training_data),
+    ]
     data = str(run.folder.resolve()) if is_unknown_data and not record.data_fingerprint else str(fingerprints)
     return _Experiment(settings, architecture, data)
 

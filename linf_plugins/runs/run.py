@@ -38,6 +38,8 @@ class Record:
     """The `source_digest` of each plugin that was imported. Runs of earlier releases have none."""
     processes: int | None = None
     """The number of training processes, which multiplies the batch size. Runs of earlier releases have none."""
+    objects_digest: str | None = None
+    """A hash of the module's layers and the dataset's transform, if objects were passed. It tells experiments apart."""
 
 
 _digests: dict[str, tuple[object, str]] = {}

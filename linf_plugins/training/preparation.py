@@ -3,7 +3,9 @@
 The settings that `prepare` returns are final. `build_loader` and `build_stepper` only read them.
 """
 
+import hashlib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +29,7 @@ from ..data import (
     training_splits,
     with_features,
 )
+from ..data.hashing import describe_transform
 from ..data.opening import DEFAULT_HOLDOUT
 from ..data.split import check_pixel_max_applies
 from ..layers import MeanShift
@@ -47,6 +50,7 @@ from .stepper import Stepper, ema_decay_cap
 
 MIN_UPDATES = 300
 MIN_BATCH_SIZE = 16
+_MEMORY_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 _STATISTICS_EXAMPLES = 1024
 _MIN_SGD_RATE = 0.03
 """No recipe trains a timm model with AdamW at this learning rate or higher."""
@@ -74,6 +78,12 @@ class Inputs:
     def objects(self) -> list[str]:
         """The names of the arguments that were given as objects."""
         return [name for name in ("model", "train_data", "val_data") if getattr(self, name) is not None]
+
+    def digest(self, train: Split) -> str | None:
+        """Return a hash of what neither the settings nor the examples show, such as dropout rates and transforms."""
+        layers = "" if self.model is None else str(self.model)
+        text = _MEMORY_ADDRESS.sub("", layers + describe_transform(train))
+        return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16] if text else None
 
     def open_splits(self, config: TrainConfig, own_weights: Path | None = None) -> list[Split]:
         """Return the training examples and the held-out ones. `own_weights` is a file of a run that has started."""
@@ -328,7 +338,9 @@ def _describe(loaded: LoadedModel, config: TrainConfig, train: Split) -> LoadedM
         needed = int(train.labels().max()) + 1
     if classes < needed:
         raise UsageError(f"the data has {needed:,} classes, by its names or its largest label, and the model {classes}")
-    is_uncropped = config.train_crop_mode == "pad" and not is_certifiable(loaded.model) and not config.crop_pct
+    # timm's centre crop suits only a model that was trained on random resized crops.
+    sees_whole_images = config.no_aug or config.train_crop_mode == "pad"
+    is_uncropped = sees_whole_images and not is_certifiable(loaded.model) and not config.crop_pct
     return loaded.described(
         label_names=train.names and ordered_class_names(dict(enumerate(train.names)), classes),
         eps=config.eps,
@@ -337,6 +349,7 @@ def _describe(loaded: LoadedModel, config: TrainConfig, train: Split) -> LoadedM
         pixel_max=config.pixel_max,
         feature_names=train.feature_names,
         crop_pct=1.0 if is_uncropped else loaded.description.crop_pct,
+        crop_mode="squash" if is_uncropped and config.no_aug else loaded.description.crop_mode,
         is_recorded=True,
     )
 

@@ -329,6 +329,7 @@ class _Runner:
             requested=prepared.settings.adjusted_requests(),
             plugin_digests=_plugin_digests(config_description(trainer.saved_config).plugins),
             processes=self.shard.world_size,
+            objects_digest=inputs.digest(prepared.train),
         )
 
     def _check_same_code_and_processes(self, run: Run) -> None:

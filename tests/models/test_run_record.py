@@ -5,6 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import timm
+from helpers import write_folders
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 import linf_plugins
 from linf_plugins import UsageError
@@ -39,6 +43,25 @@ def edit_record(run, **changes):
 
 def groups(runs):
     return group_models([open_model(run.folder) for run in runs], RowConfig(group_seeds=True))
+
+
+def test_runs_with_different_transforms_are_different_experiments():
+    folder = write_folders(Path("images"), count=60)
+    flip = transforms.RandomHorizontalFlip
+    runs = []
+    for seed, augmentations in enumerate([[], [flip()], [transforms.RandomRotation(90)], [flip()]]):
+        data = ImageFolder(folder, transforms.Compose([*augmentations, transforms.ToTensor()]))
+        runs.append(linf_plugins.train("linf_dist_tiny", data, seed=seed, check_class_order=False, **TINY))
+    assert [row.members for row in groups(runs)] == [[0], [1, 3], [2]]
+
+
+def test_modules_with_different_drop_rates_are_different_experiments(small_data):
+    settings = TINY | {"model_kwargs": None, "check_class_order": False}
+    runs = []
+    for seed, rate in enumerate([0.0, 0.2, 0.2]):
+        model = timm.create_model("test_vit", img_size=8, patch_size=4, depth=1, num_classes=3, drop_rate=rate)
+        runs.append(linf_plugins.train(model, small_data, seed=seed, **settings))
+    assert [row.members for row in groups(runs)] == [[0], [1, 2]]
 
 
 def test_only_runs_with_the_same_source_and_processes_are_seeds(train):

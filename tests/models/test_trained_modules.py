@@ -3,12 +3,13 @@
 import copy
 import pickle
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import timm
 import torch
-from helpers import toy_tensors
+from helpers import toy_tensors, write_folders
 from safetensors.torch import save_file
 from torch import nn
 
@@ -126,7 +127,7 @@ def test_a_task_in_the_users_loop_voids_the_holdout(trained, kind):
     assert scored(task.model) == 12
 
     task(*DATA)["loss"].backward()
-    with pytest.raises(UsageError, match="by a task outside train"):
+    with pytest.raises(UsageError, match="changed outside train"):
         scored(task.model)
     assert scored(task.model, split="train") == 120
     assert scored(task.model, NEW_DATA) == 300
@@ -140,7 +141,7 @@ def test_earlier_weights_have_their_holdout_until_they_are_trained_again(trained
     model.load_state_dict(state)
     assert scored(model) == 12
     task(*DATA)
-    with pytest.raises(UsageError, match="by a task outside train"):
+    with pytest.raises(UsageError, match="changed outside train"):
         linf_plugins.train(model, DATA, **TINY)
 
 
@@ -280,3 +281,47 @@ def test_a_timm_model_of_flexible_size_gets_images_of_the_size_that_it_was_built
     model = timm.create_model("test_vit", img_size=8, patch_size=4, in_chans=1, num_classes=3, depth=1).eval()
     assert predictions(model) == model(2 * NEW_DATA[0] - 1).argmax(1).tolist()
     assert get_description(model).input_size == [1, 8, 8]
+
+
+def train_in_a_plain_loop(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    nn.functional.cross_entropy(model(DATA[0]), DATA[1]).backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("through_state_dict", [False, True])
+def test_a_plain_loop_voids_the_holdout(originals, trained, through_state_dict):
+    model = trained["plain"]
+    assert scored(copy.deepcopy(model).half().float()) == 12
+    train_in_a_plain_loop(model)
+    if through_state_dict:
+        state_dict = model.state_dict()
+        model = copy.deepcopy(originals["plain"])
+        model.load_state_dict(state_dict)
+    with pytest.raises(UsageError, match="changed outside train"):
+        scored(model)
+    assert scored(model, NEW_DATA) == 300
+
+
+def test_edited_weights_can_be_scored_on_the_holdout_when_it_is_passed_alone():
+    folder = write_folders(Path("images"), count=90)
+    model = linf_plugins.train(None, folder, model_kwargs={"width": 8}, **TINY).model
+    model.head.weight.detach().round_(decimals=1)
+    assert scored(model, linf_plugins.load_dataset(folder, train=False)) == 9
+
+
+def test_fine_tuning_on_arrays_keeps_the_names_of_the_columns():
+    table = pd.DataFrame({"mass": torch.rand(200), "age": torch.rand(200)})
+    table["label"] = (table["mass"] > 0.5).astype(int)
+    first = linf_plugins.train(None, table[:100], eps=0.01, model_kwargs={"width": 8}, **TINY)
+    arrays = table[["mass", "age"]].to_numpy()[:100], table["label"].to_numpy()[:100]
+    second = linf_plugins.train(first.folder, arrays, **TINY)
+    assert get_description(second.model).feature_names == ["mass", "age"]
+    assert scored(second.folder, table[:100][["age", "label", "mass"]]) == 10
+
+
+def test_a_model_trained_without_crops_is_evaluated_without_them():
+    folder = write_folders(Path("images"))
+    settings = {"img_size": 8, "model_kwargs": {"patch_size": 4, "embed_dim": 12, "depth": 1}, "no_aug": True}
+    description = get_description(linf_plugins.train("vit_tiny_patch16_224", folder, **settings, **TINY).model)
+    assert (description.crop_pct, description.crop_mode) == (1, "squash")
