@@ -118,6 +118,12 @@ def _read_originals(split: Split, positions: np.ndarray, reseed: bool) -> Iterat
         yield _channels_first(read(position))
 
 
+def read_inputs(split: Split, indices: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield some inputs, channels first and before any transform. The global generators are left as they were."""
+    with _preserve_random_state():
+        yield from _read_originals(split, split.positions(indices), reseed=not split.is_fixed)
+
+
 def _hash_items(split: Split, positions: np.ndarray, reseed: bool) -> list[bytes]:
     return list(map(_hash_input, _read_originals(split, positions, reseed)))
 
@@ -266,9 +272,8 @@ def _members_by_class(split: Split) -> dict[int, np.ndarray]:
 
 def _compare_neighbours(split: Split, classes: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Return, for each sequence of indices, whether each example is brighter or larger than the one before it."""
-    with _preserve_random_state():
-        inputs = _read_originals(split, split.positions(np.concatenate(classes)), reseed=not split.is_fixed)
-        summaries = [values if values.ndim == 1 else np.array([_brightness(values)]) for values in inputs]
+    inputs = read_inputs(split, np.concatenate(classes))
+    summaries = [values if values.ndim == 1 else np.array([_brightness(values)]) for values in inputs]
     ends = np.cumsum([len(members) for members in classes])
     if len({len(summary) for summary in summaries}) > 1:
         summaries = [summary.mean(keepdims=True) for summary in summaries]

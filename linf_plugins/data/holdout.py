@@ -26,6 +26,7 @@ from .records import (
     source_digest,
     training_fingerprint,
 )
+from .sketches import MAX_RECORDED, MAX_SEARCHED, create_sketches, has_near_copies
 from .split import Split, indices_by_class
 
 _CELLS_PER_EXAMPLE = 16
@@ -128,6 +129,10 @@ def _has_edited_copies(other: Split | None, train: Split, signature: Signature, 
         is_exact = np.isin(hashes, hash_examples(train, method, train.feature_names))
     copies = signature.find_copies(other)
     if len(copies) and is_exact[copies].mean() < _MIN_EXACT_COPIES:
+        return True
+
+    sketches = create_sketches(other.subset(np.flatnonzero(~is_exact)), MAX_SEARCHED, train.feature_names)
+    if has_near_copies(sketches, create_sketches(train, MAX_RECORDED, train.feature_names), len(train)):
         return True
 
     # Subsets of two versions of one dataset, such as with and without augmentation, must not share a position.

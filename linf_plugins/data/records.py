@@ -14,6 +14,7 @@ by position.
 
 No shared file could recognise a few scattered examples without revealing them. So the hashes of the examples are kept
 in the user's cache folder, where they recognise any part of the training set on the machine that trained the model.
+So are the sketches of a sample, which recognise edited copies in any order.
 
 Runs of earlier releases held out examples by position. Their entry has the fingerprint of their data instead.
 """
@@ -36,6 +37,7 @@ from ..models.pretrained import read_packaged_record
 from ..utils.errors import UsageError
 from ..utils.files import cache_folder, write_bytes
 from .hashing import Signature, can_hash, hash_examples, max_examples_to_decode
+from .sketches import MAX_RECORDED, MAX_SEARCHED, create_sketches, has_near_copies
 from .split import WHOLE, Split, spread_indices
 
 TrainingRecord = Sequence[dict] | None
@@ -141,13 +143,17 @@ def _write_cached_hashes(key: str, hashes: np.ndarray) -> None:
         write_bytes(_cache_path(key), hashes.astype("<u8").tobytes())
 
 
+def _edited_copy_error(split: Split, owner: str) -> UnknownHoldoutError:
+    return UnknownHoldoutError(
+        f"{split.origin} is a copy of the data that {owner} was trained on, but its examples were edited or "
+        "replaced, as by rounding, rescaling, resizing or another augmentation, so the holdout cannot be identified; "
+        "pass the data as it was in training, or new data. To score training examples, give --split train"
+    )
+
+
 def _check_is_not_edited_copy(signature: dict | None, split: Split, owner: str) -> None:
     if signature and len(Signature(**signature).find_copies(split)):
-        raise UnknownHoldoutError(
-            f"{split.origin} is a copy of the data that {owner} was trained on, but its examples were edited or "
-            "replaced, as by rounding, resizing or another augmentation, so the holdout cannot be identified; pass "
-            "the data as it was in training, or new data. To score training examples, give --split train"
-        )
+        raise _edited_copy_error(split, owner)
 
 
 @dataclass(frozen=True)
@@ -186,7 +192,7 @@ class ContentEntry:
         columns = list(train.feature_names) if train.feature_names else None
         disjoint = [array_digest(np.unique(other)) for other in others if not np.isin(other, hashes).any()]
         entry = cls(method, columns, buckets, base64.b64encode(digests).decode(), disjoint, location_digest(train))
-        entry._remember_examples(hashes)
+        entry._remember_examples(train, hashes)
         if held_cells is None:
             return entry
         return replace(entry, cell_bits=len(held_cells).bit_length() - 1, holdout=_encode_mask(held_cells))
@@ -195,11 +201,24 @@ class ContentEntry:
     def _cache_key(self) -> str:
         return f"{self.method} {self.groups}"
 
-    def _remember_examples(self, hashes: np.ndarray) -> None:
-        """Store the hashes in the cache folder. Nearly equal training sets may share a file, so none is removed."""
+    def _remember_examples(self, train: Split, hashes: np.ndarray) -> None:
+        """Store hashes and sketches in the cache folder. Similar training sets may share a file, so no hash is lost."""
         known = _read_cached_hashes(self._cache_key)
         if self.groups and not np.isin(hashes, known).all():
             _write_cached_hashes(self._cache_key, np.union1d(known, hashes))
+            sketches = create_sketches(train, MAX_RECORDED, self.columns)
+            _write_cached_hashes(f"sketches {self._cache_key}", sketches)
+
+    def _check_has_no_near_copies(self, sample: Split, known: np.ndarray, owner: str) -> None:
+        """Raise if the examples whose hashes are not `known` include edited copies of training examples."""
+        recorded = _read_cached_hashes(f"sketches {self._cache_key}")
+        if not len(recorded):
+            return
+        if can_hash(sample, self.method):
+            sample = sample.subset(np.flatnonzero(~np.isin(self._hashes(sample), known)))
+        sketches = create_sketches(sample, MAX_SEARCHED, self.columns)
+        if has_near_copies(sketches, recorded, _EXAMPLES_PER_BUCKET * self.buckets):
+            raise _edited_copy_error(sample, owner)
 
     def _hashes(self, split: Split) -> np.ndarray:
         return hash_examples(split, self.method, self.columns)
@@ -263,15 +282,17 @@ class ContentEntry:
         return can_hash(split, self.method) and _bucket_count(self._hashes(split)) == self.buckets
 
     def find_held_out(self, split: Split, owner: str, read_train: ReadSplit) -> np.ndarray | None:
+        known = _read_cached_hashes(self._cache_key)
         if not can_hash(split, self.method):
             _check_is_not_edited_copy(self.signature, split, owner)
+            self._check_has_no_near_copies(split, known, owner)
             return None
         sample = self._sample_to_search(split)
         if array_digest(np.unique(self._hashes(sample))) in self.disjoint:
             return None
+        self._check_has_no_near_copies(sample, known, owner)
         if not self._overlaps(sample):
             _check_is_not_edited_copy(self.signature, split, owner)
-            known = _read_cached_hashes(self._cache_key)
             if np.isin(self._hashes(sample), known).any():
                 return ~np.isin(self._hashes(split), known)
             return self._compare_with_training_split(split, read_train())

@@ -195,6 +195,13 @@ def revise_training_records(model: nn.Module, revise: Callable[[Sequence[Json]],
             _set_layer_note(part, revised(vars(part)[_LAYER_NOTE]))
 
 
+def forget_class_names(model: nn.Module) -> None:
+    """Remove the class names of a model and its parts, whose logits are being trained on labels of unknown meaning."""
+    for part in model.modules():
+        if get_pretrained_cfg(part).get("label_names"):
+            vars(part)["pretrained_cfg"] = get_pretrained_cfg(part) | {"label_names": None}
+
+
 def is_from_timm(model: nn.Module) -> bool:
     """Return True if `timm.create_model` built the module."""
     return "architecture" in get_pretrained_cfg(model)

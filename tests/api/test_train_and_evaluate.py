@@ -88,11 +88,11 @@ def test_any_form_of_the_same_data_evaluates_alike(distance_run, small_data):
 def test_a_datasets_own_augmentation_runs_in_every_epoch():
     data = forms(32, 0)["PIL"]
     reads = []
-    for epochs in (1, 3):
+    for epochs in (1, 1, 3):  # the first run also fills the cache folder
         data.reads = 0
         train(OwnNet(), data, TEST, **QUICK | {"epochs": epochs})
         reads.append(data.reads)
-    assert reads[1] - reads[0] == 2 * 32
+    assert reads[2] - reads[1] == 2 * 32
 
 
 def test_an_own_module_is_trained_in_place_with_an_adversary_and_reloaded_by_a_factory(small_data, capsys):

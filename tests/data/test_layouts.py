@@ -91,10 +91,11 @@ def test_a_timm_dataset(tmp_path):
     ("train", "test"), [("train", "test"), ("Training", "Validation"), ("unzipped/train", "unzipped/val")]
 )
 def test_held_out_images_never_include_training_images(tmp_path, train, test):
-    write_folders(tmp_path / train, count=12)
-    write_folders(tmp_path / test, count=6, seed=1)
-    assert_same([everything(split) for split in splits(tmp_path)], [expected(12, 0), expected(6, 1)])
-    assert len(evaluation_split(tmp_path)) == 6
+    root = tmp_path / "data"
+    write_folders(root / train, count=12)
+    write_folders(root / test, count=6, seed=1)
+    assert_same([everything(split) for split in splits(root)], [expected(12, 0), expected(6, 1)])
+    assert len(evaluation_split(root)) == 6
 
 
 def test_training_watches_validation_and_evaluation_takes_test(tmp_path):

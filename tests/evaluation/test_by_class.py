@@ -59,7 +59,7 @@ def test_a_table_is_matched_by_its_columns_and_its_labels_names():
     assert list(results["per_class"]) == ["light"]
     assert results["clean"] > 85
     for broken, message in (
-        (table.rename(columns={"noise": "hum"}), "column 'hum'"),
+        (table.rename(columns={"noise": "hum"}), "column named 'noise'"),
         (table.assign(noise="loud"), "'noise' holds"),
         (table.assign(noise=np.nan), "'noise' has no value"),
         (table.assign(kind="medium"), "'medium'"),

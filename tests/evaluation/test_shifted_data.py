@@ -34,7 +34,7 @@ def fixed_imagenet_model(isolated):
     state = timm.create_model("test_resnet").state_dict()
     state["fc.weight"].zero_()
     state["fc.bias"].copy_(2 * (torch.arange(1000) == 0) + (torch.arange(1000) == 4))
-    save_file(state, "fixed.safetensors")
+    save_file(state, "fixed.safetensors", metadata={"format": "pt"})
 
 
 def test_a_subset_of_imagenet_masks_the_logits_only_when_asked(capsys):

@@ -325,3 +325,9 @@ def test_a_model_trained_without_crops_is_evaluated_without_them():
     settings = {"img_size": 8, "model_kwargs": {"patch_size": 4, "embed_dim": 12, "depth": 1}, "no_aug": True}
     description = get_description(linf_plugins.train("vit_tiny_patch16_224", folder, **settings, **TINY).model)
     assert (description.crop_pct, description.crop_mode) == (1, "squash")
+
+
+def test_a_task_in_the_users_loop_removes_class_names_that_its_labels_may_contradict():
+    model = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True)
+    CertifiedTask(model, eps=0.1, steps=1)(torch.rand(4, 1, 28, 28), torch.tensor([0, 1, 2, 0]))
+    assert get_description(model).label_names is None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...data.records import without_holdouts
 from ...loading import recover_descriptions
-from ...models.description import revise_training_records
+from ...models.description import forget_class_names, revise_training_records
 from ...models.normalized import bare_model, unwrap_model
 from ...utils.errors import UsageError
 from ...utils.logits import extract_logits
@@ -84,7 +84,7 @@ class Task(ClassificationTask):
         return bare_model(self.network)
 
     def _note_training(self) -> None:
-        """Void the model's holdouts if it is being trained on unknown data. Loading weights may bring them back."""
+        """Void the holdouts and class names of a model that is trained on unknown data, until it loads weights."""
         if self.has_known_data or not torch.is_grad_enabled():
             return
         if self._revised_config is not getattr(self.model, "pretrained_cfg", None):
@@ -95,6 +95,7 @@ class Task(ClassificationTask):
         for model in {self.model, self.averaged_model()}:
             recover_descriptions(model)
             revise_training_records(model, without_holdouts)
+            forget_class_names(model)
         self._revised_config = getattr(self.model, "pretrained_cfg", None)
 
     def logits(self, images: Tensor) -> Tensor:
