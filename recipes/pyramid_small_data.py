@@ -1,4 +1,4 @@
-"""Train a small ViT that overfits a subset of CIFAR-10 under each variant of a study, and compare the variants.
+"""Train a small ViT on a subset of CIFAR-10 under each variant of a study, and compare the variants.
 
     python recipes/pyramid_small_data.py STUDY --data-dir CIFAR10 [--seeds 0 1 2] [--only VARIANT] [flags of linf train]
 
@@ -18,12 +18,21 @@ import linf_plugins
 NONE = {"adversary": "none"}
 RANDAUGMENT = {"aa": "rand-m9-n2"}
 TUNED = {"preset": "pyramid-vit-randaugment"}
+TRANSFER = {"preset": "pyramid-vit-ti16-transfer"}
 STRENGTHS = (0.125, 0.5, 1)
 STUDIES = {
     "randaugment": {
         "tuned-none": TUNED | NONE,
         "tuned-pyramid": TUNED,
+        "tuned-whole-batch": TUNED | {"attack_fraction": 1},
         "tuned-none-equal-time": TUNED | NONE | {"epochs": 400},
+    },
+    "transfer": {
+        "transfer-none": TRANSFER | NONE,
+        "transfer-pyramid": TRANSFER,
+        "transfer-default-pyramid": TRANSFER
+        | {"pyramid_scales": [64, 16, 1], "pyramid_multipliers": [4, 1.6, 1.6], "pyramid_eps": "3/255"},
+        "transfer-none-equal-time": TRANSFER | NONE | {"epochs": 8},
     },
     "adversaries": {
         "none": NONE,

@@ -28,6 +28,7 @@ FLAGS = {
     "attack-fraction": "fraction",
 }
 """Each flag, and the argument of PyramidTask that it sets."""
+FINE_TUNING_WEIGHT = 0.1
 HOOKS = ("main", "resolve_data_config", "ClassificationTask", "train_one_epoch")
 """The names in timm's script that this recipe calls or replaces."""
 
@@ -78,9 +79,11 @@ def add_adversarial_branch(script: ModuleType, settings: dict[str, Any]) -> None
     script.train_one_epoch = train_one_checked_epoch
 
 
-def parse_settings(args: argparse.Namespace) -> dict[str, Any]:
+def parse_settings(args: argparse.Namespace, timm_flags: list[str]) -> dict[str, Any]:
     """Return the pyramid's flags as arguments of PyramidTask."""
-    settings = {}
+    settings: dict[str, Any] = {}
+    if any(flag.partition("=")[0] in ("--pretrained", "--initial-checkpoint") for flag in timm_flags):
+        settings["weight"] = FINE_TUNING_WEIGHT
     for flag, argument in FLAGS.items():
         if getattr(args, argument):
             (settings[argument],) = linf_plugins.parse_flags(["train", f"--{flag}", *getattr(args, argument)]).values()
@@ -98,7 +101,7 @@ if __name__ == "__main__":
         parser.add_argument(f"--{flag}", dest=argument, nargs="+" if flag.startswith("pyramid") else 1)
     args, timm_flags = parser.parse_known_args()
     try:
-        settings = parse_settings(args)
+        settings = parse_settings(args, timm_flags)
         script = import_script(args.script)
         add_adversarial_branch(script, settings)
         sys.argv = [str(args.script), *timm_flags]

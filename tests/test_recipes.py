@@ -28,7 +28,7 @@ from timm.task import ClassificationTask as AnotherTask
 def train_one_epoch(epoch, task=None):
     result = task(torch.rand(2, 3, 32, 32) * 2 - 1, torch.tensor([0, 1]))
     print(sys.argv[1:], sorted(result), end=" ")
-    print(task.config.attack_fraction, task.pyramid.steps, task.normalize.mean.flatten().tolist())
+    print(task.config.adversarial_weight, task.config.attack_fraction, task.pyramid.steps, task.normalize.mean.flatten().tolist())
 
 def main():
     model = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=1)
@@ -40,12 +40,12 @@ def main():
 
 def test_timms_script_gets_the_adversarial_branch_and_its_own_flags(monkeypatch, capsys):
     Path("train.py").write_text(TIMM_SCRIPT)
-    flags = "--lr 0.1 --attack-steps 2 --pyramid-eps 2/255 -b 4 --attack-fraction 1/4"
+    flags = "--lr 0.1 --attack-steps 2 --pyramid-eps 2/255 -b 4 --attack-fraction 1/4 --pretrained"
     recipe(monkeypatch, "timm_train_pyramid.py", "train.py", flags)
     printed = capsys.readouterr().out
-    assert "['--lr', '0.1', '-b', '4']" in printed
+    assert "['--lr', '0.1', '-b', '4', '--pretrained']" in printed
     assert "adversarial_loss" in printed
-    assert printed.endswith("0.25 2 [0.25, 0.25, 0.25]\n")
+    assert printed.endswith("0.1 0.25 2 [0.25, 0.25, 0.25]\n")
 
 
 @pytest.mark.parametrize(

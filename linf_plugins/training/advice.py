@@ -1,4 +1,4 @@
-"""Tell the user when an adversary probably cost accuracy, because the model did not fit its training data."""
+"""Tell the user when an adversary probably cost accuracy."""
 
 from ..data import Split
 from ..evaluation import EvalConfig, Evaluation
@@ -9,11 +9,22 @@ _FITTED_ACCURACY = 90
 """A model with this training accuracy has fitted its data, whatever its held-out accuracy is."""
 _FITTED_ERROR_RATIO = 0.5
 """A less accurate model has fitted its data if its training error is at most this fraction of its held-out error."""
+_MAX_FINE_TUNING_WEIGHT = 0.3
 
 
 def training_accuracy(loaded: LoadedModel, train: Split, config: EvalConfig) -> float:
     """Return the accuracy on a sample of the training data, without the augmentation that lowers it in training."""
     return Evaluation.bind(loaded, train.representative_sample(_SAMPLE_SIZE), config).accuracy()["clean"]
+
+
+def advice_on_fine_tuning(weight: float) -> str | None:
+    """Return advice for a pretrained model whose adversarial loss had a large weight, or None."""
+    if weight <= _MAX_FINE_TUNING_WEIGHT:
+        return None
+    return (
+        f"An adversarial weight of {weight:g} can cost a pretrained model accuracy on a small dataset, even if it "
+        "overfits. Compare with --adversarial-weight 0.1, and with --adversary none."
+    )
 
 
 def advice_on_fit(training: float, held_out: float) -> str | None:

@@ -14,6 +14,9 @@ from ..utils.values import ListOf, boolean, fraction, keywords, number, one_of, 
 
 _DECAYS = "sched=cosine|tanh|poly|step|multistep|wsd|rsqrt"
 _WARMS_UP = f"{_DECAYS}|constant"
+_BATCH_NORM_RATE = 1e-3
+_VIT_TINY_RATE = 4e-4
+_VIT_TINY_WIDTH = 192
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class OptimizerConfig(Options):
     """The optimiser, the learning-rate schedule and the moving average of the weights."""
 
     opt: str = flag("adamw", string, "the name of a timm optimiser")
-    lr: float = flag(1e-3, number(), "the peak learning rate")
+    lr: float = flag(1e-3, number(), "the peak learning rate; the default may be lower for fine-tuning")
     opt_eps: float | None = flag(None, number(), "the optimiser's epsilon")
     opt_betas: list[float] | None = flag(None, ListOf(fraction), "the optimiser's betas")
     opt_kwargs: Values | None = flag(None, keywords, "KEY=VALUE arguments of the optimiser")
@@ -82,6 +85,17 @@ def create_optimizer(parameters: nn.Module | list[Values], config: OptimizerConf
     kwargs |= config.opt_kwargs or {}
     with as_usage_error(f"cannot create --opt {config.opt}", IndexError):
         return create_optimizer_v2(parameters, config.opt, config.lr, config.weight_decay, config.momentum, **kwargs)
+
+
+def fine_tuning_rate(model: nn.Module) -> float:
+    """Return the default learning rate of AdamW for a pretrained model.
+
+    The rates were tuned on ResNet-18 and ViT-Ti. Without BatchNorm, an update changes a layer's output in proportion to
+    its width, so wider models get a lower rate.
+    """
+    if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
+        return _BATCH_NORM_RATE
+    return _VIT_TINY_RATE * min(1, _VIT_TINY_WIDTH / getattr(model, "num_features", _VIT_TINY_WIDTH))
 
 
 def freeze_layers(model: nn.Module, count: int) -> None:

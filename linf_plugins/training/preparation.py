@@ -44,8 +44,8 @@ from ..utils.errors import UsageError
 from ..utils.options import Values, as_flag
 from .config import TrainConfig
 from .methods.task import METHODS, Plan
-from .optimizers import create_optimizer, freeze_layers
-from .settings import Settings, check_settings, complete_method, initial_description
+from .optimizers import create_optimizer, fine_tuning_rate, freeze_layers
+from .settings import Settings, check_settings, complete_method, initial_description, is_meant_for_certification
 from .stepper import Stepper, ema_decay_cap
 
 MIN_UPDATES = 300
@@ -153,6 +153,8 @@ def prepare(
     settings = _fill_in(settings, {"lr": _peak_rate(settings.config, shard.world_size)})
     loaded = build_model(settings, inputs.model, resumed_from).sized_for(train)
     loaded.model.to(device)
+    if _needs_fine_tuning_rate(settings, loaded):
+        settings = _fill_in(settings, {"lr": fine_tuning_rate(loaded.model)})
     settings = complete_method(settings, loaded.on_pixels, tuple(loaded.description.input_size or ()))
 
     config = settings.config
@@ -268,6 +270,13 @@ def _has_classes_of(description: Description, split: Split) -> bool:
     except UsageError:
         return False
     return True
+
+
+def _needs_fine_tuning_rate(settings: Settings, loaded: LoadedModel) -> bool:
+    config = settings.config
+    has_weights = config.pretrained or config.initial_checkpoint
+    has_own_rate = "lr" in settings.explicit or config.lr_base is not None
+    return bool(has_weights and not has_own_rate and not is_meant_for_certification(loaded.model))
 
 
 def _peak_rate(config: TrainConfig, processes: int) -> float:

@@ -18,6 +18,30 @@ def data(count=16, seed=0):
     return torch.rand(count, 3, 8, 8, generator=torch.Generator().manual_seed(seed)), torch.arange(count) % 5
 
 
+@pytest.mark.parametrize(
+    ("name", "model_kwargs", "lr"),
+    [
+        ("test_resnet", {}, 1e-3),
+        ("vit_tiny_patch16_224", {"depth": 1, "img_size": 8, "patch_size": 4}, 4e-4),
+        ("vit_small_patch16_224", {"depth": 1, "img_size": 8, "patch_size": 4}, 2e-4),
+    ],
+)
+def test_the_defaults_for_fine_tuning_follow_the_architecture(name, model_kwargs, lr):
+    save_for_hf(timm.create_model(name, **model_kwargs), "start", model_args=model_kwargs, safe_serialization=True)
+    results = train("local-dir:start", data(), data(seed=1), adversary="pyramid", **QUICK).results
+    assert results["settings"]["lr"] == pytest.approx(lr)
+    assert results["settings"]["adversarial_weight"] == 0.1
+    assert "pretrained" not in results.get("advice", "")
+
+
+def test_a_large_adversarial_weight_gets_advice_and_a_given_rate_is_kept():
+    save_for_hf(tiny_resnet(), "start", safe_serialization=True)
+    options = {"adversary": "pyramid", "adversarial_weight": 1, "lr": 0.003, **QUICK}
+    results = train("local-dir:start", data(), data(seed=1), **options).results
+    assert results["settings"]["lr"] == 0.003
+    assert "--adversarial-weight 0.1" in results["advice"]
+
+
 def changed_keys(before, after):
     return {name for name, value in before.state_dict().items() if not torch.equal(value, after.state_dict()[name])}
 

@@ -391,7 +391,8 @@ class PyramidTask(AdversarialTask):
         eps: The limit of each level before it is amplified, in pixel units.
         alpha: The attack's step size. By default 0.5/255, or for small images `eps / steps`.
         steps: The attack's number of steps. By default five, or for small images one.
-        weight: λ, the weight of the adversarial loss. At 0, the adversarial branch is skipped.
+        weight: λ, the weight of the adversarial loss. At 0, the adversarial branch is skipped. Use 0.1 for a
+            pretrained model.
         fraction: The fraction of each batch to attack, from its start. Those images get a clean forward pass of their
             own, so BatchNorm normalises the two parts of the batch separately.
         matched: Whether every pass has the same dropout masks. If not, only the clean pass has any.

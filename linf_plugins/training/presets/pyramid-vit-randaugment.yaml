@@ -23,3 +23,4 @@ pyramid-scales: [32, 8, 1]
 pyramid-multipliers: [4, 1.6, 1.6]
 pyramid-eps: 3/255
 attack-steps: 1
+attack-fraction: 0.5
