@@ -28,7 +28,8 @@ from timm.task import ClassificationTask as AnotherTask
 def train_one_epoch(epoch, task=None):
     result = task(torch.rand(2, 3, 32, 32) * 2 - 1, torch.tensor([0, 1]))
     print(sys.argv[1:], sorted(result), end=" ")
-    print(task.config.adversarial_weight, task.config.attack_fraction, task.pyramid.steps, task.normalize.mean.flatten().tolist())
+    print(task.config.adversarial_weight, task.config.attack_fraction, end=" ")
+    print(task.pyramid.steps, task.normalize.mean.flatten().tolist())
 
 def main():
     model = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=1)
