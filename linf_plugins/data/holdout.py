@@ -240,6 +240,19 @@ def divide_by_content(
     return replace(train, record=[asdict(entry) for entry in entries], digest=digest), validation
 
 
+def with_whole_record(train: Split) -> Split:
+    """Return the split with the record of a model that was trained on all of it."""
+    method = choose_hash_method(train)
+    hashes = hash_examples(train, method, train.feature_names)
+    signature = Signature.create(train)
+    entry: ContentEntry | DiscreteEntry
+    if is_discrete(train, hashes):
+        entry = DiscreteEntry.create(train, method, np.zeros(len(train), bool), np.arange(len(train)), signature)
+    else:
+        entry = replace(ContentEntry.create(train, method, hashes, [], None), signature=asdict(signature))
+    return replace(train, record=[asdict(entry)])
+
+
 def _find_held_out(
     split: Split, record: TrainingRecord, owner: str, read_train: ReadSplit = lambda: None
 ) -> np.ndarray | None:

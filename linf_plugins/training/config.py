@@ -126,6 +126,11 @@ class TrainConfig(SplitConfig, StartConfig, RunConfig, LoggingConfig, OptimizerC
     """The settings that every run has, whatever its method."""
 
     @property
+    def is_fine_tuning(self) -> bool:
+        """Whether the run starts from saved weights, and does not train for certificates."""
+        return bool(self.pretrained or self.initial_checkpoint) and self.method != "certified"
+
+    @property
     def total_epochs(self) -> int:
         """The number of epochs including the cooldown, which as in timm follows only some schedules."""
         return self.epochs + (self.cooldown_epochs if self.sched in ("cosine", "tanh", "poly") else 0)

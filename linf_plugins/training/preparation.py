@@ -45,10 +45,11 @@ from ..utils.options import Values, as_flag
 from .config import TrainConfig
 from .methods.task import METHODS, Plan
 from .optimizers import create_optimizer, fine_tuning_rate, freeze_layers
-from .settings import Settings, check_settings, complete_method, initial_description, is_meant_for_certification
+from .settings import Settings, check_settings, complete_method, initial_description
 from .stepper import Stepper, ema_decay_cap
 
 MIN_UPDATES = 300
+MIN_FINE_TUNING_UPDATES = 1000
 MIN_BATCH_SIZE = 16
 _MEMORY_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 _STATISTICS_EXAMPLES = 1024
@@ -153,7 +154,8 @@ def prepare(
     settings = _fill_in(settings, {"lr": _peak_rate(settings.config, shard.world_size)})
     loaded = build_model(settings, inputs.model, resumed_from).sized_for(train)
     loaded.model.to(device)
-    if _needs_fine_tuning_rate(settings, loaded):
+    has_own_rate = "lr" in settings.explicit or settings.config.lr_base is not None
+    if settings.config.is_fine_tuning and not has_own_rate and not is_certifiable(loaded.model):
         settings = _fill_in(settings, {"lr": fine_tuning_rate(loaded.model)})
     settings = complete_method(settings, loaded.on_pixels, tuple(loaded.description.input_size or ()))
 
@@ -198,7 +200,7 @@ def _examples_per_pass(config: TrainConfig, train: Split, shard: Shard) -> int:
 
 
 def _run_length(settings: Settings, train: Split, shard: Shard) -> Values:
-    """Return the batch size and the epochs. To reach `MIN_UPDATES`, a default batch shrinks and a default run grows."""
+    """Return the batch size and the epochs. For enough updates, a default batch shrinks and a default run grows."""
     config = settings.config
     if train.streamed and not len(train):
         raise UsageError(
@@ -206,9 +208,10 @@ def _run_length(settings: Settings, train: Split, shard: Shard) -> Values:
             "--train-num-samples, and for a loader with its own sampler or collate_fn pass loader.dataset"
         )
     examples = _examples_per_pass(config, train, shard)
+    min_updates = MIN_FINE_TUNING_UPDATES if config.is_fine_tuning else MIN_UPDATES
     batch_size = config.batch_size
     if "batch_size" not in settings.explicit:
-        while batch_size > MIN_BATCH_SIZE and config.epochs * (examples // batch_size) < MIN_UPDATES:
+        while batch_size > MIN_BATCH_SIZE and config.epochs * (examples // batch_size) < min_updates:
             batch_size //= 2
     batch_size = min(batch_size, examples - examples % 2)  # mixup needs an even batch
     if not batch_size:
@@ -216,7 +219,7 @@ def _run_length(settings: Settings, train: Split, shard: Shard) -> Values:
 
     epochs = config.epochs
     if "epochs" not in settings.explicit:
-        epochs = max(epochs, math.ceil(MIN_UPDATES / (examples // batch_size)))
+        epochs = max(epochs, math.ceil(min_updates / (examples // batch_size)))
     val_interval = config.val_interval
     if "val_interval" not in settings.explicit:
         val_interval *= epochs // config.epochs
@@ -270,13 +273,6 @@ def _has_classes_of(description: Description, split: Split) -> bool:
     except UsageError:
         return False
     return True
-
-
-def _needs_fine_tuning_rate(settings: Settings, loaded: LoadedModel) -> bool:
-    config = settings.config
-    has_weights = config.pretrained or config.initial_checkpoint
-    has_own_rate = "lr" in settings.explicit or config.lr_base is not None
-    return bool(has_weights and not has_own_rate and not is_meant_for_certification(loaded.model))
 
 
 def _peak_rate(config: TrainConfig, processes: int) -> float:

@@ -231,14 +231,14 @@ def _choose_method(values: Values, model: str | nn.Module) -> str:
         raise UsageError(f"--adversary {adversary} and --method {method} are two different methods; choose one")
     if method:
         return method
-    if not is_meant_for_certification(model):
+    if not _is_meant_for_certification(model):
         return adversary or "standard"
     if adversary:
         raise UsageError("--adversary is for ordinary models, but this model is trained for certificates")
     return "certified"
 
 
-def is_meant_for_certification(model: str | nn.Module) -> bool:
+def _is_meant_for_certification(model: str | nn.Module) -> bool:
     """Return True for certifiable models, and for any net with distance layers, even if another layer has no rule."""
     if isinstance(model, str):
         architecture = architecture_of(model)

@@ -402,7 +402,7 @@ class _Runner:
         if config.adversary != "none":
             results["train_clean"] = training_accuracy(saved, trainer.train_split, eval_config)
             advice = advice_on_fit(results["train_clean"], results["clean"])
-            if config.pretrained or config.initial_checkpoint:
+            if config.is_fine_tuning:
                 advice = advice_on_fine_tuning(getattr(trainer.settings.method, "adversarial_weight", 0)) or advice
             if advice:
                 results["advice"] = advice

@@ -331,3 +331,19 @@ def test_a_task_in_the_users_loop_removes_class_names_that_its_labels_may_contra
     model = timm.create_model("linf_dist_tiny.e01_fmnist", pretrained=True)
     CertifiedTask(model, eps=0.1, steps=1)(torch.rand(4, 1, 28, 28), torch.tensor([0, 1, 2, 0]))
     assert get_description(model).label_names is None
+
+
+def test_finish_records_the_examples_and_the_class_names_of_its_loader():
+    folder = write_folders(Path("images"), count=90)
+    loader = torch.utils.data.DataLoader(linf_plugins.load_dataset(folder), 27, shuffle=True)
+    model = timm.create_model("linf_dist_tiny", in_chans=1, img_size=8, width=8, num_classes=3)
+    task = CertifiedTask(model, eps=0.1, steps=1)
+    optimizer = task.create_optimizer()
+    task(*next(iter(loader)))["loss"].backward()
+    optimizer.step()
+    task.finish(loader)
+    assert get_description(model).label_names == ["ant", "bee", "cat"]
+    with pytest.raises(UsageError, match="was trained on examples"):
+        scored(model, folder)
+    assert scored(model, linf_plugins.load_dataset(folder, train=False)) == 9
+    assert scored(model, write_folders(Path("new"), count=30, seed=1)) == 30

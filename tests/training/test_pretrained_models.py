@@ -1,10 +1,12 @@
 """Fine-tuning an ordinary model: its defaults, and frozen layers."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import timm
 import torch
+import yaml
 from helpers import assert_same, tiny_resnet, tiny_vit
 from timm.models._hub import save_for_hf
 from torch import nn
@@ -32,6 +34,19 @@ def test_the_defaults_for_fine_tuning_follow_the_architecture(name, model_kwargs
     assert results["settings"]["lr"] == pytest.approx(lr)
     assert results["settings"]["adversarial_weight"] == 0.1
     assert "pretrained" not in results.get("advice", "")
+
+
+def test_a_small_dataset_is_fine_tuned_for_a_thousand_updates():
+    save_for_hf(tiny_resnet(), "start", safe_serialization=True)
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    options = {name: value for name, value in QUICK.items() if name not in ("epochs", "batch_size")}
+    with pytest.raises(KeyboardInterrupt):
+        train("local-dir:start", data(64), data(seed=1), experiment="small", callback=stop, **options)
+    settings = yaml.safe_load(Path("runs/small/args.yaml").read_text())
+    assert (settings["epochs"], settings["batch_size"]) == (250, 16)
 
 
 def test_a_large_adversarial_weight_gets_advice_and_a_given_rate_is_kept():

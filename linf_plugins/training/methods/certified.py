@@ -20,6 +20,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ...certification.rules import lipschitz_constant
+from ...data import DataConfig, Split, open_data
+from ...data.holdout import extend_record, with_whole_record
 from ...layers import Distance, Ensemble, MeanShift, recompute_means
 from ...layers.domain import Domain
 from ...layers.sequential import has_relaxation
@@ -404,9 +406,13 @@ class CertifiedTask(CertifiedTraining):
             self._check_weights_unchanged()
         return super().forward(input, squeeze_labels(target).long())
 
-    def _describe(self, network: nn.Module) -> Description:
-        """Record the task's radius and domain on the network, and return its description."""
+    def _describe(self, network: nn.Module, examples: Split | None = None) -> Description:
+        """Record the task's radius and domain, and its examples if they are known. Return the description."""
         description = get_description(network).with_changes(eps=self.eps, domain=self.domain, dataset=None)
+        if examples is not None:
+            description = description.with_changes(training_data=extend_record(description.training_data, examples))
+            if examples.names and len(examples.names) == getattr(self.model, "num_classes", None):
+                description = description.with_changes(label_names=list(examples.names))
         set_description(bare_model(network), description)
         return description
 
@@ -484,19 +490,32 @@ class CertifiedTask(CertifiedTraining):
         """Recompute the running means for the exact network, and return the model in evaluation mode.
 
         Args:
-            loader: Training batches, as (inputs, labels) or inputs alone. It is read once, and once more for an EMA.
+            loader: Training batches, as (inputs, labels) or inputs alone. If they have labels and can be read again,
+                the model records them and their class names, so that `evaluate` does not score them as held out.
         """
         if self.p < math.inf and self.tightening.exact_fraction:
             warnings.warn(
                 f"only {self.step:,} of {self.steps:,} steps were taken, so the exact network was never trained",
                 stacklevel=2,
             )
+        examples = _examples_of(loader)
         averages = [self.trainable_module_ema.module] if self.has_ema() else []
         for network in (self.network, *averages):
             inputs = (batch if isinstance(batch, Tensor) else batch[0] for batch in loader)
             recompute_means(network, (batch.to(self.device) for batch in inputs))
-            remember_weights(bare_model(network), self._describe(network))  # loaded weights may have replaced it
+            remember_weights(bare_model(network), self._describe(network, examples))
         return self.network
+
+
+def _examples_of(loader: Iterable) -> Split | None:
+    """Return a loader's examples with their training record, or None if it is not a dataset that `evaluate` reads."""
+    if isinstance(loader, Iterator):
+        return None
+    try:
+        examples = open_data(loader, DataConfig()).for_evaluation(None).indexed()
+        return None if examples is None else with_whole_record(examples)
+    except UsageError:
+        return None
 
 
 def _exclusive_schedule(optimizer: Optimizer, config: OptimizerConfig, steps: int) -> Callable[[int], None]:
