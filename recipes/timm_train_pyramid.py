@@ -4,7 +4,8 @@
     torchrun --nproc-per-node 8 recipes/timm_train_pyramid.py PATH/TO/train.py ...
 
 The script's ClassificationTask is replaced by PyramidTask, with the normalisation of timm's data config. Nothing else
-changes. The flags below mean what they do in linf train, and have the same defaults.
+changes. The flags below mean what they do in linf train, and have the same defaults, except that --attack-fraction
+is 1 at every size.
 """
 
 import argparse

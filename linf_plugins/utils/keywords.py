@@ -171,7 +171,7 @@ class TrainSettings(CertifiedSettings, ImportSettings, total=False):
     amp_dtype: str
     attack_alpha: float | None
     attack_cooldown: float
-    attack_fraction: float
+    attack_fraction: float | None
     attack_steps: int | None
     attack_strength: float
     attack_targeted: bool

@@ -33,6 +33,7 @@ def test_the_defaults_for_fine_tuning_follow_the_architecture(name, model_kwargs
     results = train("local-dir:start", data(), data(seed=1), adversary="pyramid", **QUICK).results
     assert results["settings"]["lr"] == pytest.approx(lr)
     assert results["settings"]["adversarial_weight"] == 0.1
+    assert results["settings"]["attack_fraction"] == (1 if name == "test_resnet" else 0.5)
     assert "pretrained" not in results.get("advice", "")
 
 

@@ -58,7 +58,11 @@ class AdversaryConfig(MethodConfig):
     )
     attack_steps: int | None = flag(None, integer(0), "the number of attack steps; by default 5, or below 128 pixels 1")
     attack_targeted: bool = flag(True, boolean, "attack toward a random class; otherwise away from the true one")
-    attack_fraction: float = flag(1.0, number(0.001, 1), "the fraction of each batch that is attacked")
+    attack_fraction: float | None = flag(
+        None,
+        number(0.001, 1),
+        "the fraction of each batch that is attacked; by default 1, or 0.5 below 128 pixels and without BatchNorm",
+    )
     attack_strength: float = flag(1.0, number(), "a factor on the whole perturbation")
     attack_warmup: float = flag(0.0, fraction, "the fraction of the run over which the strength grows from 0")
     attack_cooldown: float = flag(0.0, fraction, "the final fraction of the run, over which the strength falls to 0")
@@ -90,8 +94,11 @@ class AdversaryConfig(MethodConfig):
         if len(input_size) != 3:
             raise UsageError(f"--adversary needs images, but the inputs have the shape {input_size}")
         pyramid = self.create_pyramid(min(input_size[1:]))
+        # A fraction would change the statistics of the clean pass, by dividing its batch.
+        attacks_half = min(input_size[1:]) < _LARGE_SIDE and not DualStatistics(model).owners
         return replace(
             self,
+            attack_fraction=self.attack_fraction or (0.5 if attacks_half else 1.0),
             pyramid_scales=pyramid.scales,
             pyramid_multipliers=pyramid.multipliers,
             attack_alpha=pyramid.alpha,
@@ -231,7 +238,7 @@ class AdversarialTask(Task):
             yield self._branch_loss("clean", self.logits(images), target)
             return
         self._fit_pyramid(images)
-        count = _count_attacked(self.config.attack_fraction, len(images))
+        count = _count_attacked(self.config.attack_fraction or 1.0, len(images))
         objective = self._attack_objective(labels[:count], self.classes)
         # Replaying the generators reproduces the masks only for a batch of the same shape. So the images that are not
         # attacked get a forward pass of their own, which also keeps them out of the attack's backward pass.

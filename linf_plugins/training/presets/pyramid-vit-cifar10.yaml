@@ -19,3 +19,4 @@ pyramid-eps: 3/255
 pixel-eps: 2/255
 attack-alpha: 0.5/255
 attack-steps: 5
+attack-fraction: 1

@@ -24,5 +24,6 @@ pyramid-eps: 2.5/255
 pixel-eps: 4/255
 attack-alpha: 2.5/255
 attack-steps: 1
+attack-fraction: 1
 attack-strength: 0.25
 attack-warmup: 0.3
