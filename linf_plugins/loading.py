@@ -41,7 +41,7 @@ from .models.description import (
     set_description,
 )
 from .models.normalized import Normalized, bare_model, normalizes_input, unwrap_model
-from .models.recognition import has_changed_weights, recognize_weights, remember_weights
+from .models.recognition import has_changed_weights, recognize_weights, remember_weights, with_records_of_fine_tunes
 from .runs import Run
 from .runs.saved_model import check_config_matches_weights, config_description, config_from_args, read_config
 from .runs.weights import Weights
@@ -271,6 +271,7 @@ def recover_descriptions(model: nn.Module) -> None:
     """Describe each part of a module that timm loaded from a folder of an earlier format, or has known weights.
 
     Weights that have changed since they were described may have been trained on anything, so they lose their holdouts.
+    They may also have been averaged with a fine-tune's, so they count as trained on its data.
     """
     for part in model.modules():
         cfg = get_pretrained_cfg(part)
@@ -283,7 +284,7 @@ def recover_descriptions(model: nn.Module) -> None:
             adopt_description(part, config)
     recognize_weights(model)
     if has_changed_weights(model):
-        revise_training_records(model, without_holdouts)
+        revise_training_records(model, lambda record: without_holdouts(with_records_of_fine_tunes(record)))
 
 
 def read_description(source: Model, checkpoint: str | os.PathLike | None = None) -> Description:

@@ -1,3 +1,4 @@
+import json
 import os
 import runpy
 import sys
@@ -105,3 +106,13 @@ def test_the_small_data_recipe(monkeypatch, small_data):
 def test_the_export_recipe(monkeypatch, distance_run, small_data, capsys):
     recipe(monkeypatch, "check_export.py", f"local-dir:{distance_run} --data-dir", small_data)
     assert "0 of 135 logits differ" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_recipe_for_packaged_weights(monkeypatch, small_data, capsys):
+    flags = "e03_mnist --epochs 1 -b 32 -j 0 --input-size 1 8 8 --model-kwargs width=8 depth=2 --no-check-class-order"
+    for _ in range(2):
+        recipe(monkeypatch, "reproduce_weights.py", flags, "--data-dir", small_data)
+    members = json.loads(Path("runs/reproduced/e03_mnist/config.json").read_text())["model_args"]["members"]
+    assert [member["architecture"] for member in members] == ["linf_pruned"] * 7
+    assert capsys.readouterr().out.count("% certified") == 2

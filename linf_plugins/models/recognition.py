@@ -8,7 +8,7 @@ about them; see `Description.proof_domain`.
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..utils.files import cache_folder, write_text
-from .description import WEIGHT_DIGESTS, Description, adopt_recognized, is_described
+from .description import WEIGHT_DIGESTS, Description, Json, adopt_recognized, is_described
 
 _SAMPLED_VALUES = 1024
 _PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)
@@ -73,13 +73,29 @@ def remember_weights(model: nn.Module, description: Description) -> None:
             write_text(path, text)
 
 
+def _description_files() -> list[Path]:
+    with suppress(OSError):
+        return sorted(cache_folder("descriptions").glob("[0-9a-f]*.json"))
+    return []
+
+
 def _files_by_digest() -> dict[str, list[Path]]:
     files: dict[str, list[Path]] = {}
-    with suppress(OSError):
-        for path in sorted(cache_folder("descriptions").glob("[0-9a-f]*.json")):
-            for digest in path.stem.split("-")[1:]:
-                files.setdefault(digest, []).append(path)
+    for path in _description_files():
+        for digest in path.stem.split("-")[1:]:
+            files.setdefault(digest, []).append(path)
     return files
+
+
+def with_records_of_fine_tunes(record: Sequence[Json]) -> list[Json]:
+    """Return a training record, extended by that of every remembered model whose record includes it."""
+    extended = list(record)
+    for path in _description_files():
+        with suppress(OSError, ValueError, KeyError):
+            other = Description.from_pretrained_cfg(json.loads(path.read_text())["pretrained_cfg"]).training_data or ()
+            if all(entry in other for entry in record):
+                extended += [entry for entry in other if entry not in extended]
+    return extended
 
 
 def recognize_weights(model: nn.Module) -> None:

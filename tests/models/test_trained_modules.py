@@ -347,3 +347,16 @@ def test_finish_records_the_examples_and_the_class_names_of_its_loader():
         scored(model, folder)
     assert scored(model, linf_plugins.load_dataset(folder, train=False)) == 9
     assert scored(model, write_folders(Path("new"), count=30, seed=1)) == 30
+
+
+def test_the_average_of_a_model_and_its_fine_tune_is_not_scored_on_the_data_of_either(trained):
+    model = trained["plain"]
+    fine_tune = copy.deepcopy(model)
+    linf_plugins.train(fine_tune, NEW_DATA, **TINY)
+    tuned = fine_tune.state_dict()
+    assert scored(model, NEW_DATA) == 300
+    model.load_state_dict({key: (value + tuned[key]) / 2 for key, value in model.state_dict().items()})
+    for data in (DATA, NEW_DATA):
+        with pytest.raises(UsageError, match="changed outside train"):
+            scored(model, data)
+    assert scored(model, toy_tensors(50, seed=11)) == 50

@@ -1,0 +1,41 @@
+"""Train the members of a packaged ensemble, take their median, prune it, and evaluate it on the test set.
+
+    python recipes/reproduce_weights.py TAG --data-dir DIR [any flag of linf train]
+
+The model is written to OUTPUT/TAG. Running the script again resumes it. Another processor rounds differently, so the
+weights will not be identical to the packaged ones.
+"""
+
+import argparse
+from pathlib import Path
+
+import linf_plugins
+
+MEMBERS = {
+    "e03_mnist": {"mnist-warp": [0, 1, 2], "mnist-long": [42], "mnist-member": [0, 1, 2]},
+}
+"""For each tag of linf_ensemble, the presets of its members and their seeds."""
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("tag", choices=MEMBERS)
+    parser.add_argument("--data-dir", required=True)
+    parser.add_argument("--output", type=Path, default=Path("runs/reproduced"))
+    args, training_flags = parser.parse_known_args()
+    settings = {"attacks": [], "data_dir": args.data_dir} | linf_plugins.parse_flags(["train", *training_flags])
+
+    members = []
+    for preset, seeds in MEMBERS[args.tag].items():
+        runs = linf_plugins.train(
+            **settings, preset=preset, seed=seeds, output=args.output, experiment=preset, resume=True
+        )
+        members += [run.folder for run in runs]
+
+    folder = args.output / args.tag
+    if not (folder / "config.json").exists():
+        median = linf_plugins.ensemble(members, median=True)
+        linf_plugins.prune(median, args.data_dir, folder, half=True)
+    results = linf_plugins.evaluate(folder, args.data_dir, attacks=[])
+    print(f"{folder}: {results['clean']:.2f}% clean, {results['certified']:.2f}% certified")
