@@ -40,6 +40,7 @@ PACKAGED_WEIGHTS = {
     "linf_ensemble5_mini.e01_fmnist_median": PackagedWeights("fashion-mnist", 0.1, members=5),
     "linf_ensemble7_mini.e03_mnist_median": PackagedWeights("mnist", 0.3, members=7),
     "linf_ensemble3_little.e8_cifar10_median": PackagedWeights("cifar10", 8 / 255, members=3),
+    "linf_ensemble.e03_mnist": PackagedWeights("mnist", 0.3, members=7),
 }
 """Add new tags at the end: an architecture's first tag is the one that `pretrained=True` loads by default."""
 

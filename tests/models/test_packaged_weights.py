@@ -27,6 +27,7 @@ DIGESTS = {
     "linf_ensemble3_little.e8_cifar10_median": "bc373103509399d0",
     "linf_ensemble5_mini.e01_fmnist_median": "56f6049b4041f50d",
     "linf_ensemble7_mini.e03_mnist_median": "86ebd880ceac3642",
+    "linf_ensemble.e03_mnist": "18b56b2297570280",
 }
 STROKES = {
     0: [(14, 5), (8, 11), (7, 19), (12, 23), (19, 19), (21, 10), (14, 5)],
