@@ -105,7 +105,7 @@ def time_layers(device: torch.device, batch: int, width: int, rounds: int) -> li
     ]
 
 
-def _training_step(device: torch.device, preset: str, flags: Flags, progress: float = 0.0) -> Workload:
+def training_step(device: torch.device, preset: str, flags: Flags, progress: float = 0.0) -> Workload:
     """Return one training step of a preset, including the optimiser, at a fraction `progress` of its schedule."""
     settings = resolve(preset, {"num_classes": 10, "grad_accum_steps": 1, "mixup": 0.0, **flags})
     batch_size = settings.config.batch_size
@@ -136,7 +136,7 @@ def time_distance_steps(device: torch.device, batch: int, width: int, rounds: in
         "log-sum-exp": {"relaxation": "lse"},
         "p = ∞": {"relaxation": "none"},
     }
-    step = partial(_training_step, device, "cifar10")
+    step = partial(training_step, device, "cifar10")
     rows: list[Row] = []
     for name, flags in cases.items():
         prepare = partial(step, {**flags, "batch_size": batch, "model_kwargs": {"width": width}})
@@ -175,7 +175,7 @@ def time_preset_steps(device: torch.device, quick: bool, rounds: int) -> list[Ro
         start = settings.method.relaxed_fraction
         end = 1 - settings.method.exact_fraction
         phases = {"start": 0.0, "half tightened": (start + end) / 2, "tightest": end - 1e-3, "exact": 1.0}
-        workloads = {name: _training_step(device, preset, flags, progress) for name, progress in phases.items()}
+        workloads = {name: training_step(device, preset, flags, progress) for name, progress in phases.items()}
         workloads["dense"] = _dense_step(device, settings)
         times = {f"{name}, ms": 1e3 * each for name, each in median_seconds(workloads, device, rounds).items()}
         rows.append({"preset": preset, "weights": weights, **times})
@@ -188,7 +188,7 @@ def time_pyramid_steps(device: torch.device, batch: int, img_size: int, rounds: 
     cases = {name: {**common, "adversary": name} for name in ("none", "pyramid", "universal-pyramid")}
     cases["pyramid, one attack step"] = {**cases["pyramid"], "attack_steps": 1}
     tiny = {"batch_size": 2, "img_size": 32, "model_kwargs": {"depth": 1}}
-    step = partial(_training_step, device, "pyramid-vit-ti16")
+    step = partial(training_step, device, "pyramid-vit-ti16")
     memories = {
         name: peak_memory(partial(step, flags), partial(step, {**flags, **tiny}), device)
         for name, flags in cases.items()

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Self
 
+import numpy as np
 import torch
 from timm.data import resolve_input_data_config
 from timm.models import get_model_input_config
@@ -193,6 +194,15 @@ def revise_training_records(model: nn.Module, revise: Callable[[Sequence[Json]],
             carry_description_in_state_dict(part)
         if _LAYER_NOTE in vars(part):
             _set_layer_note(part, revised(vars(part)[_LAYER_NOTE]))
+
+
+def record_normalization(model: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+    """Store the normalisation that a bare model is being trained with, if it differs from the one that it records."""
+    description = get_description(model)
+    pairs = ((description.mean, mean), (description.std, std))
+    is_same = all(len(old) in (1, len(new)) and np.allclose(old, new) for old, new in pairs)
+    if not (is_same or normalizes_input(model)):
+        vars(model)["pretrained_cfg"] = get_pretrained_cfg(model) | {"mean": tuple(mean), "std": tuple(std)}
 
 
 def forget_class_names(model: nn.Module) -> None:

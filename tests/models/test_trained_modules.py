@@ -360,3 +360,16 @@ def test_the_average_of_a_model_and_its_fine_tune_is_not_scored_on_the_data_of_e
         with pytest.raises(UsageError, match="changed outside train"):
             scored(model, data)
     assert scored(model, toy_tensors(50, seed=11)) == 50
+
+
+@pytest.mark.parametrize("statistics", [{"mean": [0.3], "std": [0.1]}, {}])
+@pytest.mark.parametrize("kind", ["plain", "timm"])
+def test_a_model_is_evaluated_with_the_normalisation_that_its_pyramid_task_had(kind, statistics):
+    vit = {"in_chans": 1, "img_size": 8, "patch_size": 4, "embed_dim": 12, "depth": 1, "num_classes": 10}
+    model = plain() if kind == "plain" else timm.create_model("vit_tiny_patch16_224", **vit)
+    images = NEW_DATA[0]
+    normalized = (images - 0.3) / 0.1 if statistics else images
+    PyramidTask(model, **statistics)(normalized, NEW_DATA[1])
+    with torch.no_grad():
+        expected = model.eval()(normalized)
+        torch.testing.assert_close(load_model(model)(images), expected, rtol=1e-3, atol=1e-4)

@@ -17,6 +17,7 @@ from ...attacks import Pyramid, random_targets
 from ...attacks.base import ROUND_OFF, Loss
 from ...attacks.pyramid import cross_entropy, per_level, sigmoid_cross_entropy
 from ...layers import DualStatistics, Normalize
+from ...models.description import get_description, record_normalization
 from ...models.normalized import normalizes_input
 from ...utils.errors import UsageError
 from ...utils.logits import class_logits, count_classes, extract_logits, squeeze_labels
@@ -391,6 +392,7 @@ class PyramidTask(AdversarialTask):
         dtype: As for timm's task.
         verbose: As for timm's task.
         mean: The mean that the loader normalised the batches with. Without it, the batches must lie in [0, 1].
+            The model's `pretrained_cfg` records this normalisation, for `evaluate`.
         std: The standard deviation that the loader normalised the batches with.
         scales: Each level's block size, in pixels. By default 32, 16 and 1, or for small images the side, a
             quarter of it, and 1. `scales=(1,), multipliers=(1,)` is the pixel adversary.
@@ -473,6 +475,20 @@ class PyramidTask(AdversarialTask):
         super().__init__(model, config, perturbation, total_steps, criterion, criterion_kwargs, device, dtype, verbose)
         self.attack_loss = attack_loss or self.attack_loss
         self.normalize = self._create_normalization(mean, std)
+
+    def _describe_as_trained_further(self, model: nn.Module) -> None:
+        super()._describe_as_trained_further(model)
+        if self.normalize is not None:
+            mean = self.normalize.mean.flatten().tolist()
+            std = self.normalize.scale.reciprocal().flatten().tolist()
+        elif normalizes_input(self.network):
+            description = get_description(self.network)
+            mean = list(description.mean)
+            std = list(description.std)
+        else:
+            mean = [0.0]
+            std = [1.0]
+        record_normalization(model, mean, std)
 
     def _create_normalization(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> Normalize | None:
         if mean is None and std is None:

@@ -88,15 +88,18 @@ class Task(ClassificationTask):
         if self.has_known_data or not torch.is_grad_enabled():
             return
         if self._revised_config is not getattr(self.model, "pretrained_cfg", None):
-            self._void_holdouts()
+            self._revise_descriptions()
 
     @torch.compiler.disable
-    def _void_holdouts(self) -> None:
+    def _revise_descriptions(self) -> None:
         for model in {self.model, self.averaged_model()}:
-            recover_descriptions(model)
-            revise_training_records(model, without_holdouts)
-            forget_class_names(model)
+            self._describe_as_trained_further(model)
         self._revised_config = getattr(self.model, "pretrained_cfg", None)
+
+    def _describe_as_trained_further(self, model: nn.Module) -> None:
+        recover_descriptions(model)
+        revise_training_records(model, without_holdouts)
+        forget_class_names(model)
 
     def logits(self, images: Tensor) -> Tensor:
         """Run the model, and return its logits. They are also reported as the task's `output`."""
