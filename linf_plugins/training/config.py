@@ -42,7 +42,9 @@ class StartConfig(ModelConfig):
     """The model that a run starts from."""
 
     model: str | None = flag(None, string, "a timm name, or a run folder to fine-tune; by default linf_dist_tiny")
-    pretrained: bool = flag(False, boolean, "start from the named model's weights; on by default for a run folder")
+    pretrained: bool = flag(
+        False, boolean, "start from the named model's weights, with defaults for fine-tuning; on for a run folder"
+    )
     initial_checkpoint: str | None = flag(None, string, "start from the weights in this file")
     freeze_layers: int = flag(
         0, integer(-1000), "do not train the first N layers, as --layer-decay counts them; -1 trains only the head"

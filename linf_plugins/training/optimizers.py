@@ -24,7 +24,7 @@ class OptimizerConfig(Options):
     """The optimiser, the learning-rate schedule and the moving average of the weights."""
 
     opt: str = flag("adamw", string, "the name of a timm optimiser")
-    lr: float = flag(1e-3, number(), "the peak learning rate; the default may be lower for fine-tuning")
+    lr: float = flag(1e-3, number(), "the peak learning rate")
     opt_eps: float | None = flag(None, number(), "the optimiser's epsilon")
     opt_betas: list[float] | None = flag(None, ListOf(fraction), "the optimiser's betas")
     opt_kwargs: Values | None = flag(None, keywords, "KEY=VALUE arguments of the optimiser")

@@ -60,7 +60,8 @@ def small(name, **kwargs):
 @every_name
 def test_the_config_and_the_sizes_agree_with_the_model(name):
     model, images = small(name)
-    for config in (model.pretrained_cfg, timm.get_pretrained_cfg(name).to_dict()):
+    tag = ".untrained" if name == "linf_ensemble" else ""  # its other tags have their own members
+    for config in (model.pretrained_cfg, timm.get_pretrained_cfg(name + tag).to_dict()):
         first, last = (
             [names] if isinstance(names, str) else names for names in (config["first_conv"], config["classifier"])
         )

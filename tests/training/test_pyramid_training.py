@@ -24,7 +24,8 @@ ADVERSARIES = {
 
 
 def stepper_for(model, adversary="none", **settings):
-    return stepper_of(model, adversary=adversary, **ADVERSARIES[adversary] | {"smoothing": 0} | settings)
+    whole_batch = {} if adversary == "none" else {"attack_fraction": 1}
+    return stepper_of(model, adversary=adversary, **ADVERSARIES[adversary] | whole_batch | {"smoothing": 0} | settings)
 
 
 def batch(count=8, classes=5):

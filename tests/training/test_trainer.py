@@ -158,10 +158,10 @@ def test_every_loss_that_a_task_yields_is_trained(kind):
     assert losses[0] == pytest.approx(losses[1])
 
 
-@pytest.mark.parametrize("adversary", ["none", "pyramid"])
-def test_a_graph_is_freed_before_the_next_loss_is_computed(adversary):
+@pytest.mark.parametrize("settings", [{"adversary": "none"}, {"adversary": "pyramid", "attack_fraction": 1}])
+def test_a_graph_is_freed_before_the_next_loss_is_computed(settings):
     model = tiny_vit()
-    stepper = stepper_of(model, adversary=adversary, grad_accum_steps=2)
+    stepper = stepper_of(model, **settings, grad_accum_steps=2)
     saved, alive = [], []
 
     class Activation:

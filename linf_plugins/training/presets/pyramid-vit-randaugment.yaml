@@ -1,5 +1,5 @@
 # A ViT that overfits 1,000 of CIFAR-10's training images in spite of RandAugment. The baseline is --adversary none.
-expect: 52.11 clean (ours)
+expect: 52.62 clean (ours)
 dataset: cifar10
 model: vit_tiny_patch16_224
 model-kwargs: {patch_size: 8, embed_dim: 64, depth: 3, num_heads: 2, mlp_ratio: 2}
