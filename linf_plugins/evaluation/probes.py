@@ -361,6 +361,14 @@ def _better_permutation(labels: np.ndarray, predictions: np.ndarray) -> dict[int
     gained = counts[moved, best[moved]].sum()
     lost = counts[moved, own[moved]].sum()
     log_p_value = -special.rel_entr([gained, lost], (gained + lost) / 2).sum()
+    if recall[np.arange(len(classes)), own].mean() <= chance:
+        # If the labels are right, the model is guessing. So far fewer images suffice: they need only show that its
+        # predictions depend on the labels.
+        images = counts[moved].sum()
+        expected = counts[moved].sum(1) @ counts.sum(0)[best[moved]] / counts.sum()
+        if gained > expected:
+            divergence = special.rel_entr([gained, images - gained], [expected, images - expected]).sum()
+            log_p_value = min(log_p_value, -divergence)
     if gained <= lost or log_p_value + len(moved) * math.log(len(targets)) > math.log(_PERMUTATION_SIGNIFICANCE):
         return {}
     return dict(zip(classes[moved].tolist(), targets[best[moved]].tolist(), strict=True))

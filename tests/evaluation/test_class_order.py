@@ -38,6 +38,12 @@ def test_permuted_classes_are_refused_and_shown(permutation, shown):
     assert evaluate(NAME, data, attacks=[], check_class_order=False)["clean"] < 75
 
 
+def test_fifty_images_reveal_a_permutation_of_every_class():
+    sample = evaluation_split().items
+    with pytest.raises(UsageError, match="number their classes differently"):
+        evaluate(NAME, (sample.inputs[:50], (sample.labels[:50] + 3) % 10), attacks=[])
+
+
 def test_a_subset_of_classes_that_was_renumbered_is_refused():
     labels = np.arange(100) % 2
     with pytest.raises(UsageError, match=r"0\.0% as labelled, but 100\.0% .* 0 → 4, 1 → 6\."):

@@ -81,7 +81,7 @@ def check_gradients():
     torch.manual_seed(0)
     images, labels = torch.rand(8, 3, 8, 8).double(), torch.arange(8) % 2  # two classes: the random target is known
     joint, own = [(images, labels)], [(images.chunk(2)[RANK], labels.chunk(2)[RANK])]
-    pyramid = {"opt": "sgd", "lr": 0.01, "smoothing": 0, "pyramid_scales": [4, 2, 1]}
+    pyramid = {"attack_fraction": 1, "opt": "sgd", "lr": 0.01, "smoothing": 0, "pyramid_scales": [4, 2, 1]}
     certified = {"opt": "adamw", "lr": 0.01, "opt_eps": 1e-3, "eps": 0.1}
     cases = [
         (scrambled("linf_dist_tiny", **NET), certified),
