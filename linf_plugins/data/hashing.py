@@ -82,11 +82,16 @@ def _hash_input(values: np.ndarray) -> bytes:
     return _hash(np.ascontiguousarray(values + values.dtype.type(0)))  # adding zero turns -0.0 into 0.0
 
 
-def _hash_arrays(split: Split, columns: Sequence[str] | None) -> Iterator[bytes]:
-    inputs = split.items.inputs
+def column_order(split: Split, columns: Sequence[str] | None) -> list[int] | slice:
+    """Return the index that puts a table's columns in the order of `columns`, if it has exactly those."""
     names = list(split.feature_names or ())
     is_reordered = columns is not None and sorted(columns) == sorted(names) and list(columns) != names
-    order = [names.index(name) for name in columns or ()] if is_reordered else slice(None)
+    return [names.index(name) for name in columns or ()] if is_reordered else slice(None)
+
+
+def _hash_arrays(split: Split, columns: Sequence[str] | None) -> Iterator[bytes]:
+    inputs = split.items.inputs
+    order = column_order(split, columns)
     for positions in torch.from_numpy(split.positions()).split(1 + _VALUES_PER_BATCH // inputs[0].numel()):
         yield from map(_hash_input, inputs[positions][:, order].numpy())
 

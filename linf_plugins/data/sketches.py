@@ -12,7 +12,7 @@ import torch
 from scipy import special
 from torch.nn import functional as F
 
-from .hashing import max_examples_to_decode, read_inputs
+from .hashing import column_order, max_examples_to_decode, read_inputs
 from .split import Split, spread_indices
 
 MAX_RECORDED = 2048
@@ -35,18 +35,16 @@ def _thumbnail(image: np.ndarray) -> np.ndarray:
 
 def create_sketches(split: Split, limit: int, columns: Sequence[str] | None) -> np.ndarray:
     """Return a row of uint64 words for each of up to `limit` examples. A table is read in the order of `columns`."""
-    none = np.empty((0, _BITS // 64), "<u8")
+    no_sketches = np.empty((0, _BITS // 64), "<u8")
     if len(split) < _MIN_EXAMPLES:
-        return none
+        return no_sketches
     inputs = read_inputs(split, spread_indices(len(split), min(limit, max_examples_to_decode(split))))
     features = [_thumbnail(values) if values.ndim == 3 else values.ravel() for values in inputs]
     if len(features) < _MIN_EXAMPLES or len({len(row) for row in features}) > 1:
-        return none
+        return no_sketches
     rows = np.array(features, float)
     if len(split.shape or ()) == 1:
-        names = list(split.feature_names or ())
-        if columns and sorted(columns) == sorted(names):
-            rows = rows[:, [names.index(name) for name in columns]]
+        rows = rows[:, column_order(split, columns)]
         rows = (rows - rows.mean(0)) / np.where(rows.std(0) > 0, rows.std(0), 1)
     directions = np.random.RandomState(0).standard_normal((rows.shape[1], _BITS))  # this generator never changes
     return np.packbits(rows @ directions > 0, axis=1).view("<u8")
