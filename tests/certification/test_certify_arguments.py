@@ -66,6 +66,11 @@ def test_names_arrays_and_reversed_labels_are_accepted():
     assert_same(certify(NAME, images.numpy()[::-1], labels.numpy()[::-1]), expected)
 
 
+def test_class_names_are_refused_as_labels():
+    with pytest.raises(UsageError, match="labels must be class indices.*Coat"):
+        certify(NAME, torch.rand(2, 1, 28, 28), ["Coat", "Bag"])
+
+
 def test_integer_pixels_are_read_as_in_evaluate():
     pixels = torch.randint(256, (4, 28, 28), dtype=torch.uint8)
     expected = certify(NAME, pixels[:, None] / 255)
