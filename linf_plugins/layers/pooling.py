@@ -3,6 +3,7 @@
 from functools import reduce
 
 import torch
+import torch.nn.functional as F
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 
@@ -14,7 +15,8 @@ from .shapes import check_size
 class Pool(nn.Module):
     """Take the maximum, minimum or mean of each window of an image, without padding. It is 1-Lipschitz in ℓ∞.
 
-    Unlike `torch.nn.AvgPool2d`, it sums in a fixed order, so a certificate also holds for the exported model.
+    In eval mode it sums in a fixed order, unlike `torch.nn.AvgPool2d`, so a certificate also holds for the exported
+    model.
 
     Args:
         mode: `"max"`, `"min"` or `"mean"`.
@@ -38,6 +40,8 @@ class Pool(nn.Module):
         return tuple((side - window) // self.stride + 1 for side, window in sides)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and self.mode == "mean":
+            return F.avg_pool2d(x, self.kernel_size, self.stride)  # faster, and training does not depend on rounding
         # There is one slice for each position in the window. Its end counts back from the edge of the image.
         rows, columns = (
             [slice(start, start + 1 - window or None, self.stride) for start in range(window)]

@@ -16,7 +16,9 @@ def test_pooling_matches_torch(window, stride):
     images = torch.randn(2, 3, 9, 8)
     assert_same(Pool("max", window, stride)(images), F.max_pool2d(images, window, stride))
     assert_same(Pool("min", window, stride)(images), -F.max_pool2d(-images, window, stride))
-    assert_same(Pool("mean", window, stride)(images), F.avg_pool2d(images, window, stride), rtol=0, atol=1e-6)
+    mean = Pool("mean", window, stride)
+    for training in (True, False):
+        assert_same(mean.train(training)(images), F.avg_pool2d(images, window, stride), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("stem", STEMS)
