@@ -1,6 +1,5 @@
 """Convert model outputs to logits, and labels to class indices."""
 
-import reprlib
 import warnings
 from collections.abc import Mapping
 
@@ -71,11 +70,7 @@ def class_indices(labels: object, count: int, classes: int | None = None) -> Ten
     """Validate the labels of `count` inputs, and return them as int64. This synchronises with the device."""
     if isinstance(labels, np.ndarray):
         labels = labels.copy()  # torch rejects negative strides, and warns about read-only arrays
-    try:
-        indices = torch.as_tensor(labels)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(f"labels must be class indices, not {reprlib.repr(labels)}") from error
-    indices = squeeze_labels(indices)
+    indices = squeeze_labels(torch.as_tensor(labels))
     if indices.shape != (count,) or (indices.is_floating_point() and not torch.equal(indices, indices.round())):
         found = f"{indices.dtype} {tuple(indices.shape)}"
         raise UsageError(f"expected one class index for each of {count} images, but labels are {found}")

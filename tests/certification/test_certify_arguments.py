@@ -67,7 +67,7 @@ def test_names_arrays_and_reversed_labels_are_accepted():
 
 
 def test_class_names_are_refused_as_labels():
-    with pytest.raises(UsageError, match="labels must be class indices.*Coat"):
+    with pytest.raises(UsageError, match="labels must be numbers"):
         certify(NAME, torch.rand(2, 1, 28, 28), ["Coat", "Bag"])
 
 
