@@ -9,7 +9,7 @@ from timm.task import ClassificationTask
 from torch import nn
 from torch.nn import functional as F
 
-from linf_plugins import PyramidAttack, PyramidTask, with_normalization
+from linf_plugins import PyramidAttack, PyramidTask, UsageError, with_normalization
 
 DROPS = dict.fromkeys(("drop_rate", "pos_drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate"), 0.3)
 
@@ -114,7 +114,7 @@ def test_the_gradient_is_that_of_clean_plus_weighted_adversarial(options):
 
 
 @pytest.mark.parametrize(
-    ("fraction", "size", "count"), [(0.5, 8, 4), (0.3, 10, 3), (0.01, 8, 2), (0.9, 8, 8), (0.5, 1, 1)]
+    ("fraction", "size", "count"), [(0.5, 8, 4), (0.3, 10, 3), (0.01, 8, 1), (0.9, 8, 7), (0.5, 1, 1)]
 )
 def test_a_fraction_attacks_the_start_of_the_batch_and_keeps_the_whole_clean_loss(fraction, size, count):
     model = tiny_vit(num_classes=2).double()
@@ -131,6 +131,13 @@ def test_a_fraction_attacks_the_start_of_the_batch_and_keeps_the_whole_clean_los
     (F.cross_entropy(twin(images), labels) + 0.5 * F.cross_entropy(twin(adversarial), labels[:count])).backward()
     assert_same(result["output"], twin(images), rtol=1e-6, atol=1e-9)
     assert_same(gradients(model), gradients(twin), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize("has_running_statistics", [True, False])
+def test_a_fraction_is_refused_with_batchnorm(has_running_statistics):
+    norm = torch.nn.BatchNorm2d(3, track_running_stats=has_running_statistics)
+    with pytest.raises(UsageError, match="BatchNorm statistics"):
+        PyramidTask(torch.nn.Sequential(norm, tiny_vit()), fraction=0.5)
 
 
 def test_the_two_parts_of_a_batch_have_different_masks():

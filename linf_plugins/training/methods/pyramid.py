@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import torch
 from timm.loss import BinaryCrossEntropy
 from torch import Tensor, distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from ...attacks import Pyramid, random_targets
@@ -62,7 +63,7 @@ class AdversaryConfig(MethodConfig):
     attack_fraction: float | None = flag(
         None,
         number(0.001, 1),
-        "the fraction of each batch that is attacked; by default 1, or 0.5 below 128 pixels and without BatchNorm",
+        "the fraction of each batch that is attacked; by default 1, or 0.5 below 128 pixels. BatchNorm needs 1",
     )
     attack_strength: float = flag(1.0, number(), "a factor on the whole perturbation")
     attack_warmup: float = flag(0.0, fraction, "the fraction of the run over which the strength grows from 0")
@@ -95,8 +96,7 @@ class AdversaryConfig(MethodConfig):
         if len(input_size) != 3:
             raise UsageError(f"--adversary needs images, but the inputs have the shape {input_size}")
         pyramid = self.create_pyramid(min(input_size[1:]))
-        # A fraction would change the statistics of the clean pass, by dividing its batch.
-        attacks_half = min(input_size[1:]) < _LARGE_SIDE and not DualStatistics(model).owners
+        attacks_half = min(input_size[1:]) < _LARGE_SIDE and not _has_batch_statistics(model)
         return replace(
             self,
             attack_fraction=self.attack_fraction or (0.5 if attacks_half else 1.0),
@@ -108,6 +108,8 @@ class AdversaryConfig(MethodConfig):
 
     def summary(self) -> dict[str, object]:
         return {
+            "adversarial_weight": self.adversarial_weight,
+            "attack_fraction": self.attack_fraction,
             "pyramid_scales": self.pyramid_scales,
             "attack_alpha": self.attack_alpha,
             "attack_steps": self.attack_steps,
@@ -178,6 +180,11 @@ class AdversarialTask(Task):
         total_steps: int,
         *task_args: Any,
     ) -> None:
+        if (config.attack_fraction or 1) < 1 and _has_batch_statistics(model):
+            raise UsageError(
+                "attacking a fraction of each batch divides the clean pass in two, which would change this model's "
+                "BatchNorm statistics; attack the whole batch"
+            )
         super().__init__(model, *task_args)
         self.config = config
         self.perturbation = perturbation
@@ -239,7 +246,7 @@ class AdversarialTask(Task):
             yield self._branch_loss("clean", self.logits(images), target)
             return
         self._fit_pyramid(images)
-        count = _count_attacked(self.config.attack_fraction or 1.0, len(images))
+        count = max(1, round((self.config.attack_fraction or 1) * len(images)))
         objective = self._attack_objective(labels[:count], self.classes)
         # Replaying the generators reproduces the masks only for a batch of the same shape. So the images that are not
         # attacked get a forward pass of their own, which also keeps them out of the attack's backward pass.
@@ -365,10 +372,9 @@ class AdversarialTask(Task):
         self.calls = int(state.get("calls", 0))
 
 
-def _count_attacked(fraction: float, batch_size: int) -> int:
-    """Return the number of images to attack. Neither part of the batch is a single image, which BatchNorm refuses."""
-    count = max(2, round(fraction * batch_size))
-    return count if batch_size - count >= 2 else batch_size
+def _has_batch_statistics(model: nn.Module) -> bool:
+    """Return True if dividing a batch between two forward passes changes the model's outputs or running statistics."""
+    return bool(DualStatistics(model).owners) or any(isinstance(layer, _BatchNorm) for layer in model.modules())
 
 
 def _criterion_target(target: Tensor) -> Tensor:
@@ -402,8 +408,8 @@ class PyramidTask(AdversarialTask):
         steps: The attack's number of steps. By default five, or for small images one.
         weight: λ, the weight of the adversarial loss. At 0, the adversarial branch is skipped. Use 0.1 for a
             pretrained model.
-        fraction: The fraction of each batch to attack, from its start. Those images get a clean forward pass of their
-            own, so BatchNorm normalises the two parts of the batch separately.
+        fraction: The fraction of each batch to attack, from its start, rounded to at least one image. Those images
+            get a clean forward pass of their own, so a model with BatchNorm needs a fraction of 1.
         matched: Whether every pass has the same dropout masks. If not, only the clean pass has any.
         universal: Learn one pyramid for all images from the step's own gradient, with no attack steps.
         random: Add noise of the attack's size instead of attacking, as the paper's control does.
