@@ -3,6 +3,8 @@
 from ..data import Split
 from ..evaluation import EvalConfig, Evaluation
 from ..loading import LoadedModel
+from .methods.pyramid import AdversaryConfig
+from .settings import Settings
 
 _SAMPLE_SIZE = 2000
 _FITTED_ACCURACY = 90
@@ -17,7 +19,18 @@ def training_accuracy(loaded: LoadedModel, train: Split, config: EvalConfig) -> 
     return Evaluation.bind(loaded, train.representative_sample(_SAMPLE_SIZE), config).accuracy()["clean"]
 
 
-def advice_on_fine_tuning(weight: float) -> str | None:
+def advise(settings: Settings, training: float, held_out: float) -> str:
+    """Return all the advice for a finished run, given its training and held-out accuracy. It may be empty."""
+    method = settings.method
+    if isinstance(method, AdversaryConfig) and not (method.adversarial_weight and method.attack_strength):
+        return ""
+    advice = [_advice_on_fit(training, held_out)]
+    if isinstance(method, AdversaryConfig) and settings.config.is_fine_tuning:
+        advice.append(_advice_on_fine_tuning(method.adversarial_weight))
+    return " ".join(filter(None, advice))
+
+
+def _advice_on_fine_tuning(weight: float) -> str | None:
     """Return advice for a pretrained model whose adversarial loss had a large weight, or None."""
     if weight <= _MAX_FINE_TUNING_WEIGHT:
         return None
@@ -27,7 +40,7 @@ def advice_on_fine_tuning(weight: float) -> str | None:
     )
 
 
-def advice_on_fit(training: float, held_out: float) -> str | None:
+def _advice_on_fit(training: float, held_out: float) -> str | None:
     """Return advice for a model that has underfitted, or None, given its training and held-out accuracy."""
     if training >= _FITTED_ACCURACY or 100 - training <= _FITTED_ERROR_RATIO * (100 - held_out):
         return None

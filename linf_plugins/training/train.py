@@ -28,7 +28,7 @@ from ..utils.modules import device_of, on_device, preserve_requires_grad
 from ..utils.options import Values
 from ..utils.system import import_plugins, silence_progress
 from ..utils.values import ListOf, is_path, parse_value, string
-from .advice import advice_on_fine_tuning, advice_on_fit, training_accuracy
+from .advice import advise, training_accuracy
 from .config import TrainConfig
 from .distributed import processes
 from .dry_run import describe_run
@@ -401,9 +401,7 @@ class _Runner:
         results = Results(evaluation.results(config.eps))
         if config.adversary != "none":
             results["train_clean"] = training_accuracy(saved, trainer.train_split, eval_config)
-            advice = advice_on_fit(results["train_clean"], results["clean"])
-            if config.is_fine_tuning:
-                advice = advice_on_fine_tuning(getattr(trainer.settings.method, "adversarial_weight", 0)) or advice
+            advice = advise(trainer.settings, results["train_clean"], results["clean"])
             if advice:
                 results["advice"] = advice
                 logger.say(advice)

@@ -56,6 +56,14 @@ def test_a_large_adversarial_weight_gets_advice_and_a_given_rate_is_kept():
     results = train("local-dir:start", data(), data(seed=1), **options).results
     assert results["settings"]["lr"] == 0.003
     assert "--adversarial-weight 0.1" in results["advice"]
+    assert "Raise --epochs" in results["advice"]
+
+
+@pytest.mark.parametrize("control", [{"adversarial_weight": 0}, {"attack_strength": 0}])
+def test_an_adversary_that_is_switched_off_is_not_blamed(control):
+    results = train(tiny_vit(), data(), data(seed=1), adversary="pyramid", lr=0, **control, **QUICK).results
+    assert results["train_clean"] < 90
+    assert "advice" not in results
 
 
 def changed_keys(before, after):
@@ -83,13 +91,13 @@ def test_a_run_with_frozen_layers_resumes_exactly():
     save_for_hf(tiny_resnet(), "start", safe_serialization=True)
     options = {"freeze_layers": 2, "model_ema": True, "layer_decay": 0.8, "adversary": "pyramid", **QUICK}
     arguments = ("local-dir:start", data(), data(seed=1))
-    whole = train(*arguments, attack_fraction=0.5, **options)
+    whole = train(*arguments, **options)
 
     def stop(*_):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train(*arguments, attack_fraction=0.5, experiment="stopped", callback=stop, **options)
+        train(*arguments, experiment="stopped", callback=stop, **options)
     resumed = train(None, *arguments[1:], resume="runs/stopped")
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
 
