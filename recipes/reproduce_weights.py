@@ -1,4 +1,4 @@
-"""Train the members of a packaged ensemble, take their median, prune it, and evaluate it on the test set.
+"""Train the nets of a packaged model, take their median if there are several, prune the result, and evaluate it.
 
     python recipes/reproduce_weights.py TAG --data-dir DIR [any flag of linf train]
 
@@ -12,9 +12,15 @@ from pathlib import Path
 import linf_plugins
 
 MEMBERS = {
-    "e03_mnist": {"mnist-warp": [0, 1, 2], "mnist-long": [42], "mnist-member": [0, 1, 2]},
+    "e03_mnist": {"mnist-warp": [0, 1, 2, 3, 4], "mnist-long": [42], "mnist-member": [0, 1, 2]},
+    "e01_fmnist": {
+        "fashion-mnist-pooled": list(range(8)),
+        "fashion-mnist-long": [0, 1, 2, 3],
+        "fashion-mnist-member": [4],
+    },
+    "e1_tinyimagenet": {"tiny-imagenet-small": [42]},
 }
-"""For each tag of linf_ensemble, the presets of its members and their seeds."""
+"""For each tag of linf_ensemble or linf_pruned, the presets of its nets and their seeds."""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
@@ -35,7 +41,7 @@ if __name__ == "__main__":
 
     folder = args.output / args.tag
     if not (folder / "config.json").exists():
-        median = linf_plugins.ensemble(members, median=True)
-        linf_plugins.prune(median, args.data_dir, folder, half=True)
+        model = linf_plugins.ensemble(members, median=True) if len(members) > 1 else members[0]
+        linf_plugins.prune(model, args.data_dir, folder, half=True)
     results = linf_plugins.evaluate(folder, args.data_dir, attacks=[])
     print(f"{folder}: {results['clean']:.2f}% clean, {results['certified']:.2f}% certified")

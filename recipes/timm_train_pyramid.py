@@ -5,7 +5,7 @@
 
 The script's ClassificationTask is replaced by PyramidTask, with the normalisation of timm's data config. Nothing else
 changes. The flags below mean what they do in linf train, and have the same defaults, except that --attack-fraction
-is 1 at every size.
+is 1 at every size. They are saved in timm's args.yaml under "pyramid", so --config restores them.
 """
 
 import argparse
@@ -15,6 +15,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import yaml
 
 import linf_plugins
 
@@ -30,7 +32,7 @@ FLAGS = {
 }
 """Each flag, and the argument of PyramidTask that it sets."""
 FINE_TUNING_WEIGHT = 0.1
-HOOKS = ("main", "resolve_data_config", "ClassificationTask", "train_one_epoch")
+HOOKS = ("main", "resolve_data_config", "ClassificationTask", "train_one_epoch", "_parse_args")
 """The names in timm's script that this recipe calls or replaces."""
 
 
@@ -51,11 +53,21 @@ def import_script(path: Path) -> ModuleType:
     return script
 
 
-def add_adversarial_branch(script: ModuleType, settings: dict[str, Any]) -> None:
+def add_adversarial_branch(script: ModuleType, given: dict[str, Any]) -> None:
     """Make the script build a PyramidTask, and refuse to train if it has built any other task."""
+    settings = {}
     data_config = {}
+    parse_args = script._parse_args
     resolve_data_config = script.resolve_data_config
     train_one_epoch = script.train_one_epoch
+
+    def parse_args_with_pyramid() -> tuple[argparse.Namespace, str]:
+        args, _ = parse_args()
+        settings["weight"] = FINE_TUNING_WEIGHT if args.pretrained or args.initial_checkpoint else 1.0
+        settings.update(getattr(args, "pyramid", {}))  # from the file that --config names
+        settings.update(given)
+        args.pyramid = settings
+        return args, yaml.safe_dump(vars(args))
 
     def record_data_config(*args: Any, **kwargs: Any) -> dict[str, Any]:
         data_config.update(resolve_data_config(*args, **kwargs))
@@ -75,16 +87,15 @@ def add_adversarial_branch(script: ModuleType, settings: dict[str, Any]) -> None
             )
         return train_one_epoch(*args, **kwargs)
 
+    script._parse_args = parse_args_with_pyramid
     script.resolve_data_config = record_data_config
     script.ClassificationTask = create_task
     script.train_one_epoch = train_one_checked_epoch
 
 
-def parse_settings(args: argparse.Namespace, timm_flags: list[str]) -> dict[str, Any]:
+def parse_settings(args: argparse.Namespace) -> dict[str, Any]:
     """Return the pyramid's flags as arguments of PyramidTask."""
     settings: dict[str, Any] = {}
-    if any(flag.partition("=")[0] in ("--pretrained", "--initial-checkpoint") for flag in timm_flags):
-        settings["weight"] = FINE_TUNING_WEIGHT
     for flag, argument in FLAGS.items():
         if getattr(args, argument):
             (settings[argument],) = linf_plugins.parse_flags(["train", f"--{flag}", *getattr(args, argument)]).values()
@@ -102,7 +113,7 @@ if __name__ == "__main__":
         parser.add_argument(f"--{flag}", dest=argument, nargs="+" if flag.startswith("pyramid") else 1)
     args, timm_flags = parser.parse_known_args()
     try:
-        settings = parse_settings(args, timm_flags)
+        settings = parse_settings(args)
         script = import_script(args.script)
         add_adversarial_branch(script, settings)
         sys.argv = [str(args.script), *timm_flags]

@@ -21,7 +21,7 @@ def recipe(monkeypatch, name, *parts):
 
 
 TIMM_SCRIPT = """
-import sys, timm, torch
+import argparse, pathlib, sys, timm, torch, yaml
 from timm.data import resolve_data_config
 from timm.task import ClassificationTask
 from timm.task import ClassificationTask as AnotherTask
@@ -32,7 +32,13 @@ def train_one_epoch(epoch, task=None):
     print(task.config.adversarial_weight, task.config.attack_fraction, end=" ")
     print(task.pyramid.steps, task.normalize.mean.flatten().tolist())
 
+def _parse_args():
+    saved = yaml.safe_load(pathlib.Path("args.yaml").read_text()) if "--config" in sys.argv else {}
+    return argparse.Namespace(**{"pretrained": "--pretrained" in sys.argv, "initial_checkpoint": ""} | saved), ""
+
 def main():
+    _, text = _parse_args()
+    pathlib.Path("args.yaml").write_text(text)
     model = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=1)
     resolve_data_config({"mean": [0.25]}, model=model)
     train_one_epoch(0, task=(AnotherTask if "--distill" in sys.argv else ClassificationTask)(model=model))
@@ -48,6 +54,9 @@ def test_timms_script_gets_the_adversarial_branch_and_its_own_flags(monkeypatch,
     assert "['--lr', '0.1', '-b', '4', '--pretrained']" in printed
     assert "adversarial_loss" in printed
     assert printed.endswith("0.1 0.25 2 [0.25, 0.25, 0.25]\n")
+
+    recipe(monkeypatch, "timm_train_pyramid.py", "train.py", "--config args.yaml --attack-steps 3")
+    assert capsys.readouterr().out.endswith("0.1 0.25 3 [0.25, 0.25, 0.25]\n")
 
 
 @pytest.mark.parametrize(
@@ -114,5 +123,5 @@ def test_the_recipe_for_packaged_weights(monkeypatch, small_data, capsys):
     for _ in range(2):
         recipe(monkeypatch, "reproduce_weights.py", flags, "--data-dir", small_data)
     members = json.loads(Path("runs/reproduced/e03_mnist/config.json").read_text())["model_args"]["members"]
-    assert [member["architecture"] for member in members] == ["linf_pruned"] * 7
+    assert [member["architecture"] for member in members] == ["linf_pruned"] * 9
     assert capsys.readouterr().out.count("% certified") == 2

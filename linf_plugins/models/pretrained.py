@@ -19,8 +19,15 @@ PACKAGED_RECORDS = {
     "mnist": ["mnist"],
     "fashion-mnist": ["fashion-mnist", "fashion-mnist-sample"],
     "cifar10": ["cifar10"],
+    "tiny-imagenet": ["tiny-imagenet"],
 }
 """The entries in the training record of each dataset. A tag holds only their names, so that importing reads no file."""
+_INPUT_SIZES = {
+    "mnist": (1, 28, 28),
+    "fashion-mnist": (1, 28, 28),
+    "cifar10": (3, 32, 32),
+    "tiny-imagenet": (3, 64, 64),
+}
 
 
 class PackagedWeights(NamedTuple):
@@ -40,19 +47,21 @@ PACKAGED_WEIGHTS = {
     "linf_ensemble5_mini.e01_fmnist_median": PackagedWeights("fashion-mnist", 0.1, members=5),
     "linf_ensemble7_mini.e03_mnist_median": PackagedWeights("mnist", 0.3, members=7),
     "linf_ensemble3_little.e8_cifar10_median": PackagedWeights("cifar10", 8 / 255, members=3),
-    "linf_ensemble.e03_mnist": PackagedWeights("mnist", 0.3, members=7),
+    "linf_ensemble.e03_mnist": PackagedWeights("mnist", 0.3, members=9),
+    "linf_pruned.e1_tinyimagenet": PackagedWeights("tiny-imagenet", 1 / 255),
 }
 """Add new tags at the end: an architecture's first tag is the one that `pretrained=True` loads by default."""
 
 
 def _packaged_cfg(name: str, weights: PackagedWeights) -> Json:
-    size = (3, 32, 32) if weights.dataset == "cifar10" else (1, 28, 28)
+    size = _INPUT_SIZES[weights.dataset]
     names = CLASS_NAMES[weights.dataset]
     record = [{"method": "packaged", "name": entry} for entry in PACKAGED_RECORDS[weights.dataset]]
     description = Description(
         input_size=size, label_names=names, eps=weights.eps, dataset=weights.dataset, training_data=record
     )
-    config = default_cfg(size, file=str(WEIGHTS_FOLDER / f"{name}.safetensors"), license="mit")
+    file = WEIGHTS_FOLDER / f"{name}.safetensors"
+    config = default_cfg(size, file=str(file), num_classes=len(names), license="mit")
     if weights.members:
         config |= member_layer_names(weights.members)
     return config | description.as_pretrained_cfg()

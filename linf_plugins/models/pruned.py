@@ -31,8 +31,8 @@ class PrunedNet(ChainNet):
     def __init__(
         self,
         *,
-        depth: int,
-        width: int | Sequence[int],
+        depth: int = 3,
+        width: int | Sequence[int] = 64,
         terms: Sequence[int] | None = None,
         head_width: int | None = None,
         num_classes: int = 10,
@@ -79,10 +79,11 @@ class PrunedNet(ChainNet):
 
 PRUNED = register_family(PrunedNet)
 
-default_cfgs = generate_default_cfgs({"linf_pruned.untrained": default_cfg((1, 28, 28)), **packaged_cfgs()})
+# The star makes this the default tag, so that a new net does not take its classes and size from packaged weights.
+default_cfgs = generate_default_cfgs({"linf_pruned.untrained*": default_cfg((1, 28, 28)), **packaged_cfgs()})
 
 
 @PRUNED.model
 def linf_pruned(pretrained: bool = False, **kwargs: Any) -> PrunedNet:
-    """Create a pruned net. Its sizes come from the `config.json` that `prune` writes."""
-    return PRUNED.build("linf_pruned", pretrained, **{"depth": 3, "width": 64, **kwargs})
+    """Create a pruned net. Its sizes come from the `config.json` that `prune` writes, or from a tag's weights."""
+    return PRUNED.build("linf_pruned", pretrained, **kwargs)

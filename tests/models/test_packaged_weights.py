@@ -27,7 +27,8 @@ DIGESTS = {
     "linf_ensemble3_little.e8_cifar10_median": "bc373103509399d0",
     "linf_ensemble5_mini.e01_fmnist_median": "56f6049b4041f50d",
     "linf_ensemble7_mini.e03_mnist_median": "86ebd880ceac3642",
-    "linf_ensemble.e03_mnist": "18b56b2297570280",
+    "linf_ensemble.e03_mnist": "7e6b1028048f28bf",
+    "linf_pruned.e1_tinyimagenet": "98a50001b0b48246",
 }
 STROKES = {
     0: [(14, 5), (8, 11), (7, 19), (12, 23), (19, 19), (21, 10), (14, 5)],
@@ -56,6 +57,16 @@ def test_the_shipped_weights_are_described_and_never_change(name):
 
 def test_a_new_tag_leaves_the_default_one_alone():
     assert timm.get_pretrained_cfg("linf_dist_mini").tag == "e01_fmnist_cpu"
+    for name in ("linf_pruned", "linf_ensemble"):
+        model = timm.create_model(name)
+        assert (model.pretrained_cfg["tag"], model.num_classes) == ("untrained", 10)
+
+
+@pytest.mark.parametrize("name", timm.list_pretrained("linf_pruned.*") + timm.list_pretrained("linf_ensemble.*"))
+def test_a_pruned_tag_is_built_with_the_sizes_in_its_file(name):
+    config = timm.get_pretrained_cfg(name)
+    model = timm.create_model(name, pretrained=True).eval()
+    assert model(torch.rand(2, *config.input_size)).shape == (2, len(config.label_names))
 
 
 @pytest.mark.parametrize(

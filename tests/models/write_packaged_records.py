@@ -2,7 +2,8 @@
 
     python tests/models/write_packaged_records.py DATA
 
-DATA has the folders mnist, fashion-mnist and cifar10. Run this again if the way that images are hashed changes.
+DATA has the folders mnist, fashion-mnist, cifar10 and tiny-imagenet.
+Run this again if the way that images are hashed changes.
 """
 
 import argparse
@@ -24,13 +25,15 @@ def in_memory(split: Split) -> Split:
     images = [
         image if isinstance(image, torch.Tensor) else pil_to_tensor(image) for image, _ in split.examples(len(split))
     ]
+    images = torch.broadcast_tensors(*images)  # some of Tiny-ImageNet's files are grey
     return Split(Arrays(torch.stack(images), split.labels()))
 
 
 def create_entry(data: Path | None) -> dict:
     """Return the entry that a run on the whole training split would record. None stands for the bundled sample."""
     splits = open_data(data, DataConfig())
-    train, _ = divide_by_content(in_memory(splits.get("train", ())), in_memory(splits.get("test", ())), 0, None)
+    test = splits.for_evaluation()
+    train, _ = divide_by_content(in_memory(splits.get("train", ())), in_memory(test), 0, None)
     (entry,) = train.record
     return entry
 
