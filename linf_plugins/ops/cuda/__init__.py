@@ -1,4 +1,4 @@
-"""The GPU backend: Triton kernels for float32. It has never run on a GPU.
+"""The GPU backend: Triton kernels for float32.
 
 Each module holds some kernels and the functions that launch them. A launcher is guarded by a first-use check, whose
 case must include everything that selects the code that Triton compiles.
