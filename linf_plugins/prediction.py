@@ -22,7 +22,6 @@ from .utils.files import as_csv, write_text
 from .utils.system import progress_bar, status_console
 from .utils.values import as_list, is_path, parse_value
 
-RADIUS_TOLERANCE = 1e-4
 DEFAULT_BATCH_SIZE = 64
 
 
@@ -137,7 +136,7 @@ def predict(
             radii: Sequence[float | None] = [None] * len(batch)
             if not loaded.why_not_certifiable:
                 domain = description.proof_domain(split.is_scaled)
-                radii = search_radius(loaded.network, batch, RADIUS_TOLERANCE, domain).tolist()
+                radii = search_radius(loaded.network, batch, domain=domain).tolist()
             for label, radius in zip(logits.argmax(1).tolist(), radii, strict=True):
                 results.append(Prediction(file=files[len(results)], prediction=names[label], radius=radius))
             progress.advance(task, len(batch))

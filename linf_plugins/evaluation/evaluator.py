@@ -39,7 +39,6 @@ from .probes import PROBE_IMAGES, SpotCheck, check_class_order, probe_model
 from .results import Outcomes, Results, summarize_corruptions
 
 _MAX_SMALL_IMAGE_PIXELS = 64 * 64
-_RADIUS_TOLERANCE = 5e-4
 
 
 def _is_imagenet_a_or_r(classes: list[int]) -> bool:
@@ -412,14 +411,21 @@ class Evaluation:
     # Accuracy against the radius
 
     @cached_property
+    def prediction_radii(self) -> tuple[np.ndarray, np.ndarray]:
+        """The largest provable radius of each prediction, and whether the prediction is correct."""
+        radii = []
+        is_correct = []
+        for images, labels in self.batches():
+            radii.append(search_radius(self.model, images, domain=self.proof_domain).cpu())
+            is_correct.append((predict_classes(self.model, images) == labels).cpu())
+        return torch.cat(radii).numpy(), torch.cat(is_correct).numpy()
+
+    @cached_property
     def _certified_radii(self) -> np.ndarray:
         if self.loaded.why_not_certifiable:
             raise UsageError(f"{self.loaded.name} has no certificates, so it has no certified radius to plot")
-        radii = []
-        for images, labels in self.batches():
-            radius = search_radius(self.model, images, _RADIUS_TOLERANCE, self.proof_domain)
-            radii.append(radius.where(predict_classes(self.model, images) == labels, -1).cpu())
-        certified = torch.cat(radii).numpy()
+        radii, is_correct = self.prediction_radii
+        certified = np.where(is_correct, radii, -1)
         self._spot_check_radii(certified)
         return certified
 
@@ -460,6 +466,10 @@ class Evaluation:
 
 def _rows_by_image(evaluation: Evaluation, outcomes: Outcomes) -> list[dict[str, object]]:
     files = getattr(evaluation.split.items, "files", None)
+    radii = outcomes.radii
+    if radii is not None:  # `certify` proves no more than eps for some networks, and the search may stop just below eps
+        searched, _ = evaluation.prediction_radii
+        radii = np.maximum(radii, searched)
     rows: list[dict[str, object]] = []
     for row, index in enumerate(outcomes.indices.tolist()):
         prediction = int(outcomes.predictions[row])
@@ -469,7 +479,7 @@ def _rows_by_image(evaluation: Evaluation, outcomes: Outcomes) -> list[dict[str,
                 "file": files[index] if files else None,
                 "label": evaluation.class_name(int(outcomes.labels[row])),
                 "prediction": evaluation.class_name(prediction) if prediction >= 0 else None,
-                "radius": None if outcomes.radii is None else float(outcomes.radii[row]),
+                "radius": None if radii is None else float(radii[row]),
                 **{name: int(verdicts[row]) for name, verdicts in outcomes.verdicts.items()},
             }
         )
@@ -532,6 +542,7 @@ def evaluate(
         checkpoint: A file of weights to load into the model.
         json: A file to write the results to.
         per_image: A CSV file for each image's `index`, `file`, `label`, `prediction`, `radius` and verdicts (0 or 1).
+            The radius is the largest that can be proved, which takes about a dozen interval passes to find.
         **settings: Any other flag of `linf eval`, such as `attacks=["autoattack"]` or `limit=1000`.
 
     Returns:
@@ -575,11 +586,11 @@ def evaluate(
             results = Results(format_version=FORMAT_VERSION, **measured)
             results.outcomes = measured.outcomes
             all_results.append(results)
+        if csv_file:
+            write_text(csv_file, _per_image_csv(evaluation, all_results))
 
     is_list = isinstance(config.eps, list)
     if json_file:
         write_json(json_file, {"rows": all_results} if is_list else all_results[0])
-    if csv_file:
-        write_text(csv_file, _per_image_csv(evaluation, all_results))
     evaluation.discard_journal()
     return all_results if is_list else all_results[0]

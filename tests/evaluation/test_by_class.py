@@ -36,6 +36,16 @@ def test_by_class_and_by_image_by_hand(halves):
     assert (rows["prediction"].tolist(), rows["certified"].tolist()) == ([0, 0, 0, 1, 0], [1, 1, 0, 1, 0])
 
 
+def test_the_radius_in_the_csv_of_a_hybrid_does_not_stop_at_eps():
+    name = "linf_pruned.e1_tinyimagenet"
+    images = torch.rand(6, 3, 1, 1).expand(-1, -1, 64, 64)
+    labels = linf_plugins.load_model(name)(images).argmax(1)
+    evaluate(name, (images, labels), eps=1e-4, attacks=[], per_image="images.csv")
+    largest = linf_plugins.certified_radius(name, images)
+    assert largest.max() > 1e-3
+    assert pd.read_csv("images.csv")["radius"].tolist() == pytest.approx(largest.tolist(), abs=1e-4)
+
+
 def test_names_stay_text_in_the_csv_and_the_notebook_and_files_are_named(capsys):
     data = write_folders(Path("data"), ("=1+1", "<b>"), count=60)
     run = linf_plugins.train(None, data, model_kwargs={"width": 64}, epochs=4, workers=0, attacks=[])
