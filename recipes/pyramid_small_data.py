@@ -19,6 +19,12 @@ NONE = {"adversary": "none"}
 RANDAUGMENT = {"aa": "rand-m9-n2"}
 TUNED = {"preset": "pyramid-vit-randaugment"}
 TRANSFER = {"preset": "pyramid-vit-ti16-transfer"}
+DEFAULT_PYRAMID = {
+    "pyramid_scales": [64, 16, 1],
+    "pyramid_multipliers": [4, 1.6, 1.6],
+    "pyramid_eps": "3/255",
+    "adversarial_weight": 0.1,
+}
 STRENGTHS = (0.125, 0.5, 1)
 STUDIES = {
     "randaugment": {
@@ -30,9 +36,8 @@ STUDIES = {
     "transfer": {
         "transfer-none": TRANSFER | NONE,
         "transfer-pyramid": TRANSFER,
-        "transfer-default-pyramid": TRANSFER
-        | {"pyramid_scales": [64, 16, 1], "pyramid_multipliers": [4, 1.6, 1.6], "pyramid_eps": "3/255"},
-        "transfer-none-equal-time": TRANSFER | NONE | {"epochs": 8},
+        "transfer-default-pyramid": TRANSFER | DEFAULT_PYRAMID,
+        "transfer-none-equal-time": TRANSFER | NONE | {"epochs": 15},
     },
     "adversaries": {
         "none": NONE,

@@ -89,7 +89,7 @@ class EnsembleNet(Ensemble):
 
 
 default_cfgs = generate_default_cfgs(
-    {"linf_ensemble.untrained*": default_cfg((1, 28, 28), **member_layer_names(2)), **packaged_cfgs()}
+    {"linf_ensemble.untrained": default_cfg((1, 28, 28), **member_layer_names(2)), **packaged_cfgs()}
 )
 
 

@@ -48,6 +48,7 @@ PACKAGED_WEIGHTS = {
     "linf_ensemble7_mini.e03_mnist_median": PackagedWeights("mnist", 0.3, members=7),
     "linf_ensemble3_little.e8_cifar10_median": PackagedWeights("cifar10", 8 / 255, members=3),
     "linf_ensemble.e03_mnist": PackagedWeights("mnist", 0.3, members=9),
+    "linf_ensemble.e01_fmnist": PackagedWeights("fashion-mnist", 0.1, members=13),
     "linf_pruned.e1_tinyimagenet": PackagedWeights("tiny-imagenet", 1 / 255),
 }
 """Add new tags at the end: an architecture's first tag is the one that `pretrained=True` loads by default."""

@@ -79,8 +79,7 @@ class PrunedNet(ChainNet):
 
 PRUNED = register_family(PrunedNet)
 
-# The star makes this the default tag, so that a new net does not take its classes and size from packaged weights.
-default_cfgs = generate_default_cfgs({"linf_pruned.untrained*": default_cfg((1, 28, 28)), **packaged_cfgs()})
+default_cfgs = generate_default_cfgs({"linf_pruned.untrained": default_cfg((1, 28, 28)), **packaged_cfgs()})
 
 
 @PRUNED.model

@@ -1,6 +1,6 @@
 # MNIST at 0.3: a member of a median ensemble, trained on smoothly warped images.
 base: mnist-member
-expect: 91.83 certified (ours)
+expect: 91.90 certified (ours)
 model-kwargs: {width: 512}
 train-eps: 0.37
 crop-pad: 0

@@ -5,11 +5,12 @@ model: vit_tiny_patch16_224.augreg_in21k_ft_in1k
 pretrained: true
 img-size: 64
 train-subset: 2000
-epochs: 4
+epochs: 8
 val-interval: 1000  # only at the end
 batch-size: 50
 validation-batch-size: 250
-lr: 4e-4
+lr: 1e-3
+layer-decay: 0.75
 opt-kwargs: {fused: true}
 warmup-fraction: 0.1
 train-crop-mode: pad
@@ -17,7 +18,7 @@ crop-pad: 4
 color-jitter: 0
 aa: rand-m6-n2-inc1
 adversary: pyramid
-adversarial-weight: 0.1
+adversarial-weight: 0.3
 attack-fraction: 0.5
 # The blocks are the whole image, one patch, and one pixel of the image before it was enlarged.
 pyramid-scales: [64, 16, 2]

@@ -1,5 +1,6 @@
 # Tiny-ImageNet at 1/255: a hybrid net for a CPU. Its first layer averages the image down to 16 × 16.
 dataset: tiny-imagenet
+expect: 10.66 certified (ours)
 model: linf_dist_hybrid_tiny
 model-kwargs: {width: 1024, head_width: 512, downsample: 4}
 input-size: [3, 64, 64]
