@@ -1,5 +1,5 @@
 # A pretrained ViT-Ti/16, fine-tuned on 2,000 of CIFAR-10's training images. The baseline is --adversary none.
-expect: 75.38 clean (ours)
+expect: 80.38 clean (ours)
 dataset: cifar10
 model: vit_tiny_patch16_224.augreg_in21k_ft_in1k
 pretrained: true
