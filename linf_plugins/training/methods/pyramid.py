@@ -63,7 +63,7 @@ class AdversaryConfig(MethodConfig):
     attack_fraction: float | None = flag(
         None,
         number(0.001, 1),
-        "the fraction of each batch that is attacked; by default 1, or 0.5 below 128 pixels. BatchNorm needs 1",
+        "the fraction of each batch that is attacked; by default 1, or 0.5 below 128 pixels; must be 1 with BatchNorm",
     )
     attack_strength: float = flag(1.0, number(), "a factor on the whole perturbation")
     attack_warmup: float = flag(0.0, fraction, "the fraction of the run over which the strength grows from 0")
