@@ -1,7 +1,5 @@
 """Pooling whose float32 result is the same on every device and in an exported model."""
 
-from functools import reduce
-
 import torch
 import torch.nn.functional as F
 from timm.layers import to_2tuple
@@ -50,7 +48,9 @@ class Pool(nn.Module):
         values = [x[:, :, row, column] for row in rows for column in columns]
         if self.mode == "mean":
             return mean_in_order(values)
-        return reduce(torch.maximum if self.mode == "max" else torch.minimum, values)
+        # Unlike `F.max_pool2d`, these share the gradient among ties, which an attack must move together.
+        windows = torch.stack(values)
+        return windows.amax(0) if self.mode == "max" else windows.amin(0)
 
     def extra_repr(self) -> str:
         return f"{self.mode!r}, kernel_size={self.kernel_size}, stride={self.stride}"

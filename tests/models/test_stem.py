@@ -21,6 +21,19 @@ def test_pooling_matches_torch(window, stride):
         assert_same(mean.train(training)(images), F.avg_pool2d(images, window, stride), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("mode", ["max", "min"])
+def test_tied_pixels_share_the_gradient_equally(mode):
+    images = torch.zeros(1, 1, 2, 2, requires_grad=True)
+    Pool(mode, 2, stride=2)(images).sum().backward()
+    assert_same(images.grad, torch.full((1, 1, 2, 2), 0.25))
+
+
+@pytest.mark.parametrize("mode", ["max", "min", "mean"])
+def test_pooling_does_not_hide_a_nan(mode):
+    images = torch.rand(4, 1, 2, 2).masked_fill(torch.eye(4, dtype=torch.bool).view(4, 1, 2, 2), torch.nan)
+    assert Pool(mode, 2, stride=2).eval()(images).isnan().all()
+
+
 @pytest.mark.parametrize("stem", STEMS)
 def test_the_certified_radius_is_about_the_original_pixels(stem):
     model = scrambled("linf_dist_tiny", img_size=7, **stem)
