@@ -13,7 +13,7 @@ from torchvision.transforms import Compose
 from ..utils.errors import UsageError, as_usage_error
 from ..utils.options import Options, flag
 from ..utils.values import ListOf, boolean, fraction, integer, number, one_of, string
-from .decoding import InputConfig, to_device
+from .decoding import InputConfig, as_floats, to_device
 
 _NEEDS_RANDOM_CROP = "train_crop_mode=rrc|rkrc|rkrr"
 
@@ -167,11 +167,11 @@ def _random_erase(augmentation: AugmentationConfig, images: Tensor, config: Inpu
 
 
 def augment_batch(augmentation: AugmentationConfig, images: Tensor, config: InputConfig) -> Tensor:
-    """Pad, crop, warp, flip and erase a batch of float images, on their device."""
-    if images.ndim != 4:
-        return images
-    if augmentation.no_aug:
-        return images.contiguous()
+    """Pad, crop, warp, flip and erase a batch of images on their device, and return them as floats."""
+    if images.ndim != 4 or augmentation.no_aug:
+        return as_floats(images)
+    # Moving pixels takes a third of the time while they are still bytes.
+    images = images.contiguous() if images.dtype == torch.uint8 else as_floats(images)
     _, height, width = config["input_size"]
     if augmentation.crop_pad:
         mode = "replicate" if augmentation.pad_mode == "edge" else "constant"
@@ -184,6 +184,7 @@ def augment_batch(augmentation: AugmentationConfig, images: Tensor, config: Inpu
         if probability:
             is_flipped = torch.rand(len(images), 1, 1, 1, device=images.device) < probability
             images = images.flip(axis).where(is_flipped, images)
+    images = as_floats(images)
     if augmentation.reprob:
         images = _random_erase(augmentation, images, config)
     return images.contiguous()

@@ -187,4 +187,4 @@ class TrainLoader:
         """Yield an epoch's batches from index `start`. Each reseeds the global generators, for mixup and dropout."""
         for n, (pixels, labels) in enumerate(self._device_batches(epoch, start), start):
             decoding.seed_all(self.seed, epoch, n, self.shard.rank, 1, device=self.device)
-            yield augment_batch(self.augmentation, as_floats(pixels), self.config), labels
+            yield augment_batch(self.augmentation, pixels, self.config), labels

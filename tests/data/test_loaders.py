@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from linf_plugins.data import AugmentationConfig, Shard, TrainLoader, eval_batches
 from linf_plugins.data.augment import augment_batch
+from linf_plugins.data.decoding import seed_all
 
 CONFIG = {"input_size": (1, 8, 8), "crop_pct": 1.0, "interpolation": "bilinear", "mean": (0.5,), "std": (0.5,)}
 
@@ -69,6 +70,17 @@ def test_batches_depend_only_on_their_place(train, augmentation):
 def test_shards_split_the_joint_batch(train):
     halves = [next(TrainLoader(train, CONFIG, only(), 8, shard=Shard(rank, 2)).epoch(0))[0] for rank in (0, 1)]
     assert_same(torch.cat(halves), next(TrainLoader(train, CONFIG, only(), 16).epoch(0))[0])
+
+
+@pytest.mark.parametrize("pad_mode", ["edge", "zeros"])
+def test_bytes_and_floats_are_augmented_alike(pad_mode):
+    pixels = torch.randint(256, (16, 1, 8, 8), dtype=torch.uint8)
+    augmentation = only(crop_pad=2, pad_mode=pad_mode, warp=1.0, hflip=0.5, vflip=0.5, reprob=0.5)
+    batches = []
+    for images in (pixels, pixels / 255):
+        seed_all(0, device=images.device)
+        batches.append(augment_batch(augmentation, images, CONFIG))
+    assert_same(*batches)
 
 
 def test_a_warp_moves_pixels_smoothly_and_creates_no_new_values():
