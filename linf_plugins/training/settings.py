@@ -73,6 +73,13 @@ _CERTIFIED_DEFAULTS = {
     "warmup-fraction": 0,
     "smoothing": 0,
 }
+_SMALL_NET_DEFAULTS = {
+    "model": DEFAULT_MODEL,
+    "model-kwargs": {"depth": 2, "width": 256},
+    "epochs": 20,
+    "val-interval": 5,
+}
+"""The defaults of a run that has data but no model. Unlike the default preset, they suit inputs of any shape."""
 _FINE_TUNING_DEFAULTS = {"epochs": 10, "warmup-fraction": 0.1, "adversarial-weight": 0.1}
 """The defaults of an ordinary model that starts from trained weights. `fine_tuning_rate` gives its learning rate."""
 
@@ -394,7 +401,7 @@ def _default_layers(preset: Preset, explicit: Values, module: nn.Module | None) 
     if has_weights and _CERTIFIED_DEFAULTS not in defaults:
         layers += _parse_layers(_FINE_TUNING_DEFAULTS, "the defaults for fine-tuning")
     if module is None and not name:
-        layers += [_Layer({"model": DEFAULT_MODEL}, "train")] if preset else _read_preset(DEFAULT_PRESET)
+        layers += _default_model_layers(preset, explicit)
 
     description = initial_description(explicit, module)
     if description.is_recorded:
@@ -402,6 +409,16 @@ def _default_layers(preset: Preset, explicit: Values, module: nn.Module | None) 
         values = {key: value for key, value in known.items() if value is not None}
         layers.append(_Layer({**values, "domain": description.domain}, "the model's description"))
     return layers
+
+
+def _default_model_layers(preset: Preset, explicit: Values) -> list[_Layer]:
+    """Return the layers that choose a model for a run that names none."""
+    if preset:
+        return [_Layer({"model": DEFAULT_MODEL}, "train")]
+    has_data = "dataset" in explicit or "data_dir" in explicit  # data given as an object sets both to None
+    if has_data:
+        return _parse_layers(_SMALL_NET_DEFAULTS, "the default model")
+    return _read_preset(DEFAULT_PRESET)
 
 
 def _has_weights_tag(name: str) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -81,6 +82,20 @@ def test_a_flag_replaces_its_alternative_in_a_preset(name, alternative):
     values = resolve("own.yaml", {name: 0.5}).as_dict()
     assert values[name] == 0.5
     assert values[alternative] != 0.25
+
+
+def test_the_default_run_has_the_pooled_stem():
+    assert train(dry_run=True)["settings"]["model_kwargs"]["stem"] == "pooled"
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_the_default_model_for_other_data_accepts_tabular_input(as_file):
+    rows = torch.rand(64, 4)
+    data = (rows, (rows[:, 0] > 0.5).long())
+    if as_file:
+        np.savez("rows.npz", x=data[0], y=data[1])
+    settings = train(None, "rows.npz" if as_file else data, dry_run=True)["settings"]
+    assert settings["model_kwargs"].items() >= {"depth": 2, "width": 256, "in_features": 4}.items()
 
 
 def test_two_alternative_flags_are_refused():
