@@ -315,13 +315,15 @@ def prune(
 ) -> nn.Module:
     """Prune a trained net to the terms that it needs on its training data, as `linf prune` does.
 
-    The pruned net keeps the prediction for every training input, and its interval certificate at `eps`. On other inputs
-    it may differ slightly, so evaluate it. Pruning on data counts as training on it, and the result records that.
+    The pruned net keeps the prediction for every input that it is pruned on, and its interval certificate at `eps`. On
+    other inputs it may differ slightly, so evaluate it. Pruning on data counts as training on it, and the result
+    records that.
 
     Args:
         model: A plain or hybrid ℓ∞-dist net, or an ensemble of them, in any form that `evaluate` accepts.
         data: The training data, in any form that `train` accepts. By default a run's own data, or the bundled sample
-            for a Fashion-MNIST model. Examples that `train` would hold out for validation are left out.
+            for a Fashion-MNIST model. If the data has no validation or test split, a holdout is left out: the model's
+            own, or else a tenth.
         output: A new folder to save the result in.
         eps: The radius whose certificates to keep. By default the one that the model was trained for.
         rounds: The number of passes over the data that delete terms. More give a smaller, slightly less accurate net.

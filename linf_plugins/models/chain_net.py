@@ -50,6 +50,8 @@ def _create_stem(input_shape: tuple[int, ...], stem: str, downsample: int, flatt
     img_size: tuple[int, ...] = input_shape[1:]
     layers = Sequential()
     if downsample > 1:
+        if any(side % downsample for side in img_size):  # the net would never see the last rows or columns
+            raise UsageError(f"downsample must divide the image's sides, {img_size}, but is {downsample}")
         average = Pool("mean", downsample, stride=downsample)
         img_size = _pooled_size(average, img_size)
         layers.append(average)
@@ -113,7 +115,8 @@ class ChainNet(nn.Module):
             and 0 for tabular input.
         std: Divides the centred input. The default is 0.25 for images and 1 for tabular input.
         stem: `"pooled"` gives the first layer max-, min- and average-pooled copies of the image as well as its pixels.
-        downsample: Average the image over windows with this side first. Certificates are about the original pixels.
+        downsample: First average the image over square blocks with this side, which must divide the image's sides.
+            Certificates are about the original pixels.
 
     Examples:
         >>> model = timm.create_model("linf_dist_tiny", in_features=30, width=64, num_classes=2)

@@ -61,7 +61,7 @@ def _filter_weights(stored: dict[str, Tensor], model: ChainNet) -> dict[str, Ten
         raise UsageError(f"the weights are for a different depth or architecture: only one side has {unmatched[0]}")
     for key, tensor in own.items():
         if tensor.shape != state_dict[key].shape:
-            raise UsageError(f"the weights are for a different width: {key} is {tuple(state_dict[key].shape)}")
+            raise UsageError(f"the weights are for a different width or stem: {key} is {tuple(state_dict[key].shape)}")
     return state_dict
 
 

@@ -79,7 +79,7 @@ _SMALL_NET_DEFAULTS = {
     "epochs": 20,
     "val-interval": 5,
 }
-"""The defaults of a run that has data but no model. Unlike the default preset, they suit inputs of any shape."""
+"""The defaults of a run with data or a checkpoint but no model. Unlike the default preset, they impose no stem."""
 _FINE_TUNING_DEFAULTS = {"epochs": 10, "warmup-fraction": 0.1, "adversarial-weight": 0.1}
 """The defaults of an ordinary model that starts from trained weights. `fine_tuning_rate` gives its learning rate."""
 
@@ -413,10 +413,10 @@ def _default_layers(preset: Preset, explicit: Values, module: nn.Module | None) 
 
 def _default_model_layers(preset: Preset, explicit: Values) -> list[_Layer]:
     """Return the layers that choose a model for a run that names none."""
-    if preset:
+    if preset or explicit.get("pretrained"):
         return [_Layer({"model": DEFAULT_MODEL}, "train")]
     has_data = "dataset" in explicit or "data_dir" in explicit  # data given as an object sets both to None
-    if has_data:
+    if has_data or explicit.get("initial_checkpoint"):
         return _parse_layers(_SMALL_NET_DEFAULTS, "the default model")
     return _read_preset(DEFAULT_PRESET)
 

@@ -44,7 +44,7 @@ def pruned(**kwargs):
 
 MODELS = {
     "plain": pruned,
-    "stems": lambda: pruned(stem="pooled", downsample=2),
+    "stems": lambda: pruned(stem="pooled", downsample=2, img_size=(6, 8)),
     "mean": lambda: Ensemble([pruned() for _ in range(3)]).eval(),
     **{f"median of {n}": lambda n=n: Ensemble([pruned() for _ in range(n)], median=True).eval() for n in (2, 3, 4, 5)},
 }

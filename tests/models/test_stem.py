@@ -36,18 +36,18 @@ def test_pooling_does_not_hide_a_nan(mode):
 
 @pytest.mark.parametrize("stem", STEMS)
 def test_the_certified_radius_is_about_the_original_pixels(stem):
-    model = scrambled("linf_dist_tiny", img_size=7, **stem)
-    image = torch.rand(1, 1, 7, 7)
+    model = scrambled("linf_dist_tiny", img_size=6, **stem)
+    image = torch.rand(1, 1, 6, 6)
     radius = linf_plugins.certified_radius(model, image)
-    signs = torch.cat([torch.randn(500, 1, 7, 7).sign(), torch.ones(1, 1, 7, 7), -torch.ones(1, 1, 7, 7)])
+    signs = torch.cat([torch.randn(500, 1, 6, 6).sign(), torch.ones(1, 1, 6, 6), -torch.ones(1, 1, 6, 6)])
     assert radius > 0
     assert (model((image + radius * signs).clamp(0, 1)).argmax(1) == model(image).argmax(1)).all()
 
 
 @pytest.mark.parametrize("stem", STEMS)
 def test_the_plain_torch_form_is_bit_exact(stem):
-    model = scrambled("linf_dist_tiny", img_size=7, **stem)
-    images = torch.rand(9, 1, 7, 7)
+    model = scrambled("linf_dist_tiny", img_size=6, **stem)
+    images = torch.rand(9, 1, 6, 6)
     assert_same(linf_plugins.to_plain_torch(model)(images), model(images))
 
 
@@ -57,6 +57,7 @@ def test_the_plain_torch_form_is_bit_exact(stem):
         ("linf_dist_tiny", {"stem": "pooled", "in_features": 9}, "inputs are images"),
         ("linf_dist_conv_tiny", {"downsample": 2}, "fully connected"),
         ("linf_dist_tiny", {"stem": "pooled", "img_size": 2}, "do not fit"),
+        ("linf_dist_tiny", {"downsample": 3, "img_size": (12, 14)}, "must divide"),
     ],
 )
 def test_a_stem_that_does_not_fit_the_input_is_refused(name, arguments, message):

@@ -88,6 +88,18 @@ def test_the_default_run_has_the_pooled_stem():
     assert train(dry_run=True)["settings"]["model_kwargs"]["stem"] == "pooled"
 
 
+@pytest.mark.parametrize("stem", ["pixels", "pooled"])
+def test_a_checkpoint_keeps_its_stem_in_the_default_run(stem):
+    start = train(**TINY | {"model_kwargs": {"width": 8, "stem": stem}}, train_subset=64)
+    run = train(**TINY, train_subset=64, initial_checkpoint=start.folder / "model.safetensors")
+    assert str(run.model.stem) == str(start.model.stem)
+
+
+def test_pretrained_without_a_model_starts_from_the_packaged_weights():
+    run = train(pretrained=True, epochs=1, lr=1e-6, train_subset=256, batch_size=256, attacks=[], workers=0)
+    assert run.results["clean"] > 80
+
+
 @pytest.mark.parametrize("as_file", [False, True])
 def test_the_default_model_for_other_data_accepts_tabular_input(as_file):
     rows = torch.rand(64, 4)
