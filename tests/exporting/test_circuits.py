@@ -26,7 +26,7 @@ OPERATORS = {
 def pruned(**kwargs):
     """Return a random pruned net whose neurons differ in size. Some have no terms."""
     sizes = {
-        "img_size": (6, 7),
+        "img_size": (6, 8),
         "in_chans": 2,
         "width": [9, 7],
         "num_classes": 3,
@@ -44,7 +44,7 @@ def pruned(**kwargs):
 
 MODELS = {
     "plain": pruned,
-    "stems": lambda: pruned(stem="pooled", downsample=2, img_size=(6, 8)),
+    "stems": lambda: pruned(stem="pooled", downsample=2),
     "mean": lambda: Ensemble([pruned() for _ in range(3)]).eval(),
     **{f"median of {n}": lambda n=n: Ensemble([pruned() for _ in range(n)], median=True).eval() for n in (2, 3, 4, 5)},
 }
@@ -66,7 +66,7 @@ def test_a_pruned_net_is_exported_bit_for_bit_without_a_scan(kind):
     onnx.checker.check_model("net.onnx", full_check=True)
     assert "Scan" not in {node.op_type for node in onnx.load("net.onnx").graph.node}
     for count in (0, 1, 40):
-        images = torch.rand(count, 2, 6, 7)
+        images = torch.rand(count, 2, 6, 8)
         assert_same(run("net.onnx", images), model(images))
     assert_same(linf_plugins.to_plain_torch(model)(images), model(images))
     images[1, 1, 5, 6] = math.nan
@@ -79,15 +79,15 @@ def test_a_pruned_hybrid_is_exported_up_to_rounding():
     assert not info["bit_exact"]
     assert info["radius_per_margin"] is None
     for count in (0, 5):
-        images = torch.rand(count, 2, 6, 7)
+        images = torch.rand(count, 2, 6, 8)
         assert_same(run("net.onnx", images), model(images), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.slow
 def test_pruned_and_dense_members_are_exported_together():
-    model = Ensemble([pruned(), scrambled("linf_dist_tiny", img_size=(6, 7), in_chans=2)]).eval()
+    model = Ensemble([pruned(), scrambled("linf_dist_tiny", img_size=(6, 8), in_chans=2)]).eval()
     assert linf_plugins.export(model, "net.onnx")["bit_exact"]
-    images = torch.rand(5, 2, 6, 7)
+    images = torch.rand(5, 2, 6, 8)
     assert_same(run("net.onnx", images), model(images))
 
 
@@ -95,14 +95,14 @@ def test_pruned_and_dense_members_are_exported_together():
 @pytest.mark.parametrize("kind", [*MODELS, "dense", "hybrid"])
 def test_a_verifiers_graph_has_only_its_operators_and_the_same_logits(kind, verifier):
     others = {
-        "dense": lambda: scrambled("linf_dist_tiny", img_size=(6, 7), in_chans=2),
+        "dense": lambda: scrambled("linf_dist_tiny", img_size=(6, 8), in_chans=2),
         "hybrid": lambda: pruned(head_width=5),
     }
     model = (MODELS | others)[kind]()
-    graph = VERIFIERS[verifier]().build(model, (2, 6, 7))
+    graph = VERIFIERS[verifier]().build(model, (2, 6, 8))
     onnx.checker.check_model(graph, full_check=True)
     assert {node.op_type for node in graph.graph.node} <= {*OPERATORS[verifier], "Relu", "Reshape", "Tanh"}
-    image = torch.rand(1, 2, 6, 7)
+    image = torch.rand(1, 2, 6, 8)
     tolerance = 1e-4 if kind == "hybrid" or verifier == "marabou" else 0
     assert_same(run(graph.SerializeToString(), image), model(image), rtol=0, atol=tolerance)
 
