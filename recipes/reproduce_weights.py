@@ -18,6 +18,7 @@ MEMBERS = {
         "fashion-mnist-long": [0, 1, 2, 3],
         "fashion-mnist-member": [4],
     },
+    "e8_cifar10": {"cifar10-member": [0, 1, 42], "cifar10-long": [42], "cifar10-lse-member": [42]},
     "e1_tinyimagenet": {"tiny-imagenet-small": [42]},
 }
 """For each tag of linf_ensemble or linf_pruned, the presets of its nets and their seeds."""

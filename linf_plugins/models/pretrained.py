@@ -50,6 +50,7 @@ PACKAGED_WEIGHTS = {
     "linf_ensemble.e03_mnist": PackagedWeights("mnist", 0.3, members=9),
     "linf_ensemble.e01_fmnist": PackagedWeights("fashion-mnist", 0.1, members=13),
     "linf_pruned.e1_tinyimagenet": PackagedWeights("tiny-imagenet", 1 / 255),
+    "linf_ensemble.e8_cifar10": PackagedWeights("cifar10", 8 / 255, members=5),
 }
 """Add new tags at the end: an architecture's first tag is the one that `pretrained=True` loads by default."""
 

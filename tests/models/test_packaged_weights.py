@@ -29,7 +29,8 @@ DIGESTS = {
     "linf_ensemble7_mini.e03_mnist_median": "86ebd880ceac3642",
     "linf_ensemble.e03_mnist": "7e6b1028048f28bf",
     "linf_ensemble.e01_fmnist": "fccfc1faf2b488ea",
-    "linf_pruned.e1_tinyimagenet": "98a50001b0b48246",
+    "linf_pruned.e1_tinyimagenet": "cd47d7139e7a80d6",
+    "linf_ensemble.e8_cifar10": "541d81096e79b033",
 }
 STROKES = {
     0: [(14, 5), (8, 11), (7, 19), (12, 23), (19, 19), (21, 10), (14, 5)],

@@ -1,7 +1,7 @@
 # CIFAR-10 at 8/255 with the ℓp relaxation, which outperforms log-sum-exp in a long run.
-# It trains one member of the packaged median ensemble.
+# It trains a member of a median ensemble.
 base: cifar10-long
-expect: 35.90 certified (ours)
+expect: 36.22 certified (ours)
 model-kwargs: {width: 640, diagonal: 4}
 relaxation: lp
 p-start: 8

@@ -1,6 +1,6 @@
 # Tiny-ImageNet at 1/255: a hybrid net for a CPU. Its first layer averages the image down to 16 × 16.
 dataset: tiny-imagenet
-expect: 10.66 certified (ours)
+expect: 11.62 certified (ours)
 model: linf_dist_hybrid_tiny
 model-kwargs: {width: 1024, head_width: 512, downsample: 4}
 input-size: [3, 64, 64]
@@ -14,6 +14,6 @@ relaxation: lse
 kappa: 1
 head-lr: 1
 weight-decay: 0.005
-epochs: 40
+epochs: 100
 val-interval: 1000  # only at the end
 batch-size: 512
