@@ -1,6 +1,6 @@
 """Train the nets of a packaged model, take their median if there are several, prune the result, and evaluate it.
 
-    python recipes/reproduce_weights.py TAG --data-dir DIR [any flag of linf train]
+    python recipes/reproduce_weights.py TAG --data-dir DIR [flags of linf train]
 
 The model is written to OUTPUT/TAG. Running the script again resumes it. Another processor rounds differently, so the
 weights will not be identical to the packaged ones.
@@ -32,6 +32,9 @@ if __name__ == "__main__":
     parser.add_argument("--output", type=Path, default=Path("runs/reproduced"))
     args, training_flags = parser.parse_known_args()
     settings = {"attacks": [], "data_dir": args.data_dir} | linf_plugins.parse_flags(["train", *training_flags])
+    reserved = sorted(settings.keys() & {"preset", "seed", "experiment", "resume"})
+    if reserved:
+        parser.error(f"this recipe sets --{reserved[0]} itself")
 
     members = []
     for preset, seeds in MEMBERS[args.tag].items():

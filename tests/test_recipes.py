@@ -117,6 +117,13 @@ def test_the_export_recipe(monkeypatch, distance_run, small_data, capsys):
     assert "0 of 135 logits differ" in capsys.readouterr().out
 
 
+def test_the_recipe_for_packaged_weights_keeps_its_own_seeds(monkeypatch, small_data, capsys):
+    monkeypatch.setattr(sys, "argv", words("reproduce_weights.py e8_cifar10 --seed 1 --data-dir", small_data))
+    with pytest.raises(SystemExit):
+        runpy.run_path(os.fspath(ROOT / "recipes/reproduce_weights.py"), run_name="__main__")
+    assert "sets --seed itself" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_recipe_for_packaged_weights(monkeypatch, small_data, capsys):
     flags = "e03_mnist --epochs 1 -b 32 -j 0 --input-size 1 8 8 --model-kwargs width=8 depth=2 --no-check-class-order"

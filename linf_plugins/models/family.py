@@ -35,6 +35,8 @@ def _name_first_and_last_layers(model: nn.Module) -> None:
         heads.append(f"{prefix}head")
     for key, names in (("first_conv", first_layers), ("classifier", heads)):
         get_pretrained_cfg(model)[key] = tuple(names) if len(names) > 1 else names[0]
+    # timm saves a config with the `first_conv` of the model's traits.
+    vars(model).setdefault("_traits", {})["first_conv"] = get_pretrained_cfg(model)["first_conv"]
 
 
 def _fit_statistics_to_channels(model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Our models implement timm's model interface."""
 
 import json
+from pathlib import Path
 
 import pytest
 import timm
@@ -75,6 +76,13 @@ def test_the_config_and_the_sizes_agree_with_the_model(name):
     model.reset_classifier(0)
     assert_same(model(images), model.forward_head(features, pre_logits=True))
     assert model(images).shape == (2, model.head_hidden_size)
+
+
+def test_a_saved_ensemble_names_the_first_layer_of_each_member():
+    members = [timm.create_model("linf_dist_tiny", img_size=4, depth=2, width=4) for _ in range(3)]
+    linf_plugins.ensemble(members, "saved")
+    config = json.loads(Path("saved/config.json").read_text())["pretrained_cfg"]
+    assert config["first_conv"] == [f"members.{n}.blocks.0.0" for n in range(3)]
 
 
 def test_a_net_of_one_layer_names_it_as_its_first():
