@@ -88,6 +88,7 @@ def test_the_default_run_has_the_pooled_stem():
     assert train(dry_run=True)["settings"]["model_kwargs"]["stem"] == "pooled"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stem", ["pixels", "pooled"])
 def test_a_checkpoint_keeps_its_stem_in_the_default_run(stem):
     start = train(**TINY | {"model_kwargs": {"width": 8, "stem": stem}}, train_subset=64)
@@ -95,6 +96,7 @@ def test_a_checkpoint_keeps_its_stem_in_the_default_run(stem):
     assert str(run.model.stem) == str(start.model.stem)
 
 
+@pytest.mark.slow
 def test_pretrained_without_a_model_starts_from_the_packaged_weights():
     run = train(pretrained=True, epochs=1, lr=1e-6, train_subset=256, batch_size=256, attacks=[], workers=0)
     assert run.results["clean"] > 80
