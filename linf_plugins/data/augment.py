@@ -170,7 +170,7 @@ def augment_batch(augmentation: AugmentationConfig, images: Tensor, config: Inpu
     """Pad, crop, warp, flip and erase a batch of images on their device, and return them as floats."""
     if images.ndim != 4 or augmentation.no_aug:
         return as_floats(images)
-    # Moving pixels takes a third of the time while they are still bytes.
+    # Padding, cropping and flipping are about three times as fast on uint8 images, so those are converted afterwards.
     images = images.contiguous() if images.dtype == torch.uint8 else as_floats(images)
     _, height, width = config["input_size"]
     if augmentation.crop_pad:

@@ -48,7 +48,7 @@ class Pool(nn.Module):
         values = [x[:, :, row, column] for row in rows for column in columns]
         if self.mode == "mean":
             return mean_in_order(values)
-        # Unlike `F.max_pool2d`, these share the gradient among ties, which an attack must move together.
+        # Unlike `F.max_pool2d`, `amax` and `amin` give a gradient to all tied pixels, so an attack moves them all.
         windows = torch.stack(values)
         return windows.amax(0) if self.mode == "max" else windows.amin(0)
 

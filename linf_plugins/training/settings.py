@@ -79,7 +79,10 @@ _SMALL_NET_DEFAULTS = {
     "epochs": 20,
     "val-interval": 5,
 }
-"""The defaults of a run with data or a checkpoint but no model. Unlike the default preset, they impose no stem."""
+"""The defaults of a run that has data or a checkpoint but no model.
+
+They do not set `stem`, because the data may be tabular, and a checkpoint records its own.
+"""
 _FINE_TUNING_DEFAULTS = {"epochs": 10, "warmup-fraction": 0.1, "adversarial-weight": 0.1}
 """The defaults of an ordinary model that starts from trained weights. `fine_tuning_rate` gives its learning rate."""
 
